@@ -1,0 +1,134 @@
+"""NDArrays, contexts and random numbers."""
+
+import ctypes
+import os
+from contextlib import AbstractContextManager
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet import nd
+from mxnet.base import _LIB, check_call
+from numpy.typing import NDArray
+
+from neutral_train._devices import parse_device
+from neutral_train.backend.contracts import Array, Arrays, Device
+
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+
+# Integer types that MXNet lacks, and the narrowest that holds each.
+_WIDER = {"int16": np.int32, "uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
+
+
+def widen(array: Array) -> Array:
+    """Return `array` in float32, unless it is in float64."""
+    dtype = array.dtype
+    if dtype is np.float32 or dtype is np.float64:
+        return array
+    return nd.amp_cast(array, dtype="float32") if dtype == BFLOAT16 else array.astype("float32")
+
+
+def dense(array: Array) -> Array:
+    return array.tostype("default") if isinstance(array, nd.sparse.BaseSparseNDArray) else array
+
+
+def is_on_host(array: Array) -> bool:
+    return bool(array.context.device_type != "gpu")
+
+
+def host_view(array: Array) -> NDArray[Any]:
+    """Wait for a dense CPU array, then view its memory. Drop the view before `array` changes."""
+    array.wait_to_read()
+    dtype, shape = np.dtype(array.dtype), array.shape
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    pointer = ctypes.c_void_p()
+    check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(pointer)))
+    return np.asarray(_Memory(array, pointer.value or 0, shape, dtype))
+
+
+class _Memory:
+    """Offers NumPy an NDArray's memory, and keeps that array alive for as long as the view."""
+
+    def __init__(self, owner: Array, address: int, shape: Any, dtype: np.dtype[Any]) -> None:
+        self._owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, True),
+            "shape": shape,
+            "typestr": dtype.str,
+        }
+
+
+def from_numpy(values: NDArray[Any], device: Device, dtype: Any = None) -> Array:
+    # `nd.array` would turn everything into float32 unless told otherwise.
+    dtype = dtype or _WIDER.get(values.dtype.name, values.dtype)
+    values = np.ascontiguousarray(values, dtype)  # Also gives a scalar MXNet's shape, (1,).
+    array = nd.empty(values.shape, device, values.dtype)
+    if values.size:
+        array._sync_copyfrom(values)
+    return array
+
+
+class MXNetArrays(Arrays):
+    def __init__(self) -> None:
+        self._peak_memory: dict[Device, int] = {}
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, nd.NDArray)
+
+    def resolve_device(self, device: object) -> Device:
+        if isinstance(device, mx.Context):
+            if device.device_type != "gpu":
+                return device
+            device = f"gpu:{device.device_id}"
+        is_gpu, index = parse_device(device, mx.context.num_gpus())
+        return (mx.gpu if is_gpu else mx.cpu)(index or 0)
+
+    def device_of(self, array: Array) -> Device:
+        return array.context
+
+    def move(self, array: Array, device: Device) -> Array:
+        return array.as_in_context(device)
+
+    def from_numpy(self, values: NDArray[Any], device: Device) -> Array:
+        return from_numpy(values, device)
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        values: NDArray[Any] = (widen(array) if array.dtype == BFLOAT16 else array).asnumpy()
+        return values
+
+    def mean(self, array: Array) -> Array:
+        array = widen(array)
+        return array if array.shape == (1,) else array.mean()
+
+    def no_gradients(self) -> AbstractContextManager[object]:
+        scope: AbstractContextManager[object] = mx.autograd.pause()
+        return scope
+
+    def seed(self, seed: int) -> None:
+        mx.random.seed(seed % 2**32)
+
+    def seed_host(self, seed: int) -> None:
+        mx.random.seed(seed % 2**32, mx.cpu())
+
+    def random_state(self) -> None:
+        return None  # MXNet's generators can only be seeded.
+
+    def set_random_state(self, state: None) -> None:
+        """There is none to set."""
+
+    def use_deterministic_kernels(self) -> None:
+        os.environ["MXNET_ENFORCE_DETERMINISM"] = "1"
+        os.environ["MXNET_CUDNN_AUTOTUNE_DEFAULT"] = "0"
+
+    def prepare_worker(self) -> None:
+        """MXNet restarts its engine after a fork by itself."""
+
+    def peak_memory(self, device: Device) -> int | None:
+        if device.device_type != "gpu":
+            return None
+        # MXNet keeps no peak, so this is the most that the device was seen to hold.
+        free, total = mx.context.gpu_memory_info(device.device_id)
+        self._peak_memory[device] = max(self._peak_memory.get(device, 0), total - free)
+        return self._peak_memory[device]

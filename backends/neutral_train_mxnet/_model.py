@@ -1,0 +1,106 @@
+"""A Gluon block in the Model role."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet import autograd, gluon
+
+from neutral_train._checks import listing
+from neutral_train.backend.contracts import Array, Device, Model, Shape
+from neutral_train.errors import UsageError
+from neutral_train_mxnet._arrays import from_numpy
+from neutral_train_mxnet._blocks import Block, Parameter, all_parameters, distinct_parameters
+from neutral_train_mxnet._traces import trace_each_mode
+
+
+def _is_initialised(parameter: Parameter) -> bool:
+    return parameter._data is not None or bool(parameter._deferred_init)
+
+
+class MXNetModel(Model):
+    def __init__(self, native: Block) -> None:
+        self.native = native
+        trace_each_mode(native)
+
+    @property
+    def device(self) -> Device:
+        for parameter in all_parameters(self.native).values():
+            if _is_initialised(parameter):
+                return parameter.list_ctx()[0]
+        return mx.cpu()
+
+    @property
+    def float_type(self) -> str:
+        types = (parameter.dtype for parameter in all_parameters(self.native).values())
+        return "float64" if next(types, None) in ("float64", np.float64) else "float32"
+
+    def move_to(self, device: Device) -> None:
+        for parameter in distinct_parameters(self.native).values():
+            if _is_initialised(parameter) and parameter.list_ctx() != [device]:
+                parameter.reset_ctx(device)
+
+    def start_training(self) -> None:
+        parameters = distinct_parameters(self.native)
+        if missing := [name for name, p in parameters.items() if not _is_initialised(p)]:
+            raise UsageError(
+                f"These Gluon parameters are not initialised: {listing(missing)}. "
+                "Call net.initialize(), or load weights, before training."
+            )
+        for name, parameter in parameters.items():
+            if len(parameter.list_ctx()) > 1:
+                raise UsageError(
+                    f"{name} lives on {parameter.list_ctx()}, but a Trainer drives one device. "
+                    "Initialise the net on one context."
+                )
+        trace_each_mode(self.native)  # Blocks may have been added since construction.
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with autograd.predict_mode():
+            yield
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.native(*args, *self._in_order(len(args), kwargs) if kwargs else ())
+
+    def _in_order(self, num_given: int, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Gluon blocks take no keywords, so match them to the forward method's signature."""
+        block = self.native
+        if type(block).forward is gluon.HybridBlock.forward:
+            arguments = list(inspect.signature(block.hybrid_forward).parameters.values())[1:]
+            arguments = [a for a in arguments if a.name not in block._reg_params]
+        else:
+            arguments = list(inspect.signature(block.forward).parameters.values())
+        arguments = [a for a in arguments[num_given:] if a.kind is a.POSITIONAL_OR_KEYWORD]
+        try:
+            bound = inspect.Signature(arguments).bind(**kwargs)
+        except TypeError as error:
+            raise UsageError(
+                f"The batch has the keys {list(kwargs)}, but {type(block).__name__} takes "
+                f"{[argument.name for argument in arguments]}: {error}."
+            ) from None
+        bound.apply_defaults()
+        last_given = max(n for n, argument in enumerate(arguments) if argument.name in kwargs)
+        return bound.args[: last_given + 1]
+
+    def state(self) -> dict[str, Array]:
+        parameters = all_parameters(self.native)
+        return {name: p._data[0] for name, p in parameters.items() if p._data is not None}
+
+    def state_shapes(self) -> dict[str, Shape | None]:
+        return {name: p.shape for name, p in all_parameters(self.native).items()}
+
+    def deferred_names(self) -> set[str]:
+        return {name for name, p in all_parameters(self.native).items() if p._data is None}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        parameters, device = all_parameters(self.native), self.device
+        for name, values in state.items():
+            parameter = parameters[name]
+            contexts = parameter.list_ctx() if _is_initialised(parameter) else [device]
+            array = from_numpy(values, mx.cpu(), parameter.dtype)
+            parameter.shape = array.shape
+            parameter._load_init(array, contexts)

@@ -1,0 +1,1 @@
+"""Gluon halves of the built-in tasks."""

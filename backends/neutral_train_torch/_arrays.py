@@ -1,0 +1,90 @@
+"""Tensors, devices and random numbers."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from neutral_train._devices import parse_device
+from neutral_train.backend.contracts import Arrays
+
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    """Return `tensor` in float32, unless it is in float64."""
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+class TorchArrays(Arrays):
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def resolve_device(self, device: object) -> torch.device:
+        if isinstance(device, torch.device) and device.type not in ("cpu", "cuda"):
+            return device
+        if str(device).partition(":")[0] in ("meta", "mps", "xpu"):
+            return torch.device(str(device))
+        is_gpu, index = parse_device(device, torch.cuda.device_count())
+        if not is_gpu:
+            return torch.device("cpu")
+        return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+    def device_of(self, array: torch.Tensor) -> torch.device:
+        return array.device
+
+    def move(self, array: torch.Tensor, device: torch.device) -> torch.Tensor:
+        if array.device == device:
+            return array
+        return array.to(device, non_blocking=device.type == "cuda")
+
+    def from_numpy(self, values: NDArray[Any], device: torch.device) -> torch.Tensor:
+        # The copy keeps an in-place layer from changing the user's data.
+        return self.move(torch.from_numpy(np.array(values, order="C")), device)
+
+    def to_numpy(self, array: torch.Tensor) -> NDArray[Any]:
+        if array.layout is not torch.strided:
+            array = array.to_dense()
+        if array.is_floating_point() and array.dtype not in _NUMPY_FLOATS:
+            array = array.float()
+        return array.numpy(force=True)
+
+    def mean(self, array: torch.Tensor) -> torch.Tensor:
+        array = widen(array)
+        return array.mean() if array.ndim else array
+
+    def no_gradients(self) -> AbstractContextManager[object]:
+        return torch.no_grad()
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def seed_host(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def random_state(self) -> dict[str, NDArray[np.uint8]]:
+        state = {"cpu": torch.get_rng_state().numpy()}
+        if torch.cuda.is_initialized():
+            for index, on_gpu in enumerate(torch.cuda.get_rng_state_all()):
+                state[str(index)] = on_gpu.numpy()
+        return state
+
+    def set_random_state(self, state: dict[str, NDArray[np.uint8]]) -> None:
+        for place, values in state.items():
+            if place == "cpu":
+                torch.set_rng_state(torch.tensor(values))
+            elif int(place) < torch.cuda.device_count():
+                torch.cuda.set_rng_state(torch.tensor(values), int(place))
+
+    def use_deterministic_kernels(self) -> None:
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cudnn.deterministic = True
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+    def prepare_worker(self) -> None:
+        torch.set_num_threads(1)  # OpenMP's pool does not survive a fork.
+
+    def peak_memory(self, device: torch.device) -> int | None:
+        return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None

@@ -1,0 +1,45 @@
+"""What is known about PyTorch before importing it."""
+
+from collections.abc import Callable
+
+from neutral_train._imports import install_command
+from neutral_train.backend.contracts import Backend, Framework
+
+
+class TorchFramework(Framework):
+    name = "torch"
+    title = "PyTorch"
+
+    def load(self) -> Backend:
+        import torch  # noqa: F401  # First, because a callback on its import may call `load`.
+
+        from neutral_train_torch._backend import TorchBackend
+
+        return TorchBackend()
+
+    def install_hint(self) -> str:
+        return install_command("torch")
+
+    def checks(self) -> dict[str, Callable[[], str]]:
+        return {"PyTorch": _check_backward}
+
+    def fix_for(self, error_text: str) -> str | None:
+        if "_ARRAY_API" in error_text or "Numpy is not available" in error_text:
+            return "This PyTorch predates NumPy 2: run `pip install --upgrade torch`."
+        if any(name in error_text for name in ("libcu", "libnccl", "libnv")):
+            return (
+                "This CUDA build cannot find its libraries: run "
+                "`pip install --force-reinstall torch`, or install a CPU build."
+            )
+        return None
+
+
+def _check_backward() -> str:
+    import torch
+
+    layer = torch.nn.Conv2d(1, 1, 3)
+    loss = layer(torch.ones(1, 1, 4, 4)).sum()
+    loss.backward()
+    loss.detach().numpy()
+    threads, gpus = torch.get_num_threads(), torch.cuda.device_count()
+    return f"{torch.__version__}, {threads} threads, {gpus} GPUs"

@@ -1,0 +1,97 @@
+"""An `nn.Module` in the Model role."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from neutral_train._nested import map_leaves
+from neutral_train.backend.contracts import Model, Shape
+
+_PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def as_tensors(tree: Any) -> Any:
+    """Copy the NumPy arrays in `tree` into tensors."""
+    return map_leaves(
+        lambda leaf: torch.tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, tree
+    )
+
+
+def _is_deferred(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and is_lazy(value)
+
+
+class TorchModel(Model):
+    native: nn.Module
+
+    def __init__(self, native: nn.Module) -> None:
+        self.native = native
+
+    @property
+    def unwrapped(self) -> nn.Module:
+        module = self.native
+        while isinstance(module, _PARALLEL_WRAPPERS) or "_orig_mod" in module._modules:
+            module = next(module.children())
+        return module
+
+    @property
+    def device(self) -> torch.device:
+        tensors = itertools.chain(self.native.parameters(), self.native.buffers())
+        return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+    @property
+    def float_type(self) -> str:
+        types = (p.dtype for p in self.native.parameters() if p.is_floating_point())
+        return "float64" if next(types, None) == torch.float64 else "float32"
+
+    def move_to(self, device: torch.device) -> None:
+        self.native.to(device)
+
+    def start_training(self) -> None:
+        self.native.train()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.native.modules()]
+        self.native.eval()
+        try:
+            yield
+        finally:
+            self.native.train(modes[0][1])  # Some layers do work of their own in `train`.
+            for module, training in modes:
+                module.training = training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.native(*args, **kwargs)
+
+    def _entries(self) -> dict[str, Any]:
+        return self.unwrapped.state_dict(keep_vars=True)
+
+    def state(self) -> dict[str, Any]:
+        return {name: value for name, value in self._entries().items() if not _is_deferred(value)}
+
+    def state_shapes(self) -> dict[str, Shape | None]:
+        def shape(name: str, value: object) -> Shape | None:
+            free = _is_deferred(value) or name.endswith("_extra_state")
+            return tuple(value.shape) if isinstance(value, torch.Tensor) and not free else None
+
+        return {name: shape(name, value) for name, value in self._entries().items()}
+
+    def deferred_names(self) -> set[str]:
+        return {name for name, value in self._entries().items() if _is_deferred(value)}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        # Starting from the module's own dict keeps the layer versions that ride on it.
+        entries = self.unwrapped.state_dict()
+        for name in list(entries):
+            if name in state:
+                entries[name] = as_tensors(state[name])
+            elif not _is_deferred(entries[name]):
+                del entries[name]
+        self.unwrapped.load_state_dict(entries, strict=False)

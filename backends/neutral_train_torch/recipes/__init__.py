@@ -1,0 +1,1 @@
+"""PyTorch halves of the built-in tasks."""

@@ -1,0 +1,144 @@
+"""Converts between an argparse option's values and what a YAML file can hold."""
+
+import argparse
+import enum
+import json
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from neutral_train._checks import suggestion
+from neutral_train._yaml import Document, KeyPath
+from neutral_train.errors import ConfigError
+
+_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_CONVERSION_ERRORS = (TypeError, ValueError, SyntaxError, argparse.ArgumentTypeError)
+
+
+def parse_bool(text: str) -> bool:
+    if text.lower() not in _TRUE + _FALSE:
+        raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
+    return text.lower() in _TRUE
+
+
+def is_switch(action: argparse.Action) -> bool:
+    return isinstance(action, argparse.BooleanOptionalAction) or (
+        action.nargs == 0 and isinstance(action.const, bool)
+    )
+
+
+class FileValue:
+    """One entry of a config file, on its way through an option's `type` and `choices`."""
+
+    def __init__(self, action: argparse.Action, document: Document, key: Any) -> None:
+        self._action = action
+        self._document = document
+        self._key = key
+        self._type: Any = parse_bool if action.type is bool or is_switch(action) else action.type
+
+    def converted(self) -> Any:
+        action, keys = self._action, (str(self._key),)
+        value = self._document.data[self._key]
+        if value is None:
+            return None
+        several = action.nargs not in (None, 0, argparse.OPTIONAL)
+        if isinstance(action, argparse._ExtendAction):
+            return self._list(value, keys, self._one)
+        if isinstance(action, argparse._AppendAction):
+            return self._list(value, keys, self._several if several else self._one)
+        if isinstance(action, argparse._CountAction):
+            self._type = int
+        is_sequence = isinstance(action.default, (list, tuple)) and isinstance(value, list)
+        if several or (is_sequence and self._takes_scalars()):
+            value = self._several(value, keys)
+        else:
+            value = self._one(value, keys)
+        return tuple(value) if is_sequence and isinstance(action.default, tuple) else value
+
+    def _takes_scalars(self) -> bool:
+        is_path = isinstance(self._type, type) and issubclass(self._type, PurePath)
+        return is_path or self._type in (int, float, str, parse_bool)
+
+    def _list(self, value: Any, keys: KeyPath, convert: Callable[[Any, KeyPath], Any]) -> list[Any]:
+        if not isinstance(value, list):
+            return [convert(value, keys)]
+        return [convert(item, (*keys, position)) for position, item in enumerate(value)]
+
+    def _several(self, value: Any, keys: KeyPath) -> list[Any]:
+        values, count = self._list(value, keys, self._one), self._action.nargs
+        if isinstance(count, int) and len(values) != count:
+            raise self._error(keys, f"expected {count} values, not {len(values)}")
+        if count == argparse.ONE_OR_MORE and not values:
+            raise self._error(keys, "expected at least one value")
+        return values
+
+    def _one(self, value: Any, keys: KeyPath) -> Any:
+        choices = self._action.choices
+        # As typed, so that a text option keeps "1.10" or "no" just as the command line would.
+        text = self._document.spellings.get(keys, str(value))
+        if isinstance(value, (list, dict)):
+            value = self._container(value, keys)
+        elif self._type is not None:
+            value = self._typed(value, text, keys)
+        elif choices is not None and value not in choices:
+            value = text
+        if choices is not None and value not in choices:
+            names = [str(to_plain(choice)) for choice in choices]
+            problem = f"{text!r} is not one of {', '.join(names)}"
+            raise self._error(keys, problem, suggestion(text, names))
+        return value
+
+    def _typed(self, value: Any, text: str, keys: KeyPath) -> Any:
+        kind = self._type
+        if kind in (int, float) and isinstance(value, (int, float)) and not isinstance(value, bool):
+            if kind is float or float(value).is_integer():
+                return kind(value)
+        else:
+            try:
+                return kind(text)
+            except _CONVERSION_ERRORS as error:
+                with suppress(*_CONVERSION_ERRORS):  # An enum of numbers takes no text.
+                    if isinstance(kind, enum.EnumMeta):
+                        return kind(value)
+                if isinstance(error, argparse.ArgumentTypeError):
+                    raise self._error(keys, str(error)) from None
+        raise self._error(keys, f"{text!r} is not a valid {getattr(kind, '__name__', 'value')}")
+
+    def _container(self, value: Any, keys: KeyPath) -> Any:
+        """A `type` that parses text into a container is given the value back as such text."""
+        if self._takes_scalars():
+            raise self._error(keys, f"expected one value, not {value!r}")
+        if self._type in (list, tuple, set, dict):
+            return self._type(value)
+        if self._type is not None:
+            for text in (",".join(map(str, value)), json.dumps(value, default=str)):
+                with suppress(Exception):  # The function is the user's, and the text a guess.
+                    if to_plain(parsed := self._type(text)) == value:
+                        return parsed
+        return value
+
+    def _error(self, keys: KeyPath, problem: str, hint: str = "") -> ConfigError:
+        return ConfigError(f"{self._document.where(keys)}: {self._key}: {problem}.{hint}")
+
+
+def to_plain(value: Any) -> Any:
+    """Return `value` in types that safe YAML can hold."""
+    if isinstance(value, enum.Enum):
+        return to_plain(value.value)
+    if isinstance(value, (np.generic, np.ndarray)):
+        return value.tolist()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, argparse.Namespace):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {to_plain(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple, set, frozenset, range)):
+        return [to_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value)

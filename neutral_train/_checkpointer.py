@@ -1,0 +1,121 @@
+"""What a checkpoint holds: each part of a run under its name."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from neutral_train import _random_state
+from neutral_train._loop import Loop
+from neutral_train._metrics import MetricStorage
+from neutral_train.backend.contracts import Backend, Model, Optimizer
+from neutral_train.backend.registry import imported_backends
+from neutral_train.checkpoint import _tree
+from neutral_train.checkpoint._file import Checkpoint
+from neutral_train.checkpoint._folder import CheckpointFolder
+from neutral_train.checkpoint._validate import model_problems, optimizer_problems
+from neutral_train.errors import CheckpointError
+from neutral_train.hooks._hook_list import HookList
+from neutral_train.lr_scheduler import LRWarmupScheduler
+
+_log = logging.getLogger("neutral_train")
+
+
+@dataclass
+class Checkpointer:
+    find_folder: Callable[[], Path]
+    backend: Backend
+    model: Model
+    optimizer: Optimizer
+    scheduler: LRWarmupScheduler
+    loop: Loop
+    metrics: MetricStorage
+    hooks: HookList
+    _folder: CheckpointFolder | None = None
+    _periodic_name: str | None = None
+
+    def folder(self, rescan: bool = False) -> CheckpointFolder:
+        if rescan or self._folder is None or self._folder.path != self.find_folder():
+            self._folder = CheckpointFolder(self.find_folder())
+        return self._folder
+
+    def save(self, name: str) -> None:
+        self.hooks.call("_before_save")
+        self.folder().save(name, self._state(), rotates=name == self._periodic_name)
+
+    def save_periodic(self, name: str, keep: int | None, save: Callable[[str], None]) -> None:
+        """`save` is the Trainer's method, which a subclass may extend."""
+        self._periodic_name = name
+        try:
+            save(name)
+        finally:
+            self._periodic_name = None
+        if keep is not None:
+            self.folder().keep_newest(keep)
+
+    def check_hooks_can_be_saved(self) -> None:
+        """Better to fail now than at the first checkpoint, hours in."""
+        _tree.split({"hooks": self.hooks.state_dict()})
+
+    def _state(self) -> dict[str, Any]:
+        this_process = {
+            "random": _random_state.capture(imported_backends()),
+            "data": self.loop.stream.state_dict(),
+        }
+        return {
+            "backend": self.backend.name,
+            "progress": self.loop.state_dict(),
+            "model": self.model.state(),
+            "optimizer": {"kind": self.optimizer.kind, **self.optimizer.state()},
+            "scheduler": self.scheduler.state_dict(),
+            "metrics": self.metrics.state_dict(),
+            "hooks": self.hooks.state_dict(),
+            "processes": [this_process],
+        }
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        weights, optimizer_state = checkpoint.section("model"), checkpoint.section("optimizer")
+        self._check_fit(checkpoint, weights, optimizer_state)
+        self.hooks.load_state_dict(checkpoint.section("hooks", self._to_native))
+        self.model.load_state(weights)
+        self.optimizer.load_state(optimizer_state)
+        self.scheduler.load_state_dict(checkpoint.section("scheduler"))
+        self.metrics.load_state_dict(checkpoint.section("metrics"))
+        self.loop.load_state_dict(checkpoint.section("progress"))
+        this_process = checkpoint.section("processes", self._to_native)[0]
+        self._load_data_position(this_process["data"])
+        _random_state.restore(this_process["random"], imported_backends())
+
+    def _check_fit(self, checkpoint: Checkpoint, weights: Any, optimizer_state: Any) -> None:
+        saved_by = checkpoint.tree["backend"]
+        if saved_by != self.backend.name:
+            problems = [f"it was saved by the {saved_by} backend, and this is {self.backend.name}"]
+        else:
+            problems = model_problems(self.model, weights)
+            problems = problems or optimizer_problems(self.optimizer, optimizer_state)
+        if problems:
+            raise CheckpointError(
+                f"{checkpoint.path} does not fit this run: {'; '.join(problems)}. Nothing was "
+                "changed. For a new run, choose another work_dir."
+            )
+
+    def _load_data_position(self, state: dict[str, Any]) -> None:
+        stream, progress = self.loop.stream, self.loop.progress
+        if state["length"] != stream.length and progress.num_iters_completed_in_epoch:
+            _log.warning(
+                "An epoch had %s batches when this checkpoint was saved, and has %s now. "
+                "Epoch %d starts again from its first batch.",
+                *(state["length"], stream.length, progress.num_epochs_completed),
+            )
+            progress.num_iters_completed_in_epoch = 0
+            state = {**state, "num_taken": 0}
+        stream.load_state_dict(state)
+
+    def _to_native(self, values: NDArray[Any], tag: dict[str, Any]) -> Any:
+        backend = next((b for b in imported_backends() if b.name == tag["native"]), self.backend)
+        on_host = tag["on_host"] or backend is not self.backend
+        device = backend.arrays.resolve_device("cpu") if on_host else self.model.device
+        return backend.arrays.from_numpy(values, device)

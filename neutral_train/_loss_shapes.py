@@ -1,0 +1,46 @@
+"""The shape rules of the named losses, which every backend shares."""
+
+from neutral_train.errors import DataError
+
+LOSS_NAMES = ("cross_entropy", "mse", "l1", "bce_with_logits")
+IGNORED_LABEL = -100
+
+Shape = tuple[int, ...]
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
+def check_same_shape(loss: str, output: Shape, target: Shape) -> None:
+    """Axes of length 1 may differ. Broadcasting (N, 1) against (N,) would be a silent bug."""
+    if output != target and _squeezed(output) != _squeezed(target):
+        raise DataError(
+            f"The loss {loss!r} needs targets shaped like the model's output {tuple(output)}, "
+            f"but they are {tuple(target)}."
+        )
+
+
+def label_shape(logits: Shape, target: Shape) -> Shape | None:
+    """Return the shape of the class indices, or None where `target` holds probabilities."""
+    if len(logits) < 2:
+        raise DataError(
+            f"cross_entropy needs outputs of shape (batch, classes, ...), not {tuple(logits)}. "
+            "For one logit per sample use 'bce_with_logits'."
+        )
+    if logits == target and logits[1] > 1:
+        return None
+    expected = (logits[0], *logits[2:])
+    if expected != target and _squeezed(expected) != _squeezed(target):
+        raise DataError(
+            f"cross_entropy got outputs {tuple(logits)} and targets {tuple(target)}. Targets must "
+            f"be class indices of shape {expected}, or probabilities shaped like the outputs."
+        )
+    return expected
+
+
+def label_out_of_range(label: float, num_classes: int) -> DataError:
+    return DataError(
+        f"cross_entropy got the label {label:g}, but the model has {num_classes} outputs. Labels "
+        f"run from 0 to {num_classes - 1}; {IGNORED_LABEL} marks a sample to ignore."
+    )

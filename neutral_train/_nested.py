@@ -1,0 +1,58 @@
+"""The walk over nested batches: mappings, lists, tuples, namedtuples and dataclasses."""
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+
+def children(node: Any) -> list[tuple[Any, Any]] | None:
+    """Return a container's (key, child) pairs, or None for a leaf."""
+    if isinstance(node, (list, tuple, deque)):
+        return list(enumerate(node))
+    if isinstance(node, Mapping):
+        return list(node.items())
+    if isinstance(node, SimpleNamespace):
+        return list(vars(node).items())
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        names = [field.name for field in dataclasses.fields(node)]
+        return [(name, getattr(node, name)) for name in names if hasattr(node, name)]
+    return None
+
+
+def rebuild(node: Any, pairs: list[tuple[Any, Any]]) -> Any:
+    """Return a container of `node`'s type that holds `pairs`. `node` is left as it was."""
+    if isinstance(node, (list, tuple, deque)):
+        values = [value for _, value in pairs]
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    if isinstance(node, MutableMapping):
+        # Copying keeps what a constructor would lose, such as a defaultdict's factory.
+        mapping = copy.copy(node)
+        if not isinstance(node, dict):
+            _unshare_storage(mapping)
+        for key, value in pairs:
+            mapping[key] = value
+        return mapping
+    if isinstance(node, Mapping):
+        return type(node)(dict(pairs))  # type: ignore[call-arg]
+    clone = copy.copy(node)
+    for name, value in pairs:
+        object.__setattr__(clone, name, value)  # Works on frozen dataclasses too.
+    return clone
+
+
+def _unshare_storage(mapping: object) -> None:
+    """A shallow copy of a hand-written mapping still shares the dict inside it."""
+    attributes = getattr(mapping, "__dict__", {})
+    for name, value in attributes.items():
+        if isinstance(value, dict):
+            attributes[name] = copy.copy(value)
+
+
+def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+    pairs = children(node)
+    if pairs is None:
+        return function(node)
+    return rebuild(node, [(key, map_leaves(function, child)) for key, child in pairs])

@@ -1,0 +1,1 @@
+"""The places that a run writes its log and metrics to."""

@@ -1,0 +1,107 @@
+"""Log handlers: for the console, for a file, and for the duration of one run."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from neutral_train.errors import UsageError
+
+FILE_ONLY = "neutral_train_file_only"  # Set on a record to keep it off the console.
+
+_log = logging.getLogger("neutral_train")
+_current_run: ContextVar[object] = ContextVar("current_run", default=None)
+
+_COLORS = {logging.WARNING: "33", logging.ERROR: "31", logging.CRITICAL: "31"}
+
+
+def is_terminal() -> bool:
+    isatty = getattr(sys.stdout, "isatty", None)
+    return bool(isatty and isatty()) and os.environ.get("TERM") != "dumb"
+
+
+def wants_progress_bar() -> bool:
+    return is_terminal() and _log.isEnabledFor(logging.INFO)
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, date_format: str, color: bool = False) -> None:
+        super().__init__(datefmt=date_format)
+        self._color = color
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        stamp = f"[{self.formatTime(record, self.datefmt)}]"
+        level = "" if record.levelno == logging.INFO else f"{record.levelname}: "
+        if self._color and is_terminal() and not os.environ.get("NO_COLOR"):
+            stamp = f"\x1b[2m{stamp}\x1b[0m"
+            level = level and f"\x1b[{_COLORS.get(record.levelno, '2')}m{level}\x1b[0m"
+        return f"{stamp} {level}{record.message}"
+
+
+class ConsoleHandler(logging.StreamHandler):  # type: ignore[type-arg]
+    """Looks `sys.stdout` up at each write, because a progress bar swaps it."""
+
+    def __init__(self, color: bool = True) -> None:
+        logging.Handler.__init__(self)
+        self.setFormatter(_Formatter("%H:%M:%S", color))
+        self.addFilter(lambda record: not getattr(record, FILE_ONLY, False))
+
+    @property
+    def stream(self) -> Any:
+        return sys.stdout
+
+
+class LogFileHandler(logging.FileHandler):
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        super().__init__(path, encoding="utf-8", errors="backslashreplace")
+        self.setFormatter(_Formatter("%Y-%m-%d %H:%M:%S"))
+
+
+def log_file_path(folder: Path, rank: int) -> Path:
+    return folder / f"log_rank{rank}.txt"
+
+
+def _users_handlers() -> Iterator[logging.Handler]:
+    logger: logging.Logger | None = _log
+    while logger is not None:
+        yield from (h for h in logger.handlers if not hasattr(h, "serves_one_run"))
+        logger = logger.parent if logger.propagate else None
+
+
+@contextmanager
+def run_log(work_dir: Path) -> Iterator[None]:
+    """Send the library's messages to the console and to this run's file, each once."""
+    path, existing = log_file_path(work_dir, 0), list(_users_handlers())
+    handlers: list[logging.Handler] = []
+    if not any(getattr(h, "baseFilename", None) == os.path.abspath(path) for h in existing):
+        try:
+            handlers.append(LogFileHandler(path))
+        except OSError as error:
+            message = f"Cannot write to work_dir {work_dir}: {error.strerror}. Choose another."
+            raise UsageError(message) from None
+    if not any(getattr(h, "stream", 0) in (sys.stdout, sys.stderr) for h in existing):
+        handlers.append(ConsoleHandler())
+    if _log.level == logging.NOTSET:
+        _log.setLevel(logging.INFO)
+    run = object()
+    token = _current_run.set(run)
+    for handler in handlers:
+        vars(handler)["serves_one_run"] = True
+        # Another Trainer may be running in a thread, or inside one of this run's hooks.
+        handler.addFilter(lambda record: _current_run.get() is run)
+        _log.addHandler(handler)
+    try:
+        yield
+    except Exception:
+        _log.info("Training failed.", exc_info=True, extra={FILE_ONLY: True})
+        raise
+    finally:
+        _current_run.reset(token)
+        for handler in handlers:
+            _log.removeHandler(handler)
+            handler.close()

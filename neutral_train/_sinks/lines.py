@@ -1,0 +1,72 @@
+"""The wording of log lines and of the progress bar."""
+
+import datetime
+import sys
+from collections.abc import Iterable, Mapping
+
+from neutral_train._metrics import MetricStorage
+from neutral_train.engine._objective import TOTAL_LOSS
+from neutral_train.engine._progress import Progress
+
+_TIMES = ("iter_time", "data_time")
+
+
+def progress_line(
+    progress: Progress,
+    storage: MetricStorage,
+    fresh: Mapping[str, float],
+    eta: float | None,
+    peak_memory: int | None,
+) -> str:
+    """Losses, times and the rate always appear; other metrics when they are `fresh`."""
+    values = {name: value for name, (_, value) in storage.values_maybe_smooth.items()}
+    losses = [name for name in values if name in storage._loss_names or name == TOTAL_LOSS]
+    others = [name for name in fresh if name not in (*losses, *_TIMES, "lr")]
+    parts = [_position(progress), f"ETA: {_duration(eta)}"]
+    parts += [f"{name}: {values[name]:.4g}" for name in losses]
+    parts += [f"{name}: {values[name]:.4f}" for name in _TIMES if name in values]
+    parts.append(f"lr: {values['lr']:.5g}")
+    if peak := peak_memory if peak_memory is not None else _peak_process_memory():
+        parts.append(f"max_mem: {peak / 2**20:.0f}M")
+    return "  ".join(parts + [f"{name}: {values[name]:.4g}" for name in others])
+
+
+def evaluation_line(progress: Progress, storage: MetricStorage, names: Iterable[str]) -> str:
+    results = "  ".join(f"{name}: {storage[name].latest:.4g}" for name in names)
+    return f"Evaluation at iteration {progress.cur_iter}  {results}"
+
+
+def summary_line(num_iters: int, seconds: float) -> str:
+    return f"Trained {num_iters} iterations in {_duration(seconds)} ({num_iters / seconds:.4g}/s)."
+
+
+def bar_title(progress: Progress) -> str:
+    if progress.by_epoch:
+        return f"epoch {progress.cur_epoch + 1} of {progress.max_epochs}"
+    return "training"
+
+
+def bar_status(storage: MetricStorage, eta: float | None) -> str:
+    names = [TOTAL_LOSS] if TOTAL_LOSS in storage else [name for name in storage if "loss" in name]
+    losses = [f"{name.removeprefix('total_')} {storage[name].avg:.4g}" for name in names[:2]]
+    return "  ".join([*losses, f"ETA {_duration(eta)}"])
+
+
+def _position(progress: Progress) -> str:
+    if not progress.by_epoch:
+        return f"Iter: [{progress.cur_iter}/{progress.max_iters - 1}]"
+    last = "?" if progress.epoch_len is None else progress.epoch_len - 1
+    return f"Epoch: [{progress.cur_epoch}][{progress.inner_iter}/{last}]"
+
+
+def _duration(seconds: float | None) -> str:
+    return "?" if seconds is None else str(datetime.timedelta(seconds=round(seconds)))
+
+
+def _peak_process_memory() -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

@@ -1,0 +1,1 @@
+"""The seam between the core and a framework: see `contracts` and `registry`."""

@@ -1,0 +1,290 @@
+"""What a backend provides. Each role is documented here, once.
+
+A backend knows its framework and nothing else: the core owns the order of a step, the walk over
+batches and every policy. "Native" means an object of the framework's own, such as a tensor.
+"""
+
+import importlib.util
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from numpy.typing import NDArray
+
+__all__ = ["Arrays", "Backend", "Clock", "Framework", "Model", "Optimizer", "Precision", "Rates"]
+
+Array = Any  # A native array.
+Device = Any  # A native device.
+Shape = tuple[int, ...]
+
+
+class Arrays(ABC):
+    """Recognises, places and converts arrays, and owns the framework's random numbers."""
+
+    @abstractmethod
+    def is_array(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def resolve_device(self, device: object) -> Device:
+        """Turn "auto", "cpu", "cuda:1", "gpu:1" or a native device into a usable native one."""
+
+    @abstractmethod
+    def device_of(self, array: Array) -> Device: ...
+
+    @abstractmethod
+    def move(self, array: Array, device: Device) -> Array:
+        """Return `array` on `device`, without a copy if it is there already."""
+
+    @abstractmethod
+    def from_numpy(self, values: NDArray[Any], device: Device) -> Array:
+        """Copy `values` to `device`, keeping their type or widening it without loss."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        """Return the values, perhaps without a copy. bfloat16 widens to float32."""
+
+    @abstractmethod
+    def mean(self, array: Array) -> Array:
+        """Return the differentiable mean of all elements, in float32 or wider."""
+
+    @abstractmethod
+    def no_gradients(self) -> AbstractContextManager[object]: ...
+
+    @abstractmethod
+    def seed(self, seed: int) -> None:
+        """Seed the generators of every device."""
+
+    @abstractmethod
+    def seed_host(self, seed: int) -> None:
+        """Seed the CPU's generator alone, as cheaply as possible."""
+
+    @abstractmethod
+    def random_state(self) -> Any:
+        """Return the generators' state as plain data, or None if it cannot be read."""
+
+    @abstractmethod
+    def set_random_state(self, state: Any) -> None: ...
+
+    @abstractmethod
+    def use_deterministic_kernels(self) -> None: ...
+
+    @abstractmethod
+    def prepare_worker(self) -> None:
+        """Make the framework safe to use in a freshly forked data worker."""
+
+    @abstractmethod
+    def peak_memory(self, device: Device) -> int | None:
+        """Return the most bytes used on an accelerator, or None for the CPU."""
+
+
+class Model(ABC):
+    """A native model. Names are structural, such as "features.0.weight"."""
+
+    native: Any
+
+    @property
+    def unwrapped(self) -> Any:
+        """The user's model, without wrappers for compiling or parallelism."""
+        return self.native
+
+    @property
+    @abstractmethod
+    def device(self) -> Device: ...
+
+    @property
+    @abstractmethod
+    def float_type(self) -> str:
+        """The type that NumPy floats take on their way in: "float32" or "float64"."""
+
+    @abstractmethod
+    def move_to(self, device: Device) -> None: ...
+
+    @abstractmethod
+    def start_training(self) -> None:
+        """Make the model ready to train, or say why it cannot be."""
+
+    @abstractmethod
+    def evaluating(self) -> AbstractContextManager[object]:
+        """Evaluation mode. Every layer gets its own mode back afterwards."""
+
+    @abstractmethod
+    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    @abstractmethod
+    def state(self) -> dict[str, Array]:
+        """Return every parameter and statistic that has a value, without copying."""
+
+    @abstractmethod
+    def state_shapes(self) -> dict[str, Shape | None]:
+        """Return the shape that `load_state` expects under each name, 0 for an unknown length.
+
+        None stands for an entry that takes any value.
+        """
+
+    @abstractmethod
+    def deferred_names(self) -> set[str]:
+        """Return the names that have no value until a forward pass reaches them."""
+
+    @abstractmethod
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Copy NumPy arrays into the named entries, keeping each entry's device and type."""
+
+
+class Rates(ABC):
+    """An optimizer's learning rates, one for each group of parameters."""
+
+    native: Any
+
+    @abstractmethod
+    def get_rates(self) -> list[float]: ...
+
+    @abstractmethod
+    def set_rates(self, rates: Sequence[float]) -> None: ...
+
+    def attached_scheduler(self) -> Any:
+        """Return the native scheduler that the optimizer itself steps at each update, if any."""
+        return None
+
+
+class Optimizer(ABC):
+    """Gradients and the update. A parameter that got no gradient is left entirely alone."""
+
+    native: Any
+    rates: Rates
+    kind: str  # The update rule's name. State is only loaded into the same kind.
+
+    @abstractmethod
+    def backward(self, loss: Array) -> None: ...
+
+    @abstractmethod
+    def read(self, scalars: Sequence[Array], clipping: bool) -> tuple[list[float], float]:
+        """Return the values of `scalars` and the gradients' norm, in one transfer to the host.
+
+        The norm may be rough unless `clipping`. Errors of queued work surface here.
+        """
+
+    @abstractmethod
+    def clip_by_norm(self, max_norm: float, norm: float) -> None:
+        """Scale the gradients by min(1, max_norm / (norm + 1e-6))."""
+
+    @abstractmethod
+    def clip_by_value(self, limit: float) -> None: ...
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    @abstractmethod
+    def zero_gradients(self) -> None: ...
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """Return state, never settings. "parameters" maps each name to its slots."""
+
+    @abstractmethod
+    def state_names(self) -> set[str]:
+        """Return the names that "parameters" may hold."""
+
+    @abstractmethod
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Take what `state` returned, with NumPy arrays in place of native ones."""
+
+
+class Precision(ABC):
+    """The scope that the forward pass and the loss run in."""
+
+    @abstractmethod
+    def training_scope(self) -> AbstractContextManager[object]:
+        """Training mode, with gradients recorded."""
+
+
+class Clock(ABC):
+    """A schedule and its position. It computes rates, and leaves setting them to the core.
+
+    A clock has no state to save: the core rewinds it and plays the same steps again.
+    """
+
+    base_rates: list[float]
+    needs_metric = False
+
+    @abstractmethod
+    def rates(self) -> list[float]: ...
+
+    @abstractmethod
+    def advance(self, metric: float | None) -> None:
+        """Move one step on. A clock that needs a metric and gets none keeps its rates."""
+
+    @abstractmethod
+    def rewind(self) -> None:
+        """Go back to the position that the clock was made at."""
+
+
+class Backend(ABC):
+    """The factory of one framework's roles."""
+
+    name: str
+    arrays: Arrays
+
+    @abstractmethod
+    def is_model(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def model(self, native: Any) -> Model: ...
+
+    @abstractmethod
+    def optimizer(self, optimizer: Any, model: Model) -> Optimizer:
+        """Wrap a native optimizer, or build one from an `nt.optim` spec."""
+
+    @abstractmethod
+    def precision(self, model: Model) -> Precision: ...
+
+    @abstractmethod
+    def named_loss(self, name: str) -> Callable[..., Array]:
+        """Return "cross_entropy", "mse", "l1" or "bce_with_logits", as PyTorch defines it."""
+
+    @abstractmethod
+    def rates(self, native_optimizer: Any) -> Rates: ...
+
+    @abstractmethod
+    def clock(self, native_scheduler: Any, rates: Rates | None) -> Clock:
+        """Wrap a native scheduler that is to drive `rates`, if there are any."""
+
+    def samplers(self, loader: object) -> list[Any]:
+        """Return the parts of a native loader that may want `set_epoch`."""
+        return []
+
+    def builtin_model(self, name: str) -> Callable[..., Any] | None:
+        """Return the factory of a model that configs may name, such as "cnn"."""
+        return None
+
+
+class Framework(ABC):
+    """What is known about a framework without importing it. Entry points refer to one of these.
+
+    `name` is also the framework's top-level module: that is how a model finds its backend.
+    """
+
+    name: str
+    title: str
+
+    @abstractmethod
+    def load(self) -> Backend:
+        """Import the framework."""
+
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(self.name) is not None
+
+    def unsupported_reason(self) -> str | None:
+        """Say why the framework cannot work on this interpreter, if so."""
+        return None
+
+    def install_hint(self) -> str:
+        return f"install {self.name}"
+
+    def checks(self) -> dict[str, Callable[[], str]]:
+        """Return what `neutral-train doctor` runs: each returns a finding, or raises."""
+        return {}
+
+    def fix_for(self, error_text: str) -> str | None:
+        """Return the remedy for a known failure of `load` or of a check."""
+        return None

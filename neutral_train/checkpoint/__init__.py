@@ -1,0 +1,1 @@
+"""What a run saves, the file format and the folder. Nothing here is public."""

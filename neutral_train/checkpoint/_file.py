@@ -1,0 +1,118 @@
+"""The checkpoint file: safetensors, with the rest of the state as JSON in its metadata."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from neutral_train._files import atomic_write
+from neutral_train._version import __version__
+from neutral_train.checkpoint import _tree
+from neutral_train.errors import CheckpointError
+
+FORMAT = "neutral_train.checkpoint"
+VERSION = 1
+
+
+class DamagedCheckpoint(CheckpointError):
+    """The bytes are not those that were written. An older file may still be good."""
+
+
+class NotACheckpoint(CheckpointError):
+    """A sound safetensors file that some other program wrote."""
+
+
+class WriteFailed(CheckpointError):
+    _exit_status = 1
+
+
+@dataclass(frozen=True)
+class Header:
+    sequence: int  # The order of saving within a folder, which file times do not survive.
+    rotates_as: str  # Retention may delete the file while it has this name. Empty: never.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    tree: dict[str, Any]
+    arrays: _tree.FlatArrays
+
+    def section(self, name: str, to_native: _tree.ToNative | None = None) -> Any:
+        return _tree.join(self.tree[name], self.arrays, to_native)
+
+
+def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    tree, arrays = _tree.split(state)
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(VERSION),
+        "written_by": f"neutral_train {__version__}",
+        "sequence": str(header.sequence),
+        "rotates_as": header.rotates_as,
+        "state": json.dumps(tree, separators=(",", ":"), allow_nan=False),
+    }
+    metadata["crc32"] = _checksum(metadata, arrays)
+    try:
+        with atomic_write(path) as partial:
+            save_file(arrays, partial, metadata)
+    except (OSError, SafetensorError) as error:
+        raise WriteFailed(
+            f"Cannot write {path}: {error}. Earlier checkpoints are untouched. Check the disk's "
+            "free space and the folder's permissions."
+        ) from error
+
+
+def read_header(path: Path) -> Header:
+    with _opened(path) as (_, metadata):
+        return Header(int(metadata["sequence"]), metadata["rotates_as"])
+
+
+def read(path: Path) -> Checkpoint:
+    with _opened(path) as (file, metadata):
+        arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        if _checksum(metadata, arrays) != metadata["crc32"]:
+            raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match.")
+        return Checkpoint(path, json.loads(metadata["state"]), arrays)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
+    from safetensors import SafetensorError, safe_open
+
+    if not path.is_file():
+        raise CheckpointError(f"There is no checkpoint file at {path}.")
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise NotACheckpoint(f"{path} is a safetensors file, but not a checkpoint.")
+            if int(metadata["format_version"]) > VERSION:
+                raise CheckpointError(
+                    f"{path} has format version {metadata['format_version']}, and this "
+                    f"neutral_train ({__version__}) reads up to {VERSION}. Upgrade neutral_train."
+                )
+            yield file, metadata
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error}.") from error
+    except (SafetensorError, KeyError, ValueError, TypeError) as error:
+        message = f"{path} is cut short, damaged or not a checkpoint ({error})."
+        raise DamagedCheckpoint(message) from error
+
+
+def _checksum(metadata: Mapping[str, str], arrays: _tree.FlatArrays) -> str:
+    crc = 0
+    for key in sorted(metadata.keys() - {"crc32"}):
+        crc = zlib.crc32(f"{key}={metadata[key]}\n".encode(), crc)
+    for key, array in sorted(arrays.items()):
+        crc = zlib.crc32(f"{key} {array.dtype.name} {list(array.shape)}\n".encode(), crc)
+        crc = zlib.crc32(array.reshape(-1).view("uint8").data, crc)
+    return f"{crc:08x}"

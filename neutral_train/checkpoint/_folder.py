@@ -1,0 +1,80 @@
+"""A folder of checkpoints: which is the newest, and which may be deleted."""
+
+import logging
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from neutral_train._checks import listing
+from neutral_train.checkpoint import _file
+from neutral_train.checkpoint._file import Checkpoint, DamagedCheckpoint, Header, NotACheckpoint
+from neutral_train.errors import CheckpointError
+
+_log = logging.getLogger("neutral_train")
+
+_STANDARD_NAME = re.compile(r"(epoch|iter)_\d+\.safetensors")
+
+
+class CheckpointFolder:
+    """Reads the folder once, then follows its own writes, so that a save costs no scan."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._headers: dict[Path, Header] = {}  # Oldest first.
+        self._unreadable: dict[Path, CheckpointError] = {}
+        found = {}
+        for file in sorted(path.iterdir()) if path.is_dir() else ():
+            if file.name.startswith(".") or not file.is_file():
+                continue
+            try:
+                found[file] = _file.read_header(file)
+            except (DamagedCheckpoint, NotACheckpoint) as error:
+                if _STANDARD_NAME.fullmatch(file.name):  # Any other is the user's own.
+                    self._unreadable[file] = error
+            except CheckpointError as error:
+                self._unreadable[file] = error
+        self._headers = dict(sorted(found.items(), key=lambda entry: entry[1].sequence))
+
+    def newest(self) -> Checkpoint | None:
+        """Read the newest file that is whole. Return None if the folder has no checkpoints."""
+        for error in self._unreadable.values():
+            if not isinstance(error, (DamagedCheckpoint, NotACheckpoint)):
+                raise error  # It may be the newest, and falling back would overwrite it.
+        for error in self._unreadable.values():
+            _log.warning("%s Passing over it.", error)
+        for path in reversed(list(self._headers)):
+            try:
+                return _file.read(path)
+            except DamagedCheckpoint as error:
+                _log.warning("%s Passing over it.", error)
+                self._unreadable[path] = error
+                del self._headers[path]
+        if self._unreadable:
+            raise CheckpointError(
+                f"Every checkpoint in {self.path} is damaged: "
+                f"{listing([path.name for path in self._unreadable])}. Restore one from a backup, "
+                "or start again with auto_resume=False."
+            )
+        return None
+
+    def save(self, name: str, state: Mapping[str, Any], rotates: bool) -> None:
+        path = self.path / name
+        last = next(reversed(self._headers.values()), None)
+        header = Header(last.sequence + 1 if last else 0, name if rotates else "")
+        _file.write(path, state, header)
+        self._unreadable.pop(path, None)
+        self._headers.pop(path, None)
+        self._headers[path] = header
+
+    def keep_newest(self, count: int) -> None:
+        """Delete older periodic checkpoints. A renamed or replaced file is the user's own."""
+        rotating = [
+            path for path, header in self._headers.items() if header.rotates_as == path.name
+        ]
+        for path in rotating[:-count]:
+            header = self._headers.pop(path)
+            with suppress(CheckpointError):
+                if _file.read_header(path) == header:
+                    path.unlink()

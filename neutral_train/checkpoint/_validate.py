@@ -1,0 +1,40 @@
+"""Checks that a checkpoint fits a run, before anything is changed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from neutral_train._checks import listing
+from neutral_train.backend.contracts import Model, Optimizer, Shape
+
+
+def shape_fits(expected: Shape | None, value: Any) -> bool:
+    if expected is None:
+        return True
+    shape = getattr(value, "shape", None)
+    if shape is None or len(shape) != len(expected):
+        return False
+    return all(want in (0, have) for want, have in zip(expected, shape, strict=True))
+
+
+def model_problems(model: Model, saved: Mapping[str, Any]) -> list[str]:
+    shapes, deferred = model.state_shapes(), model.deferred_names()
+    findings = {
+        "the file lacks": [name for name in shapes if name not in saved and name not in deferred],
+        "the model lacks": [name for name in saved if name not in shapes],
+        "shapes differ for": [
+            f"{name} ({getattr(value, 'shape', 'no array')} in the file, {shapes[name]} here)"
+            for name, value in saved.items()
+            if name in shapes and not shape_fits(shapes[name], value)
+        ],
+    }
+    return [f"{finding} {listing(names)}" for finding, names in findings.items() if names]
+
+
+def optimizer_problems(optimizer: Optimizer, saved: Mapping[str, Any]) -> list[str]:
+    if saved["kind"] != optimizer.kind:
+        return [f"it holds the state of {saved['kind']}, and this optimizer is {optimizer.kind}"]
+    known = optimizer.state_names()
+    lacking = [
+        name for name in [*saved["parameters"], *saved.get("outside", ())] if name not in known
+    ]
+    return [f"the optimizer lacks {listing(lacking)}"] if lacking else []

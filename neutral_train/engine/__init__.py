@@ -1,0 +1,1 @@
+"""The inside of a training step. Nothing here is public."""

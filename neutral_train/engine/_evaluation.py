@@ -1,0 +1,107 @@
+"""Runs a loader through a model, and averages metrics by sample count."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neutral_train._checks import check_choice, type_name
+from neutral_train._loss_shapes import IGNORED_LABEL, LOSS_NAMES, label_shape
+from neutral_train.backend._convert import to_numpy
+from neutral_train.backend.contracts import Backend
+from neutral_train.backend.registry import backend_of_model
+from neutral_train.engine._objective import call_model, split_batch, with_one_target
+from neutral_train.engine._placement import Placement
+from neutral_train.engine._sample_count import count_samples
+from neutral_train.errors import DataError, UsageError
+
+Metric = str | Callable[..., Any]
+
+
+class _Counted(NamedTuple):
+    """Hits among the labels that count, which may be fewer or more than the samples."""
+
+    hits: Any
+
+
+def evaluate(
+    model: Any,
+    data_loader: Iterable[Any],
+    metrics: Metric | Iterable[Metric] | Mapping[str, Metric] | None = None,
+    *,
+    unpack_batch_dict: bool = False,
+) -> dict[str, float]:
+    """Return each metric's mean over all samples, in evaluation mode and without gradients.
+
+    A metric is "accuracy", the name of a loss, or a function `f(model(batch[0]), *batch[1:])`.
+    It returns the batch's mean, one value per sample, or a dict of those, in any framework's
+    arrays. Give one metric, a list, or a dict that names them. With none, `model(batch)` returns
+    the values.
+    """
+    backend = backend_of_model(model)
+    wrapped = backend.model(model)
+    place = Placement(backend.arrays, wrapped.device, wrapped.float_type)
+    functions = _by_name(metrics, backend)
+    sums: dict[str, float] = {}
+    counts: Counter[str] = Counter()
+    with wrapped.evaluating(), backend.arrays.no_gradients():
+        for batch in map(place, data_loader):
+            if functions:
+                inputs, targets = split_batch(batch)
+                output = call_model(wrapped, inputs, unpack_batch_dict)
+                results = {name: function(output, *targets) for name, function in functions.items()}
+            else:
+                results = {"loss": call_model(wrapped, batch, unpack_batch_dict)}
+            for name, total, count in _totals(results, count_samples(batch)):
+                sums[name] = sums.get(name, 0.0) + total
+                counts[name] += count
+    if not sums:
+        raise DataError("The evaluation loader gave no batch. A generator runs only once.")
+    return {name: total / counts[name] if counts[name] else np.nan for name, total in sums.items()}
+
+
+def _by_name(metrics: Any, backend: Backend) -> dict[str, Callable[..., Any]]:
+    if not isinstance(metrics, Mapping):
+        is_one = isinstance(metrics, str) or callable(metrics)
+        listed = [metrics] if is_one else list(metrics or ())
+        metrics = {_name_of(metric): metric for metric in listed}
+        if len(metrics) < len(listed):
+            raise UsageError("Two metrics have the same name. Name them in a dict.")
+    return {name: _function(metric, backend) for name, metric in metrics.items()}
+
+
+def _name_of(metric: Metric) -> str:
+    name = metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
+    return "metric" if name == "<lambda>" else name
+
+
+def _function(metric: Metric, backend: Backend) -> Callable[..., Any]:
+    if callable(metric):
+        return metric
+    name = check_choice("metric", metric, ("accuracy", *LOSS_NAMES))
+    return with_one_target(_accuracy if name == "accuracy" else backend.named_loss(name))
+
+
+def _accuracy(output: Any, target: Any) -> Any:
+    scores, labels = to_numpy(output), to_numpy(target)
+    if scores.ndim == 1 or scores.shape[1] == 1:  # One logit for each sample.
+        return (scores > 0) == (labels.reshape(scores.shape) > 0.5)
+    shape = label_shape(scores.shape, labels.shape)
+    labels = labels.argmax(axis=1) if shape is None else labels.reshape(shape)
+    return _Counted((scores.argmax(axis=1) == labels)[labels != IGNORED_LABEL])
+
+
+def _totals(results: Mapping[Any, Any], num_samples: int) -> Iterator[tuple[str, float, int]]:
+    """Yield each metric's name, its sum over the batch, and the count that the sum is of."""
+    for name, result in results.items():
+        if isinstance(result, Mapping):
+            yield from _totals(result, num_samples)
+        elif isinstance(result, _Counted):
+            yield name, float(result.hits.sum()), result.hits.size
+        else:
+            values = None if isinstance(result, tuple) else to_numpy(result)
+            if values is None or values.dtype.kind not in "biuf":
+                raise UsageError(f"The metric {name!r} must be numeric, not {type_name(result)}.")
+            count = num_samples if values.size == 1 else len(values)
+            yield str(name), float(values.mean(dtype=np.float64)) * count if count else 0.0, count

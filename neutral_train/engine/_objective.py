@@ -1,0 +1,102 @@
+"""From a batch to the loss terms."""
+
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from neutral_train._checks import BadArgument, check_bool, check_choice, type_name
+from neutral_train._loss_shapes import LOSS_NAMES
+from neutral_train.backend.contracts import Array, Backend, Model
+from neutral_train.errors import DataError, UsageError
+
+TOTAL_LOSS = "total_loss"
+_RESERVED_NAMES = ("lr", "data_time", "iter_time")
+
+LossFunction = str | Callable[..., Any] | None
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    if not isinstance(batch, (list, tuple)) or not batch:
+        raise DataError(
+            "With a loss or metric function, a batch must be a tuple or list (inputs, *targets), "
+            f"not {type_name(batch)}. Or leave the function out, and let the model compute it."
+        )
+    return batch[0], batch[1:]
+
+
+def call_model(model: Model, inputs: Any, unpack: bool) -> Any:
+    if not unpack:
+        return model.forward(inputs)
+    if not isinstance(inputs, Mapping):
+        raise DataError(f"unpack_batch_dict needs a dict, but got {type_name(inputs)}.")
+    return model.forward(**inputs)
+
+
+class Objective:
+    """Calls the model and the loss function in the way that the Trainer's arguments describe."""
+
+    def __init__(
+        self, backend: Backend, model: Model, loss_fn: LossFunction, unpack_batch_dict: bool
+    ) -> None:
+        self._arrays = backend.arrays
+        self._model = model
+        self._unpack = check_bool("unpack_batch_dict", unpack_batch_dict)
+        if isinstance(loss_fn, str):
+            loss_fn = with_one_target(
+                backend.named_loss(check_choice("loss_fn", loss_fn, LOSS_NAMES))
+            )
+        elif isinstance(loss_fn, type) or not (loss_fn is None or callable(loss_fn)):
+            message = f"loss_fn must be a name, a function or a loss object, not {loss_fn!r}."
+            raise BadArgument(message, "loss_fn")
+        self._loss_fn = loss_fn
+
+    def losses(self, batch: Any) -> dict[str, Array]:
+        """Return scalars by name, `TOTAL_LOSS` first. A term may also be a plain number."""
+        if self._loss_fn is None:
+            return self._reduce(call_model(self._model, batch, self._unpack))
+        inputs, targets = split_batch(batch)
+        return self._reduce(self._loss_fn(call_model(self._model, inputs, self._unpack), *targets))
+
+    def _reduce(self, loss: Any) -> dict[str, Array]:
+        if self._arrays.is_array(loss) or not isinstance(loss, Mapping):
+            return {TOTAL_LOSS: self._scalar("The loss", loss)}
+        for name in loss:
+            if name in _RESERVED_NAMES or (name == TOTAL_LOSS and len(loss) > 1):
+                raise UsageError(
+                    f"A loss term cannot be named {name!r}: the Trainer adds up the terms and "
+                    "records that name itself. Rename the term or leave it out."
+                )
+        terms = {
+            str(name): float(term)
+            if isinstance(term, numbers.Real)
+            else self._scalar(f"The loss term {name!r}", term)
+            for name, term in loss.items()
+        }
+        if all(isinstance(term, float) for term in terms.values()):
+            raise UsageError(f"The dict of losses holds no array to differentiate: {terms}.")
+        first, *others = terms.values()
+        return {TOTAL_LOSS: sum(others, first), **terms}
+
+    def _scalar(self, what: str, loss: Any) -> Array:
+        is_array = self._arrays.is_array(loss)
+        if is_array and all(length == 1 for length in loss.shape[1:]):
+            return self._arrays.mean(loss)
+        got = f"has shape {tuple(loss.shape)}" if is_array else f"is {type_name(loss)}"
+        fix = "If the model returns predictions, pass loss_fn." if self._loss_fn is None else ""
+        raise UsageError(
+            f"{what} {got}. It must be a scalar array, one value per sample, or a dict of "
+            f"those. {fix}".strip()
+        )
+
+
+def with_one_target(loss: Callable[..., Array]) -> Callable[..., Array]:
+    def checked(output: Any, *targets: Any) -> Array:
+        if len(targets) != 1 or not hasattr(targets[0], "shape") or not hasattr(output, "shape"):
+            raise DataError(
+                "A named loss or metric needs one output array and batches of (inputs, target), "
+                f"but the output is {type_name(output)} and the targets are "
+                f"{[type_name(target) for target in targets]}. Pass a function of your own."
+            )
+        return loss(output, targets[0])
+
+    return checked

@@ -1,0 +1,36 @@
+"""The exceptions that the library raises. Each message names the thing, the cause and the fix."""
+
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "DataError",
+    "MissingDependencyError",
+    "NeutralTrainError",
+    "UsageError",
+]
+
+
+class NeutralTrainError(Exception):
+    """Base of every error below."""
+
+    _exit_status = 2  # Of the command line: 2 for bad input, 1 for a run that failed.
+
+
+class UsageError(NeutralTrainError, ValueError):
+    """An argument or a call that cannot work."""
+
+
+class ConfigError(UsageError):
+    """A config file or an override that cannot be used."""
+
+
+class DataError(UsageError):
+    """A dataset, loader or batch that cannot be used."""
+
+
+class CheckpointError(UsageError):
+    """A checkpoint that cannot be written, read or applied."""
+
+
+class MissingDependencyError(NeutralTrainError, ImportError):
+    """An optional package that is absent or does not load."""

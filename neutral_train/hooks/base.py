@@ -1,0 +1,94 @@
+"""The base of all hooks."""
+
+from typing import TYPE_CHECKING, Any
+
+from neutral_train._metrics import MetricStorage
+
+if TYPE_CHECKING:
+    from neutral_train.trainer import Trainer
+
+__all__ = ["HookBase"]
+
+
+class HookBase:
+    """Code that runs at fixed points of training. Override any of the stages:
+
+        before_train
+        for each epoch:
+            before_epoch
+            for each batch:
+                before_iter, train_one_iter, after_iter
+            after_epoch
+        after_train, or on_exception
+
+    The two epoch stages run only with `max_epochs`. Hooks run by `priority`, from 1 (first) to 10;
+    ties keep their order of registration. A hook with `state_dict` and `load_state_dict` is saved
+    in checkpoints. Subclasses need not call `super().__init__()`.
+    """
+
+    priority: int = 5
+    trainer: "Trainer"
+
+    def before_train(self) -> None:
+        """Called after any checkpoint has been loaded."""
+
+    def after_train(self) -> None:
+        """Called on success only."""
+
+    def before_epoch(self) -> None:
+        """Not called again for an epoch that a run resumes in the middle of."""
+
+    def after_epoch(self) -> None:
+        """Called after the last `after_iter` of an epoch."""
+
+    def before_iter(self) -> None:
+        """Called before the batch is fetched."""
+
+    def after_iter(self) -> None:
+        """Called with this iteration's metrics recorded."""
+
+    def on_exception(self, error: BaseException) -> None:
+        """Called when training fails, before `error` is raised from `train`."""
+
+    def _after_restart(self) -> None:
+        """With `max_iters`, a stream with no length has ended and is about to start again."""
+
+    def _after_boundary(self) -> None:
+        """Every hook has seen this iteration, and its epoch's end if it has one."""
+
+    def _before_save(self) -> None:
+        """A checkpoint is about to be written."""
+
+    @property
+    def metric_storage(self) -> MetricStorage:
+        return self.trainer.metric_storage
+
+    @property
+    def class_name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def checkpointable(self) -> bool:
+        return callable(getattr(self, "state_dict", None))
+
+    def log(self, iter: int | None = None, smooth: bool = True, **values: Any) -> None:
+        self.trainer.log(iter, smooth, **values)
+
+    def every_n_epochs(self, n: int) -> bool:
+        return n > 0 and (self.trainer.cur_epoch + 1) % n == 0
+
+    def every_n_iters(self, n: int) -> bool:
+        return n > 0 and (self.trainer.cur_iter + 1) % n == 0
+
+    def every_n_inner_iters(self, n: int) -> bool:
+        return n > 0 and (self.trainer.inner_iter + 1) % n == 0
+
+    def is_last_epoch(self) -> bool:
+        return self.trainer._progress.is_last_epoch
+
+    def is_last_iter(self) -> bool:
+        return self.trainer._progress.is_last_iter
+
+    def is_last_inner_iter(self) -> bool:
+        """For a stream with no length this is known from `after_iter` on, with `max_epochs`."""
+        return self.trainer._progress.ends_epoch

@@ -1,0 +1,154 @@
+"""Writes the metrics to the console, the log file, metrics.jsonl and TensorBoard."""
+
+import logging
+import time
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+from typing import Any
+
+from neutral_train._checks import check_int
+from neutral_train._files import StrPath
+from neutral_train._sinks import console, lines
+from neutral_train._sinks.jsonl import MetricsFile
+from neutral_train._sinks.progress_bar import ProgressBar
+from neutral_train.hooks.base import HookBase
+
+__all__ = ["LoggerHook"]
+
+_log = logging.getLogger("neutral_train")
+
+
+class LoggerHook(HookBase):
+    """Writes every `period` iterations, at each epoch's end, after each evaluation and at the end.
+
+    A terminal shows a progress bar in place of the periodic lines. `writer_kwargs` go to
+    tensorboardX's `SummaryWriter`. With `tb_log_dir=None` the Trainer's `tb_log_dir` is used.
+    """
+
+    priority = 10
+
+    def __init__(
+        self, period: int = 50, tb_log_dir: StrPath | None = "log_dir", **writer_kwargs: Any
+    ) -> None:
+        self._period = check_int("period", period)
+        self._tb_log_dir = tb_log_dir
+        self._writer_kwargs = writer_kwargs
+        self._last_written: dict[str, int] = {}  # The iteration of each metric's last point.
+        self._resources = ExitStack()
+        self._writer: Any = None
+        self._metrics_file: MetricsFile | None = None
+        self._bar: ProgressBar | None = None
+
+    def before_train(self) -> None:
+        trainer, enter = self.trainer, self._resources.enter_context
+        self._writer = enter(self._tensorboard())
+        if trainer._hooks.first(LoggerHook) is self:  # Any further logger only adds a TensorBoard.
+            self._metrics_file = enter(MetricsFile(Path(trainer.work_dir)))
+            if console.wants_progress_bar():
+                self._bar = enter(ProgressBar())
+        self._started_at = time.perf_counter()
+
+    def after_iter(self) -> None:
+        progress, storage = self.trainer._progress, self.metric_storage
+        if self._bar is not None and self._bar.is_due():
+            self._draw(self._bar)
+        if progress.by_epoch:
+            if not progress.ends_epoch and self.every_n_inner_iters(self._period):
+                self._write(routine=True)
+            return
+        evaluated = [
+            name
+            for name in storage._evaluation_names
+            if storage._latest_iter[name] == progress.cur_iter
+        ]
+        if self.every_n_iters(self._period) or progress.is_last_iter:
+            self._write(routine=not evaluated and not progress.is_last_iter)
+        elif evaluated:
+            self._write_points(evaluated)
+            self._say(lines.evaluation_line(progress, storage, evaluated))
+
+    def after_epoch(self) -> None:
+        self._write(routine=False)
+
+    def after_train(self) -> None:
+        self._write_points(list(self.metric_storage))
+        trainer = self.trainer
+        if self._bar is not None:
+            self._draw(self._bar)
+        if count := trainer._progress.num_iters_completed - trainer.start_iter:
+            self._say(lines.summary_line(count, time.perf_counter() - self._started_at))
+        self._close()
+
+    def on_exception(self, error: BaseException) -> None:
+        self._close()
+
+    def _before_save(self) -> None:
+        # A resumed run does not write these points again, so they must reach the disk first.
+        for sink in (self._writer, self._metrics_file):
+            if sink is not None:
+                sink.flush()
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.trainer.tb_log_dir if self._tb_log_dir is None else self._tb_log_dir)
+
+    def _tensorboard(self) -> AbstractContextManager[Any]:
+        """Lend the open writer, or outside training open one for the occasion."""
+        from neutral_train._sinks.tensorboard import DirectWriter
+
+        if self._writer is not None:
+            return nullcontext(self._writer)
+        return DirectWriter(str(self._folder), **self._writer_kwargs)
+
+    def _close(self) -> None:
+        self._writer = self._metrics_file = self._bar = None
+        self._resources.close()
+
+    def _write(self, routine: bool) -> None:
+        trainer = self.trainer
+        written = self._write_points(list(self.metric_storage))
+        peak = trainer._backend.arrays.peak_memory(trainer.device)
+        line = lines.progress_line(
+            trainer._progress, self.metric_storage, written, self._eta(), peak
+        )
+        self._say(line, routine)
+
+    def _write_points(self, names: list[str]) -> dict[str, float]:
+        """Write what is new among `names`, so that a metric has one point for each step."""
+        latest = self.metric_storage.values_maybe_smooth
+        by_iter: dict[int, dict[str, float]] = {}
+        for name in names:
+            at, value = latest[name]
+            if at != self._last_written.get(name):
+                self._last_written[name] = at
+                by_iter.setdefault(at, {})[name] = value
+                self._writer.add_scalar(name, value, at)
+        if self._metrics_file is not None:
+            for at, values in sorted(by_iter.items()):
+                self._metrics_file.write(at, self.trainer.cur_epoch, values)
+        return {name: value for values in by_iter.values() for name, value in values.items()}
+
+    def _say(self, line: str, routine: bool = False) -> None:
+        if self._metrics_file is not None:
+            _log.info(line, extra={console.FILE_ONLY: routine and self._bar is not None})
+
+    def _eta(self) -> float | None:
+        progress = self.trainer._progress
+        done = progress.num_iters_completed - self.trainer.start_iter
+        if progress.total_iters is None or not done:
+            return None
+        remaining = progress.total_iters - progress.num_iters_completed
+        return (time.perf_counter() - self._started_at) / done * remaining
+
+    def _draw(self, bar: ProgressBar) -> None:
+        progress = self.trainer._progress
+        status = lines.bar_status(self.metric_storage, self._eta())
+        bar.draw(
+            lines.bar_title(progress), progress.num_iters_completed, progress.total_iters, status
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_written": dict(self._last_written)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._last_written = dict(state["last_written"])

@@ -1,0 +1,177 @@
+"""Warmup around any schedule: PyTorch's, MXNet's, GluonCV's or one from `nt.schedules`."""
+
+from typing import Any
+
+from neutral_train._checks import BadArgument, check_bool, check_choice, check_int, check_number
+from neutral_train._clocks import GradualClock
+from neutral_train._rate_driver import RateDriver, clock_for, rates_of
+from neutral_train.backend.contracts import Clock
+from neutral_train.errors import UsageError
+
+__all__ = ["GradualWarmupScheduler", "LRWarmupScheduler"]
+
+
+class LRWarmupScheduler(RateDriver):
+    """Warms the rate up while the wrapped schedule's clock runs.
+
+    With a = t / warmup_t, f = warmup_factor and r(t) the rate without warmup, the rate while
+    t < warmup_t is, by `warmup_mode`:
+
+    - "fix": (1 - a) * warmup_init_lr + a * base
+    - "factor": r(t) * ((1 - a) * f + a)
+    - "auto": (1 - a) * f * base + a * r(warmup_t)
+
+    `by_epoch` is the wrapped schedule's unit and `warmup_by_epoch` the unit of `warmup_t`. Outside
+    a Trainer, call `iter_update()` after each update and `epoch_update()` after each epoch, and
+    pass `optimizer` unless the wrapped scheduler knows its own.
+
+    >>> import neutral_train as nt
+    >>> warmup = LRWarmupScheduler(None, warmup_t=4, warmup_init_lr=0, optimizer=nt.optim.SGD(2.0))
+    >>> warmup.iter_update()
+    >>> warmup.get_last_lr()
+    [0.5]
+    """
+
+    def __init__(
+        self,
+        torch_scheduler: Any,
+        by_epoch: bool = True,
+        epoch_len: int | None = None,
+        warmup_t: int = 0,
+        warmup_by_epoch: bool = False,
+        warmup_mode: str = "fix",
+        warmup_init_lr: float | None = None,
+        warmup_factor: float | None = None,
+        *,
+        optimizer: Any = None,
+    ) -> None:
+        self.torch_scheduler = torch_scheduler
+        self.by_epoch = check_bool("by_epoch", by_epoch)
+        self.epoch_len = None if epoch_len is None else check_int("epoch_len", epoch_len, 1)
+        self.warmup_t = check_int("warmup_t", warmup_t)
+        self.warmup_by_epoch = check_bool("warmup_by_epoch", warmup_by_epoch)
+        self.warmup_mode = check_choice("warmup_mode", warmup_mode, ("fix", "factor", "auto"))
+        self.warmup_init_lr = self._check_start("warmup_init_lr", warmup_init_lr, ("fix",))
+        self.warmup_factor = self._check_start("warmup_factor", warmup_factor, ("factor", "auto"))
+        self.last_iter = 0
+        self.last_epoch = 0
+        if optimizer is None:
+            optimizer = getattr(torch_scheduler, "optimizer", None)
+        self._attach(rates_of(optimizer))
+
+    def _check_start(self, name: str, value: float | None, modes: tuple[str, ...]) -> float:
+        if value is None and self.warmup_t and self.warmup_mode in modes:
+            raise BadArgument(f"warmup_mode={self.warmup_mode!r} needs {name}, such as 0.", name)
+        return check_number(name, 0 if value is None else value)
+
+    def _new_clock(self) -> Clock:
+        if isinstance(self.torch_scheduler, GradualWarmupScheduler):
+            self.torch_scheduler._attach(self._target or self.torch_scheduler._target)
+            clock: Clock = self.torch_scheduler._clock
+        else:
+            clock = clock_for(self.torch_scheduler, self._target)
+        self._rates_after_warmup = None
+        if self.warmup_t and self.warmup_mode == "auto" and not clock.needs_metric:
+            for _ in range(self._warmup_in_schedule_steps()):
+                clock.advance(None)
+            self._rates_after_warmup = clock.rates()
+            clock.rewind()
+        return clock
+
+    def _warmup_in_schedule_steps(self) -> int:
+        if self.by_epoch == self.warmup_by_epoch:
+            return self.warmup_t
+        if self.epoch_len is None:
+            raise UsageError(
+                "warmup_mode='auto' needs the length of an epoch when the schedule and the warmup "
+                "count in different units. Give epoch_len or a loader with a length, or use "
+                "warmup_mode='factor'."
+            )
+        return self.warmup_t // self.epoch_len if self.by_epoch else self.warmup_t * self.epoch_len
+
+    def get_last_lr(self) -> list[float]:
+        regular = self._clock.rates()
+        t = self.last_epoch if self.warmup_by_epoch else self.last_iter
+        if t >= self.warmup_t:
+            return regular
+        a, bases = t / self.warmup_t, self._clock.base_rates
+        if self.warmup_mode == "fix":
+            return [(1 - a) * self.warmup_init_lr + a * base for base in bases]
+        if self.warmup_mode == "factor":
+            return [rate * ((1 - a) * self.warmup_factor + a) for rate in regular]
+        # A plateau's future is unknown, so its present rate stands in.
+        ends = zip(bases, self._rates_after_warmup or regular, strict=True)
+        return [(1 - a) * self.warmup_factor * base + a * end for base, end in ends]
+
+    def iter_update(self, metric: float | None = None) -> None:
+        self.last_iter += 1
+        if not self.by_epoch:
+            self._advance(metric)
+        if not self.by_epoch or self.last_iter <= self.warmup_t:
+            self._write()
+
+    def epoch_update(self, metric: float | None = None) -> None:
+        self.last_epoch += 1
+        if self.by_epoch:
+            self._advance(metric)
+        self._write()
+
+    def _rates_to_hand_over(self) -> list[float]:
+        if isinstance(self.torch_scheduler, GradualWarmupScheduler):
+            return self.torch_scheduler._rates_to_hand_over()
+        return self._clock.rates()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_iter": self.last_iter, "last_epoch": self.last_epoch, **self._state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.last_iter, self.last_epoch = state["last_iter"], state["last_epoch"]
+        self._replay(self.last_epoch if self.by_epoch else self.last_iter, state)
+
+
+class GradualWarmupScheduler(RateDriver):
+    """Rises linearly from the base rate to `multiplier` times it, at epoch `total_epoch`.
+
+    With a multiplier of 1 it rises from 0 to the base. From `total_epoch` on, the rate is
+    `multiplier` times that of `after_scheduler`, whose clock starts then.
+    """
+
+    _clock: GradualClock
+
+    def __init__(
+        self, optimizer: Any, multiplier: float, total_epoch: int, after_scheduler: Any = None
+    ) -> None:
+        self.multiplier = check_number("multiplier", multiplier, 1)
+        self.total_epoch = check_int("total_epoch", total_epoch)
+        self.after_scheduler = after_scheduler
+        self._attach(rates_of(optimizer))
+
+    def _new_clock(self) -> GradualClock:
+        after = clock_for(self.after_scheduler, self._target)
+        return GradualClock(self.multiplier, self.total_epoch, after)
+
+    @property
+    def last_epoch(self) -> int:
+        return self._clock.count
+
+    def get_last_lr(self) -> list[float]:
+        return self._clock.rates()
+
+    def _rates_to_hand_over(self) -> list[float]:
+        warming = self.last_epoch < self.total_epoch
+        return self._clock.base_rates if warming else self._clock.rates()
+
+    def step(self, epoch: int | None = None, metrics: float | None = None) -> None:
+        """Move on one epoch, or to `epoch`. `metrics` is for a plateau schedule."""
+        target = self.last_epoch + 1 if epoch is None else check_int("epoch", epoch)
+        if target < self.last_epoch:
+            self._replay(target, self._state())
+        while self.last_epoch < target:
+            self._advance(metrics if self.last_epoch == target - 1 else None)
+        self._write()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch, **self._state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._replay(state["last_epoch"], state)

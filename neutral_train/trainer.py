@@ -1,0 +1,345 @@
+"""The Trainer: it checks its arguments, wires the parts together and delegates to them."""
+
+import logging
+import os
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from neutral_train._checkpointer import Checkpointer
+from neutral_train._checks import check_int
+from neutral_train._files import StrPath
+from neutral_train._loop import Loop
+from neutral_train._metrics import MetricStorage
+from neutral_train._sinks.console import run_log
+from neutral_train._sinks.images import to_pixels
+from neutral_train.backend.registry import backend_of_model
+from neutral_train.checkpoint import _file
+from neutral_train.engine._objective import LossFunction, Objective
+from neutral_train.engine._placement import Placement
+from neutral_train.engine._seeding import seed_run
+from neutral_train.engine._step import Step
+from neutral_train.errors import UsageError
+from neutral_train.hooks import CheckpointHook, DistributedHook, HookBase, LoggerHook, LRUpdateHook
+from neutral_train.hooks._hook_list import HookList
+from neutral_train.lr_scheduler import LRWarmupScheduler
+
+__all__ = ["MetricStorage", "Trainer"]
+
+_log = logging.getLogger("neutral_train")
+
+
+class Trainer:
+    """Trains a PyTorch or Gluon model. The backend follows from the model's class.
+
+    Args:
+        model: A `torch.nn.Module` or a Gluon block.
+        optimizer: The framework's own, left to its own rule, or a spec from `nt.optim`.
+        lr_scheduler: None, the framework's own, or one from `nt.schedules`.
+        data_loader: Any iterable of batches. Arrays may be nested in any container.
+        unpack_batch_dict: Call `model(**batch)` rather than `model(batch)`.
+        max_epochs, max_iters: Exactly one is positive. Periods count in that unit.
+        work_dir: Where checkpoints, logs and metrics go.
+        max_num_checkpoints: How many periodic checkpoints to keep. None keeps all.
+        checkpoint_period: 0 saves at the end only.
+        log_period: In iterations. 0 logs at the end of each epoch and of the run only.
+        clip_grad_norm, clip_grad_value: Limits on the gradients, applied in that order. 0 is off.
+        by_epoch, warmup_t, warmup_by_epoch, warmup_mode, warmup_init_lr, warmup_factor:
+            See `LRWarmupScheduler`.
+        loss_fn: None if the model returns the loss. Else the loss is
+            `loss_fn(model(batch[0]), *batch[1:])`; "cross_entropy", "mse", "l1" and
+            "bce_with_logits" are built in. A loss is a scalar, a vector with one value per
+            sample, or a dict of those.
+        device: None leaves the model where it is. Else "auto", "cpu", "cuda:1", "gpu:1" or a
+            native device.
+        seed: Seeds Python, NumPy and the frameworks when the run starts.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any,
+        lr_scheduler: Any,
+        data_loader: Any,
+        unpack_batch_dict: bool = False,
+        max_epochs: int = 0,
+        max_iters: int = 0,
+        work_dir: StrPath = "work_dir",
+        max_num_checkpoints: int | None = None,
+        checkpoint_period: int = 1,
+        log_period: int = 50,
+        clip_grad_norm: float = 0.0,
+        enable_amp: bool = False,
+        by_epoch: bool = True,
+        warmup_t: int = 0,
+        warmup_by_epoch: bool = False,
+        warmup_mode: str = "fix",
+        warmup_init_lr: float = 0.0,
+        warmup_factor: float = 0.0,
+        *,
+        loss_fn: LossFunction = None,
+        device: Any = None,
+        seed: int | None = None,
+        clip_grad_value: float = 0.0,
+    ) -> None:
+        if enable_amp:
+            raise UsageError("Mixed precision is not available yet: leave enable_amp off.")
+        self.work_dir = os.fspath(work_dir)
+        self.metric_storage = MetricStorage()
+        self.start_iter = 0
+        self._seed = None if seed is None else check_int("seed", seed)
+        self._hooks = HookList()
+        self._loop = Loop(data_loader, max_epochs, max_iters, self._hooks, self.metric_storage)
+        self._progress = self._loop.progress
+        self._is_training = False
+        self._holds_a_run = False  # Loaded or trained in memory, so the folder is not consulted.
+
+        self._backend = backend_of_model(model)
+        self._model = self._backend.model(model)
+        if device is not None:
+            self._move_to(self._backend.arrays.resolve_device(device), loss_fn)
+        self._placement = self._new_placement()
+        self._optimizer = self._backend.optimizer(optimizer, self._model)
+        self.optimizer: Any = self._optimizer.native
+        self._step = Step(
+            Objective(self._backend, self._model, loss_fn, unpack_batch_dict),
+            self._optimizer,
+            self._backend.precision(self._model),
+            clip_grad_norm,
+            clip_grad_value,
+        )
+        warmup = (warmup_t, warmup_by_epoch, warmup_mode, warmup_init_lr, warmup_factor)
+        self.lr_scheduler = self._new_scheduler(lr_scheduler, by_epoch, *warmup)
+        self._checkpointer = Checkpointer(
+            lambda: Path(self.ckpt_dir),
+            self._backend,
+            self._model,
+            self._optimizer,
+            self.lr_scheduler,
+            self._loop,
+            self.metric_storage,
+            self._hooks,
+        )
+        if max_num_checkpoints is not None:
+            check_int("max_num_checkpoints", max_num_checkpoints, 1)
+        for hook in (
+            LRUpdateHook(),
+            DistributedHook(),
+            CheckpointHook(check_int("checkpoint_period", checkpoint_period), max_num_checkpoints),
+            LoggerHook(check_int("log_period", log_period), tb_log_dir=None),
+        ):
+            self._hooks.add(hook, self, is_default=True)
+
+    def _move_to(self, device: Any, loss_fn: LossFunction) -> None:
+        self._model.move_to(device)
+        if self._backend.is_model(loss_fn):  # It may hold class weights.
+            self._backend.model(loss_fn).move_to(device)
+
+    def _new_placement(self) -> Placement:
+        return Placement(self._backend.arrays, self._model.device, self._model.float_type)
+
+    def _new_scheduler(self, scheduler: Any, by_epoch: bool, *warmup: Any) -> LRWarmupScheduler:
+        rates = self._optimizer.rates
+        if isinstance(scheduler, LRWarmupScheduler):
+            if warmup[0]:
+                raise UsageError("lr_scheduler has a warmup of its own: leave warmup_t out.")
+            scheduler._attach(rates)
+            return scheduler
+        if (attached := rates.attached_scheduler()) is not None:
+            if scheduler is not None and scheduler is not attached:
+                raise UsageError(
+                    "The optimizer already has a scheduler, and lr_scheduler is another. Keep one."
+                )
+            scheduler, by_epoch = attached, False
+        return LRWarmupScheduler(scheduler, by_epoch, self.epoch_len, *warmup, optimizer=rates)
+
+    @property
+    def model(self) -> Any:
+        return self._model.native
+
+    @property
+    def model_or_module(self) -> Any:
+        """The model without wrappers such as DistributedDataParallel."""
+        return self._model.unwrapped
+
+    @property
+    def device(self) -> Any:
+        return self._model.device
+
+    @property
+    def data_loader(self) -> Any:
+        return self._loop.stream.loader
+
+    @property
+    def lr(self) -> float:
+        """The first parameter group's rate."""
+        return self._optimizer.rates.get_rates()[0]
+
+    @property
+    def train_by_epoch(self) -> bool:
+        return self._progress.by_epoch
+
+    @property
+    def max_epochs(self) -> int:
+        return self._progress.max_epochs
+
+    @max_epochs.setter
+    def max_epochs(self, value: int) -> None:
+        self._progress.set_limits(value, 0)
+
+    @property
+    def max_iters(self) -> int:
+        """The length of the run in iterations. 0 for epochs of a stream with no length."""
+        return self._progress.total_iters or 0
+
+    @max_iters.setter
+    def max_iters(self, value: int) -> None:
+        self._progress.set_limits(0, value)
+
+    @property
+    def epoch_len(self) -> int | None:
+        """The number of batches in a pass, or None for a stream with no length."""
+        return self._progress.epoch_len
+
+    @property
+    def cur_iter(self) -> int:
+        return self._progress.cur_iter
+
+    @property
+    def cur_epoch(self) -> int:
+        return self._progress.cur_epoch
+
+    @property
+    def inner_iter(self) -> int:
+        return self._progress.inner_iter
+
+    @property
+    def ckpt_dir(self) -> str:
+        return os.path.join(self.work_dir, "checkpoints")
+
+    @property
+    def tb_log_dir(self) -> str:
+        return os.path.join(self.work_dir, "tb_logs")
+
+    @property
+    def hook_info(self) -> list[str]:
+        """The hooks' class names, in the order that they run."""
+        return [hook.class_name for hook in self._hooks]
+
+    def register_hook(self, hook: HookBase) -> None:
+        """Add a hook. One of a default hook's class replaces that default."""
+        self._hooks.add(hook, self)
+
+    def register_hooks(self, hooks: Iterable[HookBase | None]) -> None:
+        """Add several hooks. None is passed over, for hooks that depend on a condition."""
+        for hook in hooks:
+            if hook is not None:
+                self.register_hook(hook)
+
+    def log(self, iter: int | None = None, smooth: bool = True, **values: Any) -> None:
+        """Record numbers, or either framework's scalars, at `iter` or the current iteration."""
+        self.metric_storage.update(self.cur_iter if iter is None else iter, smooth, **values)
+
+    def log_image(
+        self,
+        tag: str,
+        image: Any,
+        iter: int | None = None,
+        *,
+        layout: str | None = None,
+        value_range: tuple[float, float] | None = None,
+    ) -> None:
+        """Write an image, or a batch as a grid, to TensorBoard.
+
+        The layout (such as "CHW" or "NHWC") and the range (0..1 or 0..255) are recognised unless
+        given. Values outside both ranges are stretched from their least to their greatest.
+        """
+        pixels = to_pixels(image, layout, value_range)
+        logger = self._hooks.first(LoggerHook)
+        assert logger is not None  # A default hook can be replaced, but not removed.
+        with logger._tensorboard() as writer:
+            writer.add_image(
+                tag, pixels, self.cur_iter if iter is None else iter, dataformats="HWC"
+            )
+
+    def next_batch(self) -> Any:
+        """Return the next batch, on the model's device. For use in `train_one_iter`."""
+        started = perf_counter()
+        batch = self._placement(self._loop.stream.next_batch())
+        self.metric_storage._record("data_time", perf_counter() - started, self._progress.cur_iter)
+        return batch
+
+    def train_one_iter(self) -> None:
+        """Train on one batch. Override this for a step of your own: the loop does the counting."""
+        storage = self.metric_storage
+        for name, value in self._step.run(self.next_batch()).items():
+            storage._record(name, value, self._progress.cur_iter)
+            storage._loss_names[name] = None
+
+    def request_stop(self) -> None:
+        """Finish this update, save a checkpoint and return from `train`."""
+        self._loop.is_stopping = True
+
+    def train(
+        self, resume_from_checkpoint: StrPath | None = None, auto_resume: bool = True
+    ) -> None:
+        """Train to the limit: from the given checkpoint, else from the newest in `ckpt_dir`."""
+        if self._is_training:
+            raise UsageError("train() is already running on this Trainer.")
+        self._is_training = True
+        try:
+            with run_log(Path(self.work_dir)):
+                self._prepare(resume_from_checkpoint, auto_resume)
+                self._run()
+        finally:
+            self._is_training = self._loop.is_stopping = self._loop.is_inside_iter = False
+            self._hooks.running = None
+            self._loop.stream.release()
+
+    def _prepare(self, path: StrPath | None, auto_resume: bool) -> None:
+        self._checkpointer.folder(rescan=True)
+        self.load_checkpoint(path, auto_resume and not self._holds_a_run)
+        self.start_iter = self._progress.num_iters_completed
+        if self.start_iter == 0 and self._seed is not None:
+            seed_run(self._seed)
+        self._model.start_training()
+        self._placement = self._new_placement()
+        self._optimizer.zero_gradients()
+        self._hooks.start()
+        if self._progress.is_finished:
+            _log.info("This run is already finished. To go on, raise its limit.")
+
+    def _run(self) -> None:
+        self._holds_a_run = False  # After a failure, the newest checkpoint is the better start.
+        try:
+            self._hooks.call("before_train")
+            self._checkpointer.check_hooks_can_be_saved()
+            self._loop.run(self.train_one_iter, self._optimizer.rates)
+            self._hooks.call("after_train")
+        except BaseException as error:
+            self._hooks.report(error)
+            raise
+        self._holds_a_run = True
+
+    def _evaluating(self) -> AbstractContextManager[object]:
+        return self._model.evaluating()
+
+    def save_checkpoint(self, file_name: StrPath) -> None:
+        """Save the whole run as `ckpt_dir/file_name`."""
+        self._checkpointer.folder(rescan=not self._is_training)
+        self._checkpointer.save(os.fspath(file_name))
+
+    def load_checkpoint(self, path: StrPath | None = None, auto_resume: bool = False) -> None:
+        """Load `path`; or with `auto_resume` the newest good checkpoint in `ckpt_dir`, if any."""
+        checkpoint = None
+        if path is not None:
+            checkpoint = _file.read(Path(path))
+        elif auto_resume:
+            checkpoint = self._checkpointer.folder(rescan=not self._is_training).newest()
+        if checkpoint is not None:
+            self._checkpointer.load(checkpoint)
+            self._holds_a_run = True
+            self.start_iter = self._progress.num_iters_completed
+            _log.info("Resuming from %s at iteration %d.", checkpoint.path, self.start_iter)
