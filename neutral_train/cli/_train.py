@@ -1,0 +1,35 @@
+"""Train the model that a YAML config describes."""
+
+import argparse
+import json
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="for example optimizer.lr=0.01"
+    )
+    parser.add_argument("--backend", help="torch or mxnet (default: the first that is installed)")
+    parser.add_argument("--work-dir", metavar="DIR", help="default: work_dir/CONFIG-BACKEND")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--resume", metavar="FILE", help="continue from this checkpoint")
+    start.add_argument(
+        "--fresh", action="store_true", help="start again, not from the folder's newest checkpoint"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from neutral_train._yaml import read_document
+    from neutral_train.recipes import _classification
+    from neutral_train.recipes._config import Config
+
+    options = {"backend": args.backend, "work_dir": args.work_dir}
+    overrides = [f"{key}={json.dumps(v, ensure_ascii=False)}" for key, v in options.items() if v]
+    config = Config(read_document(args.config), [*args.overrides, *overrides])
+    trainer = _classification.build(config, Path(args.config).stem)
+    trainer.train(args.resume, auto_resume=not args.fresh)
+    if accuracy := trainer.metric_storage.get(_classification.ACCURACY):
+        print(f"Held-out accuracy: {accuracy.latest:.2%}")
+    print(f"Checkpoints, logs and the resolved config are in {trainer.work_dir}")
+    return 0

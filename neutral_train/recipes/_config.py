@@ -1,0 +1,143 @@
+"""A run's config: a YAML file, overrides from the command line, and where each value came from."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from neutral_train._argument_values import to_plain
+from neutral_train._checks import BadArgument, check_int, suggestion
+from neutral_train._yaml import Document, KeyPath, parse_value
+from neutral_train.errors import ConfigError
+
+VERSION = 1
+SECTIONS = ("model", "data", "optimizer", "schedule", "trainer")
+_TOP_LEVEL_KEYS = ("version", "task", "backend", "work_dir", "seed", "loss", *SECTIONS)
+_TEXT_KEYS = ("name", "root", "work_dir")  # A folder may be called 2024 or "no".
+
+Built = TypeVar("Built")
+
+
+class Config:
+    """`values` is what the user wrote. `resolved` grows, with defaults, as the run is built."""
+
+    def __init__(self, document: Document, overrides: Iterable[str] = ()) -> None:
+        self._document = document
+        self._overridden: dict[KeyPath, str] = {}
+        self.folder = Path(document.path).parent
+        self.values: dict[str, Any] = dict(document.data)
+        self._name_bare_sections()
+        for override in overrides:
+            self._apply(override)
+        with self.blaming():
+            if check_int("version", self.get("version", VERSION), 1) > VERSION:
+                raise BadArgument(
+                    f"this config has version {self.values['version']}, and this neutral_train "
+                    f"reads up to {VERSION}. Upgrade neutral_train.",
+                    "version",
+                )
+        self.check_keys((), self.values, _TOP_LEVEL_KEYS)
+        self.resolved: dict[str, Any] = {"version": VERSION}
+
+    def _name_bare_sections(self) -> None:
+        """`model: cnn` is short for `model: {name: cnn}`."""
+        for section in SECTIONS:
+            value = self.values.get(section)
+            if isinstance(value, str) and section != "trainer" and ": " not in value:
+                value = {"name": value}
+            elif value is not None and not isinstance(value, dict):
+                problem = f"{section} must hold `key: value` lines, with a space after each colon."
+                raise self.error((section,), problem)
+            self.values[section] = dict(value or {})
+
+    def _apply(self, override: str) -> None:
+        path, equals, text = override.partition("=")
+        keys = tuple(path.strip().split("."))
+        if not equals or not all(keys):
+            raise ConfigError(f"An override looks like optimizer.lr=0.1, not {override!r}.")
+        self._overridden[keys] = override
+        node = self.values
+        for key in keys[:-1]:
+            if not isinstance(node.setdefault(key, {}), dict):
+                raise self.error(keys, f"{key} is a single value, and has no {keys[-1]!r}.")
+            node = node[key]
+        value = parse_value(text)
+        is_text = keys[-1] in _TEXT_KEYS and isinstance(value, (int, float))
+        node[keys[-1]] = text if is_text else value
+        limits = {"max_epochs": "max_iters", "max_iters": "max_epochs"}
+        if keys[0] == "trainer" and value and keys[-1] in limits:  # It replaces the other limit.
+            node.pop(limits[keys[-1]], None)
+        self._name_bare_sections()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self._as_typed((key,), self.values.get(key))
+        return default if value is None else value
+
+    def section(self, name: str) -> dict[str, Any]:
+        """Return a copy of the section. A null value stands for the default."""
+        entries = self.values[name].items()
+        return {k: self._as_typed((name, k), value) for k, value in entries if value is not None}
+
+    def _as_typed(self, keys: KeyPath, value: Any) -> Any:
+        if keys[-1] in _TEXT_KEYS and isinstance(value, (int, float)):
+            return self._document.spellings.get(keys, str(value))
+        return value
+
+    def error(self, keys: KeyPath, problem: str) -> ConfigError:
+        keys = tuple(map(str, keys))
+        for typed, override in reversed(self._overridden.items()):
+            # The override set this value or its section, or brought an unknown section in.
+            brought_in = typed[: len(keys)] == keys and keys not in self._document.lines
+            if keys and (keys[: len(typed)] == typed or brought_in):
+                return ConfigError(f"In the override {override}: {problem}")
+        return ConfigError(f"{self._document.where(keys)}: {problem}")
+
+    @contextmanager
+    def blaming(self, *section: str) -> Iterator[None]:
+        """Report a bad argument at the line that gave it."""
+        try:
+            yield
+        except BadArgument as error:
+            raise self.error((*section, error.argument), str(error)) from None
+
+    def check_keys(self, section: KeyPath, given: Iterable[Any], known: Collection[str]) -> None:
+        for key in given:
+            if key in known:
+                continue
+            hint = suggestion(key, known) or f" Known keys: {', '.join(known) or 'none'}."
+            if ":" in str(key) or "=" in str(key):
+                hint = " Write `key: value`, with a colon and then a space."
+            place = f" in {section[0]}" if section else ""
+            raise self.error((*section, key), f"unknown key {key!r}{place}.{hint}")
+
+    def build(
+        self,
+        section: str,
+        factory: Callable[..., Built],
+        settings: Mapping[str, Any],
+        offered: Mapping[str, Any] | None = None,
+        also_known: Collection[str] = ("name",),
+    ) -> Built:
+        """Call `factory` with `settings`, and with those of `offered` that it asks for."""
+        parameters = inspect.signature(factory).parameters.values()
+        named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            self.check_keys((section,), settings, [*also_known, *named])
+        arguments = {name: value for name, value in (offered or {}).items() if name in named}
+        arguments.update(settings)
+        defaults = {}
+        for name, parameter in named.items():
+            if name not in arguments and parameter.default is parameter.empty:
+                raise self.error((section,), f"{section} needs the key {name!r}.")
+            if name not in arguments and _survives_yaml(parameter.default):
+                defaults[name] = parameter.default
+        self.resolved.setdefault(section, {}).update(to_plain({**settings, **defaults}))
+        with self.blaming(section):
+            return factory(**arguments)
+
+
+def _survives_yaml(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(map(_survives_yaml, value))
+    return type(value) in (bool, int, float, str)

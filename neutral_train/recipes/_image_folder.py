@@ -1,0 +1,149 @@
+"""Folders of images, one subfolder for each class."""
+
+import logging
+import math
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from neutral_train._checks import BadArgument, check_int, check_number, listing
+from neutral_train.errors import DataError
+from neutral_train.recipes._labelled_data import LabelledData, split_each_class
+
+_log = logging.getLogger("neutral_train")
+
+_TRAIN_NAMES = ("train", "training")
+_HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")
+_SUFFIXES = {
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini")
+_MOST_BYTES_IN_MEMORY = 2**31
+
+
+def read_image(path: Path, size: tuple[int, int], channels: int) -> NDArray[np.uint8]:
+    """Return (channels, height, width) pixels as a viewer shows them: upright, on white."""
+    try:
+        with Image.open(path) as opened:
+            image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip, not scale.
+                image = Image.fromarray((np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
+            if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
+            image = image.convert("RGB" if channels == 3 else "L")
+            pixels = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise DataError(f"Cannot read the image {path}: {error}. Replace or remove it.") from None
+    return pixels.reshape(*size, channels).transpose(2, 0, 1)
+
+
+class ImageFiles:
+    """Decodes everything at the start if it fits in memory, so a bad file shows at once."""
+
+    def __init__(
+        self, samples: Sequence[tuple[Path, int]], size: tuple[int, int], channels: int
+    ) -> None:
+        self._samples, self._size, self._channels = samples, size, channels
+        self._decoded = None
+        if len(samples) * math.prod(size) * channels <= _MOST_BYTES_IN_MEMORY:
+            self._decoded = [read_image(path, size, channels) for path, _ in samples]
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> tuple[NDArray[np.float32], int]:
+        path, label = self._samples[index]
+        if self._decoded is None:
+            pixels = read_image(path, self._size, self._channels)
+        else:
+            pixels = self._decoded[index]
+        return pixels.astype(np.float32) / np.float32(255), label
+
+
+def read_image_folder(
+    root: str, size: Any = 32, channels: int = 3, holdout: float = 0.2
+) -> LabelledData:
+    """Read `root/CLASS/*`, or `root/train/CLASS/*` with `root/val/CLASS/*`."""
+    sides = size if isinstance(size, list) and len(size) == 2 else [size, size]
+    height, width = (check_int("size", side, 1) for side in sides)
+    if channels not in (1, 3):
+        raise BadArgument(f"channels must be 1 (grey) or 3 (colour), not {channels!r}.", "channels")
+    holdout = check_number("holdout", holdout, below=1)
+    if not Path(root).is_dir():
+        raise BadArgument(f"{root} is not a folder.", "root")
+    train_folder, val_folder = _find_splits(Path(root))
+    by_class = _list_classes(train_folder)
+    if len(by_class) < 2:
+        raise DataError(
+            f"{train_folder} needs a subfolder of images for each class, and at least two. "
+            f"Found: {listing(by_class) or 'none'}."
+        )
+    labels = {name: label for label, name in enumerate(by_class)}
+    train = [(path, labels[name]) for name, paths in by_class.items() for path in paths]
+    if val_folder is None:
+        split = split_each_class(np.array([label for _, label in train]), holdout)
+        train, val = ([train[index] for index in indices] for indices in split)
+    else:
+        held_out = _list_classes(val_folder)
+        if unknown := [name for name in held_out if name not in labels]:
+            raise DataError(
+                f"{val_folder} has classes that {train_folder} lacks: {listing(unknown)}."
+            )
+        val = [(path, labels[name]) for name, paths in held_out.items() for path in paths]
+    datasets = (ImageFiles(samples, (height, width), int(channels)) for samples in (train, val))
+    return LabelledData(next(datasets), next(datasets), len(labels), list(labels))
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX" or name.lower() in _SYSTEM_FILES
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [
+        path for path in sorted(folder.iterdir()) if path.is_dir() and not _is_hidden(path.name)
+    ]
+
+
+def _find_splits(root: Path) -> tuple[Path, Path | None]:
+    folders = {path.name.lower(): path for path in _subfolders(root)}
+    train = next((folders[name] for name in _TRAIN_NAMES if name in folders), None)
+    if train is None or not _subfolders(train):  # "train" may also be a class, beside "car".
+        return root, None
+    held_out = (folders[name] for name in _HELD_OUT_NAMES if name in folders)
+    return train, next((folder for folder in held_out if _subfolders(folder)), None)
+
+
+def _list_classes(folder: Path) -> dict[str, list[Path]]:
+    by_class, passed_over = {}, []
+    for class_folder in _subfolders(folder):
+        files = [
+            path
+            for path in sorted(class_folder.rglob("*"))
+            if not path.is_dir() and not any(map(_is_hidden, path.relative_to(folder).parts))
+        ]
+        passed_over += [path for path in files if path.suffix.lower() not in _SUFFIXES]
+        if images := [path for path in files if path.suffix.lower() in _SUFFIXES]:
+            by_class[unicodedata.normalize("NFC", class_folder.name)] = images  # macOS differs.
+        else:
+            passed_over.append(class_folder)
+    passed_over += [path for path in sorted(folder.iterdir()) if path.suffix.lower() in _SUFFIXES]
+    if passed_over:
+        names = listing([str(path.relative_to(folder)) for path in passed_over])
+        _log.warning("Not used, as no image in a class folder of %s: %s.", folder, names)
+    return dict(sorted(by_class.items()))

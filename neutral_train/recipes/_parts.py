@@ -1,0 +1,147 @@
+"""Builds the parts that every task shares from a config: optimizer, schedule and Trainer."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from neutral_train import optim, schedules
+from neutral_train._checks import BadArgument, check_choice, check_int, listing
+from neutral_train._files import unused_path, write_text
+from neutral_train._yaml import dump, read_document
+from neutral_train.errors import ConfigError
+from neutral_train.hooks import EvalHook, HookBase, LRUpdateHook
+from neutral_train.recipes._config import Config
+from neutral_train.trainer import Trainer
+
+_log = logging.getLogger("neutral_train")
+
+_OPTIMIZERS = {
+    name.lower(): getattr(optim, name) for name in optim.__all__ if name != "OptimizerSpec"
+}
+_SCHEDULES = {
+    name.lower(): getattr(schedules, name) for name in schedules.__all__ if name != "Schedule"
+}
+# The Trainer's arguments that other parts of the config supply.
+_SUPPLIED = ("model", "optimizer", "lr_scheduler", "data_loader", "work_dir", "loss_fn", "seed")
+_LENGTH_KEYS = {"cosine": "t_max", "polynomial": "total_iters"}
+
+
+def pop_name(settings: dict[str, Any], default: str, known: Mapping[str, Any]) -> str:
+    """Names are read leniently: "MultiStep" and "multi_step" are both "multistep"."""
+    name = str(settings.pop("name", default))
+    simplified = name.lower().replace("_", "").replace("-", "")
+    return check_choice("name", simplified if simplified in known else name, known)
+
+
+def build_trainer(
+    config: Config,
+    model: Any,
+    loader: Any,
+    loss_fn: Any,
+    evaluate: Callable[[], Mapping[str, float]] | None,
+    plateau_metric: str,
+) -> Trainer:
+    settings = config.section("trainer")
+    parameters = inspect.signature(Trainer).parameters
+    known = [name for name in parameters if name not in _SUPPLIED]
+    config.check_keys(("trainer",), settings, [*known, "eval_period"])
+    with config.blaming("trainer"):
+        eval_period = settings.pop("eval_period", None)
+        _settle_length(settings, len(loader))
+        every_epoch = 1 if settings["max_epochs"] else len(loader)
+        eval_period = check_int("eval_period", every_epoch if eval_period is None else eval_period)
+    optimizer = _build_optimizer(config)
+    schedule, metric = _build_schedule(config, settings, len(loader), plateau_metric)
+    supplied = (model, optimizer, schedule, loader, config.resolved["work_dir"], loss_fn)
+    offered = dict(zip(_SUPPLIED, (*supplied, config.resolved["seed"]), strict=True))
+    trainer = config.build("trainer", Trainer, settings, offered)
+    config.resolved["trainer"]["eval_period"] = eval_period
+    trainer.register_hooks([LRUpdateHook(metric), _ConfigSaver(config.resolved)])
+    if evaluate is not None:
+        trainer.register_hook(EvalHook(eval_period, evaluate))
+    return trainer
+
+
+def _settle_length(settings: dict[str, Any], epoch_len: int) -> None:
+    iters = check_int("max_iters", settings.get("max_iters", 0))
+    epochs = check_int("max_epochs", settings.get("max_epochs", 0 if iters else 10))
+    if bool(iters) == bool(epochs):
+        raise BadArgument("set exactly one of max_epochs and max_iters.", "max_epochs")
+    settings.update(max_epochs=epochs, max_iters=iters)
+    if iters:  # The Trainer's defaults suit epochs.
+        settings.setdefault("by_epoch", False)
+        settings.setdefault("checkpoint_period", epoch_len)
+
+
+def _build_optimizer(config: Config) -> optim.OptimizerSpec:
+    settings = config.section("optimizer")
+    with config.blaming("optimizer"):
+        name = pop_name(settings, "adam", _OPTIMIZERS)
+    config.resolved["optimizer"] = {"name": name}
+    spec: optim.OptimizerSpec = config.build("optimizer", _OPTIMIZERS[name], settings)
+    return spec
+
+
+def _build_schedule(
+    config: Config, trainer_settings: Mapping[str, Any], epoch_len: int, metric: str
+) -> tuple[Any, str]:
+    settings = config.section("schedule")
+    with config.blaming("schedule"):
+        name = pop_name(settings, "constant", _SCHEDULES)
+    config.resolved["schedule"] = {"name": name}
+    if name == "plateau":
+        metric = config.resolved["schedule"]["metric"] = str(settings.pop("metric", metric))
+    if name in _LENGTH_KEYS:
+        with config.blaming("trainer"):
+            settings.setdefault(
+                _LENGTH_KEYS[name], _num_schedule_steps(trainer_settings, epoch_len)
+            )
+    return config.build("schedule", _SCHEDULES[name], settings), metric
+
+
+def _num_schedule_steps(settings: Mapping[str, Any], epoch_len: int) -> int:
+    epochs, iters = settings["max_epochs"], settings["max_iters"]
+    if settings.get("by_epoch", True):
+        return int(epochs or -(-iters // epoch_len))
+    return int(iters or epochs * epoch_len)
+
+
+class _ConfigSaver(HookBase):
+    """Writes config.yaml once the run has been accepted. A different older one is kept."""
+
+    def __init__(self, resolved: Mapping[str, Any]) -> None:
+        self._resolved = resolved
+
+    def before_train(self) -> None:
+        path = Path(self.trainer.work_dir) / "config.yaml"
+        text = dump(dict(self._resolved))
+        if path.exists():
+            if path.read_bytes() == text.encode():
+                return
+            if self.trainer.start_iter:
+                self._report_changes(path)
+            path.rename(unused_path(path))
+        write_text(path, text)
+
+    def _report_changes(self, path: Path) -> None:
+        try:
+            before = dict(_flatten(read_document(path).data))
+        except ConfigError:
+            return
+        changed = [key for key, value in _flatten(self._resolved) if before.get(key) != value]
+        if changed:
+            _log.warning(
+                "Continuing the run in this folder with changed settings: %s. To start again, "
+                "pass --fresh or another --work-dir.",
+                listing(changed),
+            )
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
