@@ -1,0 +1,28 @@
+# Each target installs what it needs into $(VENV). Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.demo
+	$(BIN)/neutral-train demo
+
+test: lint
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "neutral_train needs Python 3.10 or later: set PYTHON.")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: EXTRAS = torch,mxnet,recipes
+$(VENV)/.test: EXTRAS = all,test,lint
+$(VENV)/.demo $(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	touch $@

@@ -1,0 +1,154 @@
+import copy
+import os
+
+import numpy as np
+import pytest
+
+import neutral_train as nt
+from neutral_train.errors import UsageError
+from support import assert_same_bits, hook, kit_for, run_python
+
+pytestmark = pytest.mark.needs("mxnet")
+
+
+@pytest.fixture
+def gluon_kit():
+    return kit_for("mxnet")
+
+
+def train(net, loader, optimizer=None, hooks=(), **options):
+    options = {"max_epochs": 2, "loss_fn": "mse", **options}
+    trainer = nt.Trainer(net, optimizer or nt.optim.SGD(0.1), None, loader, **options)
+    trainer.register_hooks(hooks)
+    trainer.train(auto_resume=False)
+    return trainer
+
+
+@pytest.mark.parametrize("traced_before", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("static", [False, True])
+def test_each_phase_gets_its_own_branch(gluon_kit, traced_before, nested, static):
+    from mxnet import autograd, gluon
+
+    traces = []
+
+    class Detector(gluon.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.head = gluon_kit.deferred_linear(2)
+
+        def hybrid_forward(self, F, x):
+            traces.append(autograd.is_training())
+            y = self.head(x)
+            return (y, y * 2, y * 3) if autograd.is_training() else y
+
+    net = Detector()
+    net.hybridize(static_alloc=static, static_shape=static)
+    model = gluon_kit.module(lambda self, x: self.net(x), net=net) if nested else net
+    x, seen = gluon_kit.array(gluon_kit.data()[0]), []
+    if traced_before:
+        model(x)
+
+    def loss_fn(outputs, target):
+        seen.append(len(outputs))
+        return ((outputs[0] + outputs[1] - outputs[2] / 2 - target) ** 2).mean()
+
+    def look(*_):
+        weights = gluon_kit.weights(net.head)
+        expected = x.asnumpy() @ weights["weight"].T + weights["bias"]
+        np.testing.assert_allclose(model(x).asnumpy(), expected, atol=1e-6)
+        seen.append(1)
+
+    traces.clear()
+    hooks = [nt.EvalHook(1, look), hook(after_epoch=look)]
+    train(model, gluon_kit.batches(1), hooks=hooks, loss_fn=loss_fn)
+    look()
+    assert seen == [3, 1, 1, 3, 1, 1, 1]
+    assert traces == [True, False]  # Once for each mode, not once for each switch.
+
+
+def test_a_trained_net_still_exports_copies_and_follows_changes(gluon_kit):
+    from mxnet import gluon
+
+    net, x = gluon_kit.mlp(), gluon_kit.array(gluon_kit.data()[0])
+    train(net, gluon_kit.batches())
+    clone = copy.deepcopy(net)
+    net.hybridize()
+    clone.hybridize()
+    expected = net(x).asnumpy()
+    net.export("net")
+    train(net, gluon_kit.batches())
+    imported = gluon.SymbolBlock.imports("net-symbol.json", ["data"], "net-0000.params")
+    np.testing.assert_array_equal(imported(x).asnumpy(), expected)
+    np.testing.assert_array_equal(clone(x).asnumpy(), expected)
+    net.add(gluon_kit.linear(2, 5))
+    assert net(x).shape == (24, 5)
+    fresh = gluon_kit.mlp()
+    train(fresh, gluon_kit.batches())
+    train(fresh, gluon_kit.batches())
+    train(imported, gluon_kit.batches())
+    np.testing.assert_allclose(imported(x).asnumpy(), fresh(x).asnumpy(), atol=1e-6)
+
+
+def test_batches_in_shared_memory_reach_a_hybridized_net(gluon_kit):
+    from gluoncv.data import batchify
+
+    dataset = list(zip(*gluon_kit.data(), strict=True))
+    stack = batchify.Tuple(batchify.Stack(), batchify.Stack())
+    loader = gluon_kit.native_loader(dataset, 8, batchify_fn=stack)
+    assert next(iter(loader))[0].context.device_type == "cpu_shared"
+    net, plain = gluon_kit.mlp(), gluon_kit.mlp()
+    net.hybridize()
+    train(net, loader)
+    train(plain, gluon_kit.batches())
+    assert_same_bits(gluon_kit.weights(net), gluon_kit.weights(plain))
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_training_on_another_context_and_with_adding_gradients(gluon_kit, native):
+    def weights(grad_req, **options):
+        net = gluon_kit.mlp()
+        net.collect_params().setattr("grad_req", grad_req)
+        optimizer = gluon_kit.native_adam(net, 0.1) if native else nt.optim.Adam(0.1)
+        train(net, gluon_kit.batches(), optimizer, **options)
+        return gluon_kit.weights(net)
+
+    assert_same_bits(weights("write", device=gluon_kit.other_device), weights("write"))
+    assert_same_bits(weights("add"), weights("write"))
+
+
+def test_an_uninitialised_or_multi_context_net_is_explained(gluon_kit):
+    import mxnet as mx
+
+    net = gluon_kit.sequential(mx.gluon.nn.Dense(2))
+    with pytest.raises(UsageError, match=r"0\.weight, 0\.bias\. Call net\.initialize"):
+        train(net, gluon_kit.batches())
+    net.initialize(ctx=[mx.cpu(0), mx.cpu(1)])
+    with pytest.raises(UsageError, match="drives one device"):
+        train(net, gluon_kit.batches())
+
+
+def test_keys_that_do_not_fit_the_forward_method_are_named(gluon_kit):
+    batches = [{"x": x, "label": y} for x, y in gluon_kit.batches()]
+    with pytest.raises(UsageError, match=r"keys \['x', 'label'\], but Net takes \['x', 'y'\]"):
+        train(gluon_kit.keyword_module(), batches, loss_fn=None, unpack_batch_dict=True)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's /proc")
+def test_memory_is_flat_over_2000_steps_with_logging_off():
+    script = """
+        import numpy as np, neutral_train as nt, support
+        kit, pages = support.kit_for("mxnet"), []
+        # Each queued step would hold 256 kB of input, and take longer to run than to queue.
+        batch = np.ones((256, 256), "float32"), np.ones((256, 2), "float32")
+        trainer = nt.Trainer(
+            kit.mlp((256, 32, 2)), nt.optim.SGD(1e-3), None, [batch],
+            max_iters=2000, loss_fn="mse", log_period=0, checkpoint_period=0,
+        )
+        def measure(trainer):
+            pages.append(int(open("/proc/self/statm").read().split()[1]))
+        trainer.register_hook(support.hook(after_iter=measure))
+        trainer.train()
+        print((max(pages[200:]) - pages[200]) * 4096 / 2**20)
+    """
+    assert float(run_python(script).split()[-1]) < 8  # Megabytes.

@@ -1,0 +1,75 @@
+import pytest
+
+import neutral_train as nt
+from support import assert_close, assert_same_bits, hook, kit_for
+
+pytestmark = pytest.mark.needs("torch")
+
+
+def build(model, loader, optimizer=None, **options):
+    options = {"max_epochs": 2, "loss_fn": "mse", **options}
+    return nt.Trainer(model, optimizer or nt.optim.SGD(0.1), None, loader, **options)
+
+
+def test_a_wrapped_model_is_saved_under_its_own_names():
+    import torch
+
+    kit = kit_for("torch")
+    model = kit.mlp()
+    trainer = build(torch.nn.DataParallel(model), kit.batches())
+    trainer.train()
+    assert trainer.model_or_module is model
+    plain = build(kit.mlp(), kit.batches())
+    plain.load_checkpoint(auto_resume=True)
+    assert_same_bits(kit.weights(plain.model), kit.weights(model))
+
+
+def test_modes_set_by_hooks():
+    kit = kit_for("torch")
+    model, modes = kit.mlp(norm=True).eval(), []
+    model[0].register_forward_hook(lambda *_: modes.append((model.training, model[1].training)))
+    trainer = build(model, kit.batches(1), max_epochs=3)
+    trainer.register_hooks(
+        [
+            hook(before_train=lambda t: model[1].eval()),
+            nt.EvalHook(1, lambda: None),
+            hook(after_epoch=lambda t: model.eval() if t.cur_epoch == 1 else None),
+        ]
+    )
+    trainer.train()
+    assert modes == [(True, False), (True, False), (True, True)]
+
+
+def test_sparse_gradients_are_clipped_like_dense_ones():
+    import torch
+
+    def weights(sparse):
+        torch.manual_seed(0)
+        model = torch.nn.Embedding(5, 2, sparse=sparse)
+        batches = [(torch.tensor([1, 1, 3]), torch.ones(3, 2))]
+        trainer = build(model, batches, clip_grad_norm=0.5, clip_grad_value=0.2)
+        trainer.train(auto_resume=False)
+        return kit_for("torch").weights(model)
+
+    assert_close(weights(sparse=True), weights(sparse=False), 1e-6)
+
+
+def test_the_losss_own_parameters_and_a_group_added_later_are_trained_and_saved():
+    import torch
+
+    kit = kit_for("torch")
+
+    def parts():
+        model, scale = kit.mlp(), torch.ones((), requires_grad=True)
+        optimizer = kit.native_adam(model, 0.1)
+        trainer = build(
+            model, kit.batches(), optimizer, loss_fn=lambda o, y: ((o * scale - y) ** 2).mean()
+        )
+        optimizer.add_param_group({"params": [scale]})
+        return trainer, scale
+
+    (trainer, scale), (resumed, resumed_scale) = parts(), parts()
+    trainer.train()
+    resumed.load_checkpoint(auto_resume=True)
+    assert resumed_scale.item() == scale.item() != 1
+    assert scale.grad is None

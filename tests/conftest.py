@@ -1,0 +1,90 @@
+import logging
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import neutral_train as nt
+from neutral_train.backend.registry import frameworks
+from support import kit_for
+
+settings.register_profile(
+    "quick",
+    max_examples=40,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backends",
+        help="comma-separated backends to test (default: all that this Python supports); "
+        "one that is named but missing fails",
+    )
+
+
+def backends_under_test(config):
+    named = config.getoption("--backends")
+    if named is not None:
+        return [name for name in named.split(",") if name]
+    return [name for name, each in frameworks().items() if not each.unsupported_reason()]
+
+
+def pytest_report_header(config):
+    reasons = filter(None, (each.unsupported_reason() for each in frameworks().values()))
+    return [f"backends: {', '.join(backends_under_test(config)) or 'none'}", *reasons]
+
+
+def pytest_generate_tests(metafunc):
+    if "kit" in metafunc.fixturenames:
+        names = ["torch", "mxnet"]
+        params = [pytest.param(name, marks=pytest.mark.needs(name)) for name in names]
+        metafunc.parametrize("kit", params, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = set(backends_under_test(config))
+    left_out = {
+        item for item in items if any(set(m.args) - chosen for m in item.iter_markers("needs"))
+    }
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture
+def kit(request):
+    """Builds the same models and optimizers in the backend under test."""
+    return kit_for(request.param)
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def warnings_logged(caplog):
+    """Returns the library's warnings so far."""
+    return lambda: [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
+
+
+@pytest.fixture
+def trainer_for(kit):
+    """Builds a Trainer for a small regression; any argument can be replaced."""
+
+    def build(model=None, optimizer=None, scheduler=None, loader=None, kind=nt.Trainer, **options):
+        if "max_iters" not in options:
+            options.setdefault("max_epochs", 2)
+        options.setdefault("loss_fn", "mse")
+        return kind(
+            kit.mlp() if model is None else model,
+            nt.optim.SGD(0.1) if optimizer is None else optimizer,
+            scheduler,
+            kit.batches() if loader is None else loader,
+            **options,
+        )
+
+    return build

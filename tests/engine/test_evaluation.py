@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+import neutral_train as nt
+from neutral_train.errors import DataError, UsageError
+
+
+def test_metrics_are_averaged_by_sample_count(kit):
+    model, (x, y) = kit.linear(4, 2), kit.data(11)
+    weights = kit.weights(model)
+    output = x @ weights["weight"].T + weights["bias"]
+    loader = nt.data.Loader(nt.data.ArrayDataset(x, y), 5)  # Batches of 5, 5 and 1.
+    metrics = {
+        "named": "mse",
+        "per_sample": lambda out, target: (out - target).abs().mean(axis=1),
+        "several": lambda out, target: {"from_numpy": kit.numpy(out).mean()},
+    }
+    expected = {
+        "named": ((output - y) ** 2).mean(),
+        "per_sample": np.abs(output - y).mean(),
+        "from_numpy": output.mean(),
+    }
+    assert nt.evaluate(model, loader, metrics) == pytest.approx(expected, rel=1e-5)
+
+
+def test_accuracy_leaves_out_ignored_labels(kit):
+    model = kit.module(lambda self, x: x, layer=kit.linear(1, 1))
+    scores = np.eye(3, dtype=np.float32)
+    loader = [(scores, np.array([0, 0, -100])), (scores[:2], np.array([0, 1]))]
+    assert nt.evaluate(model, loader, "accuracy") == {"accuracy": 0.75}
+    one_logit = [(np.array([[2.0], [-1.0]]), np.array([1, 1]))]
+    assert nt.evaluate(model, one_logit, ["accuracy"]) == {"accuracy": 0.5}
+
+
+def test_it_runs_in_evaluation_mode_without_gradients(kit):
+    def forward(self, batch):
+        return {"training": kit.is_training(self), "recording": kit.is_recording()}
+
+    model = kit.module(forward, layer=kit.linear(1, 1))
+    was_training = kit.is_training(model)
+    assert nt.evaluate(model, kit.batches()) == {"training": 0.0, "recording": 0.0}
+    assert kit.is_training(model) == was_training
+
+
+def test_bad_input_is_explained(kit):
+    with pytest.raises(DataError, match="gave no batch"):
+        nt.evaluate(kit.mlp(), [], "mse")
+    with pytest.raises(UsageError, match="Did you mean 'accuracy'"):
+        nt.evaluate(kit.mlp(), kit.batches(), "acuracy")
+    with pytest.raises(UsageError, match="must be numeric"):
+        nt.evaluate(kit.mlp(), kit.batches(), lambda output, target: None)

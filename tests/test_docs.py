@@ -1,0 +1,55 @@
+import doctest
+import importlib
+import pkgutil
+import re
+
+import pytest
+
+import neutral_train as nt
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES = [module.name for module in pkgutil.walk_packages(nt.__path__, "neutral_train.")]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.needs("torch", "mxnet")
+@pytest.mark.parametrize("page", filter(python_blocks, PAGES), ids=lambda page: page.name)
+def test_the_code_of_each_page_runs(page):
+    namespace = {"__name__": "page"}
+    for block in python_blocks(page):
+        exec(compile(block, page.name, "exec"), namespace)
+    assert len(namespace) > 2
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    targets = {
+        page: {(page.parent / to).resolve() for to in re.findall(r"]\(([^)#:]+)", page.read_text())}
+        for page in PAGES
+    }
+    assert [to for linked in targets.values() for to in linked if not to.exists()] == []
+    assert {page.resolve() for page in PAGES[1:]} <= targets[PAGES[0]]
+
+
+def test_docstring_examples():
+    results = [doctest.testmod(importlib.import_module(name)) for name in MODULES]
+    assert sum(result.attempted for result in results) > 10
+    assert sum(result.failed for result in results) == 0
+
+
+def test_the_api_page_lists_exactly_the_public_names():
+    listed = set()
+    for modules, names, in_nt in re.findall(
+        r"^\| (`neutral_train[^|]*) \| ([^|]*) \|( yes)?", (ROOT / "docs/api.md").read_text(), re.M
+    ):
+        for module in re.findall("`(.+?)`", modules):
+            for name in re.findall("`(.+?)`", names):
+                value = getattr(importlib.import_module(module), name)
+                assert not in_nt or getattr(nt, name) is value
+                listed.add(name)
+    public = [nt, *(importlib.import_module(name) for name in MODULES if "._" not in name)]
+    exported = {name for module in public for name in getattr(module, "__all__", ())}
+    assert {name for name in exported - listed if f"neutral_train.{name}" not in MODULES} == set()
