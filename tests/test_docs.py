@@ -17,7 +17,7 @@ def python_blocks(page):
 
 
 @pytest.mark.needs("torch", "mxnet")
-@pytest.mark.parametrize("page", filter(python_blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if python_blocks(p)], ids=lambda page: page.name)
 def test_the_code_of_each_page_runs(page):
     namespace = {"__name__": "page"}
     for block in python_blocks(page):
