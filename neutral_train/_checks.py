@@ -50,7 +50,7 @@ def check_number(
         if minimum <= number < below:
             return number
     bounds = f"of at least {minimum:g}" + (f" and below {below:g}" if below < math.inf else "")
-    hint = " Write decimals with a point." if isinstance(value, str) and "," in value else ""
+    hint = " Write decimals with a point, and without quotes." if isinstance(value, str) else ""
     raise BadArgument(f"{name} must be a number {bounds}, not {value!r}.{hint}", name)
 
 

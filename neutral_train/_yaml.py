@@ -189,6 +189,8 @@ def _explain(error: yaml.YAMLError, text: str, path: str) -> ConfigError:
     hint = "Check the indentation, colons, brackets and quotes here and just above."
     if "escape" in str(error.problem) or "escape" in str(error.context):
         hint = "Write a path with forward slashes, or in single quotes."
+    elif "`" in str(error.problem):
+        hint = "Remove the ``` lines that came with the pasted text."
     elif "another document" in str(error.problem):
         hint = "Remove this `---`: a config is one document."
     for number in range(max(line - 2, 1), min(line, len(rows)) + 1):

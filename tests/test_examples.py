@@ -23,4 +23,4 @@ def test_the_gan_draws_and_resumes_to_the_bit():
     whole, parts = (load_file(f"{n}/checkpoints/iter_39.safetensors") for n in ("whole", "parts"))
     assert any(key.startswith("hooks/SavedOptimizer/") for key in whole)
     assert_same_bits(parts, whole)
-    assert tensorboard_events("whole/tb_logs").Images("samples")[0].width == 64
+    assert tensorboard_events("whole/tb_logs").Images("samples")[0].width == 8 * 9 - 1

@@ -75,7 +75,8 @@ def _grid(images: NDArray[np.uint8]) -> NDArray[np.uint8]:
     count, height, width, channels = images.shape
     columns = math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)
-    cells = np.zeros((rows * columns, height, width, channels), np.uint8)
-    cells[:count] = images
-    tiled = cells.reshape(rows, columns, height, width, channels).swapaxes(1, 2)
-    return tiled.reshape(rows * height, columns * width, channels)
+    # Each cell has a grey line below and to the right, so that dark images do not run together.
+    cells = np.full((rows * columns, height + 1, width + 1, channels), 128, np.uint8)
+    cells[:count, :height, :width] = images
+    tiled = cells.reshape(rows, columns, *cells.shape[1:]).swapaxes(1, 2)
+    return tiled.reshape(rows * (height + 1), columns * (width + 1), channels)[:-1, :-1]

@@ -1,6 +1,7 @@
 """The `neutral-train` command. Exit status: 0 success, 1 a failed check or run, 2 bad input."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -14,6 +15,8 @@ _COMMANDS = {"demo": _demo, "train": _train, "doctor": _doctor, "run": _run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names may not fit an ASCII locale.
     parser = argparse.ArgumentParser(
         prog="neutral-train", description="One Trainer for PyTorch and MXNet/Gluon models."
     )

@@ -4,6 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
+from neutral_train.errors import ConfigError
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG")
@@ -26,7 +28,10 @@ def run(args: argparse.Namespace) -> int:
 
     options = {"backend": args.backend, "work_dir": args.work_dir}
     overrides = [f"{key}={json.dumps(v, ensure_ascii=False)}" for key, v in options.items() if v]
-    config = Config(read_document(args.config), [*args.overrides, *overrides])
+    document = read_document(args.config)
+    if not document.data and not args.overrides:
+        raise ConfigError(f"{args.config} holds no settings. See examples/digits.yaml for a start.")
+    config = Config(document, [*args.overrides, *overrides])
     trainer = _classification.build(config, Path(args.config).stem)
     trainer.train(args.resume, auto_resume=not args.fresh)
     if accuracy := trainer.metric_storage.get(_classification.ACCURACY):

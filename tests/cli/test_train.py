@@ -135,3 +135,9 @@ def test_a_bad_config_gives_the_file_the_line_and_a_fix(kit, capsys, old, new, m
 def test_a_bad_override_is_quoted(kit, capsys, word, message):
     assert train("quick.yaml", "--backend", kit.name, word) == 2
     assert message in capsys.readouterr().err
+
+
+def test_an_empty_config_is_refused(capsys):
+    Path("empty.yaml").touch()
+    assert train("empty.yaml") == 2
+    assert "empty.yaml holds no settings" in capsys.readouterr().err

@@ -132,6 +132,6 @@ def test_grey_batched_and_normalised_images(trainer_for):
     trainer.log_image("batch", np.arange(3, dtype=np.uint8).reshape(3, 1, 1), layout="NHW")
     assert logged_pixels("normalised")[..., 0].tolist() == [[0, 102, 255]]
     assert logged_pixels("dark")[..., 1].tolist() == [[0, 1]]
-    assert logged_pixels("batch")[..., 2].tolist() == [[0, 1], [2, 0]]
+    assert logged_pixels("batch")[..., 2].tolist() == [[0, 128, 1], [128] * 3, [2, 128, 128]]
     with pytest.raises(UsageError, match="layout='NHW'"):
         trainer.log_image("maps", np.zeros((5, 6, 7)))
