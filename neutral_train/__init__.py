@@ -1,13 +1,20 @@
 """One Trainer for PyTorch and MXNet/Gluon models. Importing this package loads no framework."""
 
-from neutral_train import data, errors, gpickle, hooks, optim, schedules
+import importlib as _importlib
+import typing as _typing
+
+from neutral_train import data, errors, gpickle, hooks, optim, schedules, weights
 from neutral_train._version import __version__
 from neutral_train.config_parser import ConfigArgumentParser, save_args
 from neutral_train.engine._evaluation import evaluate
+from neutral_train.engine._out_of_memory import safe_run, torch_safe_run
+from neutral_train.engine._placement import get_device, to_device
 from neutral_train.history_buffer import HistoryBuffer
 from neutral_train.hooks import (
     CheckpointHook,
     DistributedHook,
+    EarlyStoppingHook,
+    EMAHook,
     EvalHook,
     HookBase,
     LoggerHook,
@@ -17,11 +24,22 @@ from neutral_train.logger import setup_logger
 from neutral_train.lr_scheduler import GradualWarmupScheduler, LRWarmupScheduler
 from neutral_train.misc import collect_env, set_random_seed, symlink, verbose_print
 from neutral_train.trainer import MetricStorage, Trainer
+from neutral_train.weights import (
+    freeze_module,
+    get_trainable_parameters,
+    set_value,
+    unfreeze_module,
+)
+
+if _typing.TYPE_CHECKING:
+    from neutral_train import testing
 
 __all__ = [
     "CheckpointHook",
     "ConfigArgumentParser",
     "DistributedHook",
+    "EMAHook",
+    "EarlyStoppingHook",
     "EvalHook",
     "GradualWarmupScheduler",
     "HistoryBuffer",
@@ -36,13 +54,29 @@ __all__ = [
     "data",
     "errors",
     "evaluate",
+    "freeze_module",
+    "get_device",
+    "get_trainable_parameters",
     "gpickle",
     "hooks",
     "optim",
+    "safe_run",
     "save_args",
     "schedules",
     "set_random_seed",
+    "set_value",
     "setup_logger",
     "symlink",
+    "testing",
+    "to_device",
+    "torch_safe_run",
+    "unfreeze_module",
     "verbose_print",
+    "weights",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name == "testing":  # Training has no use for it, so it loads on demand.
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,8 +15,10 @@ from neutral_train._checks import suggestion
 from neutral_train._yaml import Document, KeyPath
 from neutral_train.errors import ConfigError
 
+SAVED_HEADER = "# Arguments saved by neutral_train, format 1."
+
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
-_CONVERSION_ERRORS = (TypeError, ValueError, SyntaxError, argparse.ArgumentTypeError)
+_CONVERSION_ERRORS = (TypeError, ValueError, SyntaxError, KeyError, argparse.ArgumentTypeError)
 
 
 def parse_bool(text: str) -> bool:
@@ -45,6 +47,14 @@ class FileValue:
         value = self._document.data[self._key]
         if value is None:
             return None
+        default = to_plain(action.default)
+        # argparse itself holds a default to neither `type` nor `choices`, unless it is text.
+        if (
+            type(value) is type(default)
+            and value == default
+            and not isinstance(action.default, str)
+        ):
+            return action.default
         several = action.nargs not in (None, 0, argparse.OPTIONAL)
         if isinstance(action, argparse._ExtendAction):
             return self._list(value, keys, self._one)
@@ -82,14 +92,30 @@ class FileValue:
         text = self._document.spellings.get(keys, str(value))
         if isinstance(value, (list, dict)):
             value = self._container(value, keys)
+        elif self._is_saved_result():
+            value = self._restored(value, text)
         elif self._type is not None:
             value = self._typed(value, text, keys)
         elif choices is not None and value not in choices:
             value = text
-        if choices is not None and value not in choices:
+        if choices is not None and value not in choices and value != self._action.default:
             names = [str(to_plain(choice)) for choice in choices]
             problem = f"{text!r} is not one of {', '.join(names)}"
             raise self._error(keys, problem, suggestion(text, names))
+        return value
+
+    def _is_saved_result(self) -> bool:
+        is_function = self._type is not None and not self._takes_scalars()
+        return is_function and self._document.first_line == SAVED_HEADER
+
+    def _restored(self, value: Any, text: str) -> Any:
+        """`save_args` wrote what `type` returned, so applying `type` again may change it."""
+        if text in getattr(self._type, "__members__", ()):
+            return self._type[text]
+        for spelling in (text, text.lower()):
+            with suppress(Exception):  # The function is the user's, and the spelling a guess.
+                if to_plain(parsed := self._type(spelling)) == value:
+                    return parsed
         return value
 
     def _typed(self, value: Any, text: str, keys: KeyPath) -> Any:
@@ -101,9 +127,8 @@ class FileValue:
             try:
                 return kind(text)
             except _CONVERSION_ERRORS as error:
-                with suppress(*_CONVERSION_ERRORS):  # An enum of numbers takes no text.
-                    if isinstance(kind, enum.EnumMeta):
-                        return kind(value)
+                if isinstance(kind, enum.EnumMeta) and text in kind.__members__:
+                    return kind[text]
                 if isinstance(error, argparse.ArgumentTypeError):
                     raise self._error(keys, str(error)) from None
         raise self._error(keys, f"{text!r} is not a valid {getattr(kind, '__name__', 'value')}")
@@ -128,7 +153,7 @@ class FileValue:
 def to_plain(value: Any) -> Any:
     """Return `value` in types that safe YAML can hold."""
     if isinstance(value, enum.Enum):
-        return to_plain(value.value)
+        return value.name
     if isinstance(value, (np.generic, np.ndarray)):
         return value.tolist()
     if value is None or type(value) in (bool, int, float, str):

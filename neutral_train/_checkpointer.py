@@ -17,6 +17,7 @@ from neutral_train.checkpoint import _tree
 from neutral_train.checkpoint._file import Checkpoint
 from neutral_train.checkpoint._folder import CheckpointFolder
 from neutral_train.checkpoint._validate import model_problems, optimizer_problems
+from neutral_train.engine._step import Step
 from neutral_train.errors import CheckpointError
 from neutral_train.hooks._hook_list import HookList
 from neutral_train.lr_scheduler import LRWarmupScheduler
@@ -32,6 +33,7 @@ class Checkpointer:
     optimizer: Optimizer
     scheduler: LRWarmupScheduler
     loop: Loop
+    step: Step
     metrics: MetricStorage
     hooks: HookList
     _folder: CheckpointFolder | None = None
@@ -65,12 +67,16 @@ class Checkpointer:
             "random": _random_state.capture(imported_backends()),
             "data": self.loop.stream.state_dict(),
         }
+        weights = self.model.state()
+        for hook in reversed(list(self.hooks)):
+            weights.update(hook._weights_set_aside())
         return {
             "backend": self.backend.name,
             "progress": self.loop.state_dict(),
-            "model": self.model.state(),
+            "model": weights,
             "optimizer": {"kind": self.optimizer.kind, **self.optimizer.state()},
             "scheduler": self.scheduler.state_dict(),
+            "step": self.step.state_dict(),
             "metrics": self.metrics.state_dict(),
             "hooks": self.hooks.state_dict(),
             "processes": [this_process],
@@ -83,6 +89,7 @@ class Checkpointer:
         self.model.load_state(weights)
         self.optimizer.load_state(optimizer_state)
         self.scheduler.load_state_dict(checkpoint.section("scheduler"))
+        self.step.load_state_dict(checkpoint.section("step"))
         self.metrics.load_state_dict(checkpoint.section("metrics"))
         self.loop.load_state_dict(checkpoint.section("progress"))
         this_process = checkpoint.section("processes", self._to_native)[0]

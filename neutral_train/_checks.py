@@ -34,6 +34,11 @@ def type_name(value: object) -> str:
     return module + kind.__qualname__
 
 
+def non_finite(names: Iterable[str], values: Iterable[float]) -> list[str]:
+    """Return the names whose value is NaN or infinite."""
+    return [name for name, value in zip(names, values, strict=False) if not math.isfinite(value)]
+
+
 def check_int(name: str, value: object, minimum: int = 0) -> int:
     whole = isinstance(value, numbers.Real) and float(value).is_integer()
     if isinstance(value, bool) or not whole or int(value) < minimum:  # type: ignore[call-overload]

@@ -1,12 +1,14 @@
 """The training loop. It knows no model: it counts, and calls the hooks and one iteration."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
 from neutral_train._metrics import MetricStorage
 from neutral_train.backend.contracts import Rates
 from neutral_train.engine._progress import Progress
+from neutral_train.engine._step import Step
 from neutral_train.engine._stream import BatchStream
 from neutral_train.hooks._hook_list import HookList
 
@@ -17,45 +19,74 @@ class Loop:
         data_loader: Any,
         max_epochs: int,
         max_iters: int,
+        accumulate: int,
         hooks: HookList,
         metrics: MetricStorage,
     ) -> None:
         self.stream = BatchStream(data_loader, self._restart_stream)
-        self.progress = Progress(max_epochs, max_iters, self.stream.length)
+        self.progress = Progress(max_epochs, max_iters, self.stream.length, accumulate)
         self._hooks = hooks
         self._metrics = metrics
         self.is_stopping = False
-        self.is_inside_iter = False
+        self._is_inside_iter = False
+        self._position_before_iter = 0
+        self._postponed: list[Callable[[], None]] = []
         # From a checkpoint that a hook saved: the stage, and the hooks that had already run in it.
         self._unfinished: dict[str, Any] | None = None
 
-    def run(self, train_one_iter: Callable[[], None], rates: Rates) -> None:
-        progress, hooks, record = self.progress, self._hooks, self._metrics._record
-        if self._unfinished is not None:
-            unfinished, self._unfinished = self._unfinished, None
-            self._close_iter(unfinished["stage"], unfinished["hooks_done"])
-        while not progress.is_finished and not self.is_stopping:
-            progress.begin_iter()
-            if progress.by_epoch and progress.inner_iter == 0:
-                hooks.call("before_epoch")
-            hooks.call("before_iter")
-            started = perf_counter()
-            self.is_inside_iter = True
-            train_one_iter()
-            self._find_end_of_pass()
-            self.is_inside_iter = False
-            # The loop counts and records, so that an overridden `train_one_iter` need not.
-            record("lr", rates.get_rates()[0], progress.cur_iter, False)
-            record("iter_time", perf_counter() - started, progress.cur_iter)
-            progress.complete_iter()
-            self._close_iter()
+    def when_updated(self, action: Callable[[], None]) -> None:
+        """Do `action` now, or if an update is under way, as soon as the hooks have seen it."""
+        if self._is_inside_iter or self.progress.num_iters_in_window:
+            self._postponed.append(action)
+        else:
+            action()
 
-    def _find_end_of_pass(self) -> None:
+    def run(self, train_one_iter: Callable[[], None], step: Step, rates: Rates) -> None:
         progress = self.progress
+        try:
+            if self._unfinished is not None:
+                unfinished, self._unfinished = self._unfinished, None
+                self._close_iter(unfinished["stage"], unfinished["hooks_done"])
+            while not progress.is_finished and not (self.is_stopping and progress.ends_window):
+                self._run_iter(train_one_iter, step, rates)
+                self._close_iter()
+        except BaseException:
+            self._give_up_iter()
+            with suppress(Exception):  # A framework that has just failed may fail again.
+                step.give_up_window()
+            raise
+
+    def _run_iter(self, train_one_iter: Callable[[], None], step: Step, rates: Rates) -> None:
+        progress, hooks, record = self.progress, self._hooks, self._metrics._record
+        progress.begin_iter()
+        if progress.by_epoch and progress.inner_iter == 0:
+            hooks.call("before_epoch")
+        hooks.call("before_iter")
+        started, num_skipped = perf_counter(), step.num_skipped
+        self._is_inside_iter, self._position_before_iter = True, self.stream.position
+        train_one_iter()
         if progress.ends_epoch:
             self.stream.finish_epoch()
-        elif progress.epoch_len is None and progress.by_epoch:
-            progress.ends_epoch = self.stream.end_pass_if_exhausted()
+        elif (
+            progress.epoch_len is None and progress.by_epoch and self.stream.end_pass_if_exhausted()
+        ):
+            progress.ends_epoch = progress.ends_window = True
+            step.update_if_waiting()
+        self._is_inside_iter = False
+        # The loop counts and records, so that an overridden `train_one_iter` need not.
+        record("lr", rates.get_rates()[0], progress.cur_iter, False)
+        record("iter_time", perf_counter() - started, progress.cur_iter)
+        progress.complete_iter()
+        if progress.ends_window and step.num_skipped == num_skipped:
+            hooks.call("_after_update")
+
+    def _give_up_iter(self) -> None:
+        """Leave a state that `on_exception` can save, and that `train` can go on from."""
+        if self._is_inside_iter:
+            self.stream.go_back_to(self._position_before_iter)
+        self._unfinished = self._cursor(running_hook_is_done=False)
+        self._is_inside_iter, self._postponed, self._hooks.running = False, [], None
+        self.progress.num_iters_in_window, self.progress.ends_window = 0, True
 
     def _restart_stream(self) -> None:
         """With `max_iters` nothing looks ahead, so a stream's end shows at the next fetch."""
@@ -71,15 +102,20 @@ class Loop:
             hooks_done = ()
         if self.progress.ends_epoch and self.progress.by_epoch:
             hooks.call("after_epoch", hooks_done)
-        hooks.call("_after_boundary")
+        if self.progress.ends_window:
+            while self._postponed:
+                self._postponed.pop(0)()
+            hooks.call("_after_boundary")
+
+    def _cursor(self, running_hook_is_done: bool) -> dict[str, Any] | None:
+        stage, hook = self._hooks.running or ("", None)
+        if hook is None or stage not in ("after_iter", "after_epoch"):
+            return self._unfinished
+        done = self._hooks.keys_through(hook)
+        return {"stage": stage, "hooks_done": done if running_hook_is_done else done[:-1]}
 
     def state_dict(self) -> dict[str, Any]:
-        unfinished = self._unfinished
-        if self._hooks.running is not None:
-            stage, hook = self._hooks.running
-            if stage in ("after_iter", "after_epoch"):
-                unfinished = {"stage": stage, "hooks_done": self._hooks.keys_through(hook)}
-        return {**self.progress.state_dict(), "unfinished": unfinished}
+        return {**self.progress.state_dict(), "unfinished": self._cursor(running_hook_is_done=True)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         counters = dict(state)

@@ -26,7 +26,8 @@ def label_shape(logits: Shape, target: Shape) -> Shape | None:
     if len(logits) < 2:
         raise DataError(
             f"cross_entropy needs outputs of shape (batch, classes, ...), not {tuple(logits)}. "
-            "For one logit per sample use 'bce_with_logits'."
+            "Check that data_loader gives batches, not single samples. For one logit a sample, "
+            "use 'bce_with_logits'."
         )
     if logits == target and logits[1] > 1:
         return None
@@ -43,4 +44,11 @@ def label_out_of_range(label: float, num_classes: int) -> DataError:
     return DataError(
         f"cross_entropy got the label {label:g}, but the model has {num_classes} outputs. Labels "
         f"run from 0 to {num_classes - 1}; {IGNORED_LABEL} marks a sample to ignore."
+    )
+
+
+def fractional_label() -> DataError:
+    return DataError(
+        "cross_entropy needs whole numbers as class indices, but a label has a fraction. For a "
+        "regression use 'mse'; probabilities must be shaped like the outputs."
     )

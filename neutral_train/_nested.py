@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,4 +55,14 @@ def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
     pairs = children(node)
     if pairs is None:
         return function(node)
-    return rebuild(node, [(key, map_leaves(function, child)) for key, child in pairs])
+    mapped = [(key, map_leaves(function, child)) for key, child in pairs]
+    unchanged = all(new is old for (_, new), (_, old) in zip(mapped, pairs, strict=True))
+    return node if unchanged else rebuild(node, mapped)
+
+
+def leaves(node: Any) -> Iterator[Any]:
+    pairs = children(node)
+    if pairs is None:
+        yield node
+    for _, child in pairs or ():
+        yield from leaves(child)

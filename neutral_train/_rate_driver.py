@@ -52,6 +52,9 @@ class RateDriver(ABC):
     def _new_clock(self) -> Clock: ...
 
     @abstractmethod
+    def _wrapped_schedule(self) -> Any: ...
+
+    @abstractmethod
     def get_last_lr(self) -> list[float]:
         """Return the rates of the next update, one for each group of parameters."""
 
@@ -81,7 +84,12 @@ class RateDriver(ABC):
         """Handle an optimizer that another Trainer in this process has used."""
         if previous is None or self._target is None or previous._was_set_by_hand():
             return
-        self._target.set_rates(previous._rates_to_hand_over())
+        # A schedule that is not tied to the optimizer starts over, from the same base rates.
+        schedule = self._wrapped_schedule()
+        starts_over = schedule is not None and not hasattr(schedule, "optimizer")
+        self._target.set_rates(
+            previous._clock.base_rates if starts_over else previous._rates_to_hand_over()
+        )
         self._earlier_clocks = list(previous._earlier_clocks)
         if previous._num_steps:
             self._earlier_clocks.append(previous._clock)
@@ -104,7 +112,7 @@ class RateDriver(ABC):
                 self._target.set_rates(rates)
 
     def _was_set_by_hand(self) -> bool:
-        if self._target is None:
+        if self._target is None or self._target.attached_scheduler() is not None:
             return False
         pairs = zip(self._target.get_rates(), self._written, strict=False)
         # An optimizer may store its rate in float32.
@@ -128,7 +136,8 @@ class RateDriver(ABC):
             del self._earlier_clocks[position:]
             origin.rewind()
             self._target.set_rates(origin.rates())
-            self._clock = self._new_clock()
+            is_attached = self._target.attached_scheduler() is not None
+            self._clock = origin if is_attached else self._new_clock()
         self._metrics = dict(state["metrics"])
         for step in range(num_steps):
             self._clock.advance(self._metrics.get(step))

@@ -54,6 +54,7 @@ class Document:
     data: dict[Any, Any]
     lines: dict[KeyPath, int] = field(default_factory=dict)
     spellings: dict[KeyPath, str] = field(default_factory=dict)  # Scalars as they were typed.
+    first_line: str = ""
 
     def where(self, keys: KeyPath) -> str:
         """Return "file, line N" for the entry at `keys`, or for its nearest parent."""
@@ -118,7 +119,7 @@ def _parse(text: str, path: str) -> Document:
             if text[at : at + 1] != "\t" or not text[line_start:at].strip():
                 raise
             text = f"{text[:at]} {text[at + 1 :]}"
-    document = Document(path, {})
+    document = Document(path, {}, first_line=text.partition("\n")[0])
     if root is None or root.tag.endswith(":null"):
         return document
     if not isinstance(root, yaml.MappingNode):

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 __all__ = ["ConfigArgumentParser", "save_args"]
 
 _CONFIG_FLAGS = ("-c", "--config")
-_HEADER = "# Arguments saved by neutral_train, format 1.\n"
 
 
 class ConfigArgumentParser(argparse.ArgumentParser):
@@ -35,6 +34,7 @@ class ConfigArgumentParser(argparse.ArgumentParser):
         self.register("type", bool, parse_bool)
         self._own_defaults: dict[argparse.Action, tuple[Any, Any]] = {}
         self._given: set[argparse.Action] = set()
+        self._outer: ConfigArgumentParser | None = None  # The parser that this is a subcommand of.
         if "--config" not in self._option_string_actions:  # A parent parser may have brought it.
             self.add_argument(
                 *_CONFIG_FLAGS,
@@ -79,6 +79,9 @@ class ConfigArgumentParser(argparse.ArgumentParser):
     def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
         if action.option_strings or arg_strings:
             self._given.add(action)
+        if isinstance(action, argparse._SubParsersAction):
+            for subcommand in action.choices.values():
+                subcommand._outer = self
         return super()._get_values(action, arg_strings)
 
     def _forget_last_file(self) -> None:
@@ -90,10 +93,13 @@ class ConfigArgumentParser(argparse.ArgumentParser):
     def _take_switch_values(self, args: Sequence[str]) -> tuple[list[str], dict[str, bool]]:
         from neutral_train._argument_values import is_switch, parse_bool
 
-        words, switches = [], {}
+        words: list[str] = []
+        switches: dict[str, bool] = {}
         for word in args:
             flag, equals, text = word.partition("=")
             action = self._option_string_actions.get(flag)
+            if action is not None:
+                switches.pop(action.dest, None)  # The last word on an option wins.
             if not equals or action is None or not is_switch(action) or "--" in words:
                 words.append(word)
                 continue
@@ -144,6 +150,9 @@ class ConfigArgumentParser(argparse.ArgumentParser):
             name = key if key in actions else str(key).replace("-", "_")
             if (known := actions.get(name) or aliases.get(name)) is not None:
                 values[known] = FileValue(known, document, key).converted()
+            elif self._outer is not None and (outer := self._outer._action_for(name)):
+                if outer not in self._outer._given:
+                    defaults[name] = FileValue(outer, document, key).converted()
             elif name in self._defaults:
                 if not callable(self._defaults[name]):  # A saved function is only its repr.
                     defaults[name] = value
@@ -151,6 +160,9 @@ class ConfigArgumentParser(argparse.ArgumentParser):
                 hint = suggestion(key, [*actions, *self._defaults])
                 error = ConfigError(f"Unexpected configuration entry: {key}{hint and '.'}{hint}")
                 raise error from LookupError(document.where((str(key),)))
+
+    def _action_for(self, dest: str) -> argparse.Action | None:
+        return next((action for action in self._actions if action.dest == dest), None)
 
     @contextmanager
     def _not_required(self, actions: list[argparse.Action]) -> Iterator[None]:
@@ -180,8 +192,8 @@ def save_args(
     args: argparse.Namespace | Mapping[str, Any], filepath: StrPath, rank: int = 0
 ) -> None:
     """On rank 0, write `args` as a YAML file that `ConfigArgumentParser` reads again."""
-    from neutral_train._argument_values import to_plain
+    from neutral_train._argument_values import SAVED_HEADER, to_plain
     from neutral_train._yaml import dump
 
     if rank == 0:
-        write_text(Path(filepath), _HEADER + dump(to_plain(args)))
+        write_text(Path(filepath), f"{SAVED_HEADER}\n{dump(to_plain(args))}")

@@ -6,6 +6,7 @@ __all__ = [
     "DataError",
     "MissingDependencyError",
     "NeutralTrainError",
+    "NonFiniteError",
     "UsageError",
 ]
 
@@ -34,3 +35,9 @@ class CheckpointError(UsageError):
 
 class MissingDependencyError(NeutralTrainError, ImportError):
     """An optional package that is absent or does not load."""
+
+
+class NonFiniteError(NeutralTrainError, FloatingPointError):
+    """A loss, gradient or statistic is NaN or infinite. The update was not made."""
+
+    _exit_status = 1

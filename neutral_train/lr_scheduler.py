@@ -64,6 +64,9 @@ class LRWarmupScheduler(RateDriver):
             raise BadArgument(f"warmup_mode={self.warmup_mode!r} needs {name}, such as 0.", name)
         return check_number(name, 0 if value is None else value)
 
+    def _wrapped_schedule(self) -> Any:
+        return self.torch_scheduler
+
     def _new_clock(self) -> Clock:
         if isinstance(self.torch_scheduler, GradualWarmupScheduler):
             self.torch_scheduler._attach(self._target or self.torch_scheduler._target)
@@ -145,6 +148,9 @@ class GradualWarmupScheduler(RateDriver):
         self.total_epoch = check_int("total_epoch", total_epoch)
         self.after_scheduler = after_scheduler
         self._attach(rates_of(optimizer))
+
+    def _wrapped_schedule(self) -> Any:
+        return self.after_scheduler
 
     def _new_clock(self) -> GradualClock:
         after = clock_for(self.after_scheduler, self._target)

@@ -3,24 +3,27 @@
 import logging
 import os
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from neutral_train._checkpointer import Checkpointer
-from neutral_train._checks import check_int
+from neutral_train._checks import check_bool, check_int
 from neutral_train._files import StrPath
 from neutral_train._loop import Loop
 from neutral_train._metrics import MetricStorage
 from neutral_train._sinks.console import run_log
 from neutral_train._sinks.images import to_pixels
+from neutral_train._wired import Wired
 from neutral_train.backend.registry import backend_of_model
 from neutral_train.checkpoint import _file
+from neutral_train.engine._guard import Guard
+from neutral_train.engine._mixed_precision import precision_for
 from neutral_train.engine._objective import LossFunction, Objective
 from neutral_train.engine._placement import Placement
 from neutral_train.engine._seeding import seed_run
-from neutral_train.engine._step import Step
+from neutral_train.engine._step import Clipping, Step
 from neutral_train.errors import UsageError
 from neutral_train.hooks import CheckpointHook, DistributedHook, HookBase, LoggerHook, LRUpdateHook
 from neutral_train.hooks._hook_list import HookList
@@ -55,7 +58,17 @@ class Trainer:
         device: None leaves the model where it is. Else "auto", "cpu", "cuda:1", "gpu:1" or a
             native device.
         seed: Seeds Python, NumPy and the frameworks when the run starts.
+        accumulate: Batches for each update, weighted by their sample counts.
+        enable_amp, amp_dtype: Mixed precision in "float16" or "bfloat16". None picks the best
+            for the device.
+        compile: `torch.compile`, or hybridize with static memory.
+        on_nonfinite: "raise" or "skip", when a loss or a gradient is NaN or infinite. Either
+            way the weights and statistics stay as they were.
     """
+
+    model = Wired(lambda trainer: trainer._model.native)
+    optimizer = Wired(lambda trainer: trainer._optimizer.native)
+    data_loader = Wired(lambda trainer: trainer._loop.stream.loader)
 
     def __init__(
         self,
@@ -82,16 +95,20 @@ class Trainer:
         loss_fn: LossFunction = None,
         device: Any = None,
         seed: int | None = None,
+        accumulate: int = 1,
+        amp_dtype: str | None = None,
         clip_grad_value: float = 0.0,
+        compile: bool = False,
+        on_nonfinite: str = "raise",
     ) -> None:
-        if enable_amp:
-            raise UsageError("Mixed precision is not available yet: leave enable_amp off.")
         self.work_dir = os.fspath(work_dir)
         self.metric_storage = MetricStorage()
         self.start_iter = 0
         self._seed = None if seed is None else check_int("seed", seed)
         self._hooks = HookList()
-        self._loop = Loop(data_loader, max_epochs, max_iters, self._hooks, self.metric_storage)
+        self._loop = Loop(
+            data_loader, max_epochs, max_iters, accumulate, self._hooks, self.metric_storage
+        )
         self._progress = self._loop.progress
         self._is_training = False
         self._holds_a_run = False  # Loaded or trained in memory, so the folder is not consulted.
@@ -102,14 +119,18 @@ class Trainer:
             self._move_to(self._backend.arrays.resolve_device(device), loss_fn)
         self._placement = self._new_placement()
         self._optimizer = self._backend.optimizer(optimizer, self._model)
-        self.optimizer: Any = self._optimizer.native
+        self._precision = precision_for(self._backend, self._model, enable_amp, amp_dtype)
         self._step = Step(
-            Objective(self._backend, self._model, loss_fn, unpack_batch_dict),
+            Objective(self._backend, self._model, self._precision, loss_fn, unpack_batch_dict),
             self._optimizer,
-            self._backend.precision(self._model),
-            clip_grad_norm,
-            clip_grad_value,
+            Guard(on_nonfinite, self._precision.low_type),
+            self._progress,
+            self.metric_storage,
+            Clipping(clip_grad_norm, clip_grad_value),
+            after_backward=lambda: self._hooks.call("after_backward"),
         )
+        if check_bool("compile", compile):
+            self._model.compile()
         warmup = (warmup_t, warmup_by_epoch, warmup_mode, warmup_init_lr, warmup_factor)
         self.lr_scheduler = self._new_scheduler(lr_scheduler, by_epoch, *warmup)
         self._checkpointer = Checkpointer(
@@ -119,6 +140,7 @@ class Trainer:
             self._optimizer,
             self.lr_scheduler,
             self._loop,
+            self._step,
             self.metric_storage,
             self._hooks,
         )
@@ -156,21 +178,13 @@ class Trainer:
         return LRWarmupScheduler(scheduler, by_epoch, self.epoch_len, *warmup, optimizer=rates)
 
     @property
-    def model(self) -> Any:
-        return self._model.native
-
-    @property
     def model_or_module(self) -> Any:
         """The model without wrappers such as DistributedDataParallel."""
         return self._model.unwrapped
 
-    @property
+    @cached_property  # Not a plain property: a subclass may keep a `device` of its own.
     def device(self) -> Any:
         return self._model.device
-
-    @property
-    def data_loader(self) -> Any:
-        return self._loop.stream.loader
 
     @property
     def lr(self) -> float:
@@ -273,10 +287,7 @@ class Trainer:
 
     def train_one_iter(self) -> None:
         """Train on one batch. Override this for a step of your own: the loop does the counting."""
-        storage = self.metric_storage
-        for name, value in self._step.run(self.next_batch()).items():
-            storage._record(name, value, self._progress.cur_iter)
-            storage._loss_names[name] = None
+        self._step.run(self.next_batch())
 
     def request_stop(self) -> None:
         """Finish this update, save a checkpoint and return from `train`."""
@@ -294,9 +305,10 @@ class Trainer:
                 self._prepare(resume_from_checkpoint, auto_resume)
                 self._run()
         finally:
-            self._is_training = self._loop.is_stopping = self._loop.is_inside_iter = False
+            self._is_training = self._loop.is_stopping = False
             self._hooks.running = None
             self._loop.stream.release()
+            self._optimizer.rates.hand_back()
 
     def _prepare(self, path: StrPath | None, auto_resume: bool) -> None:
         self._checkpointer.folder(rescan=True)
@@ -306,7 +318,10 @@ class Trainer:
             seed_run(self._seed)
         self._model.start_training()
         self._placement = self._new_placement()
-        self._optimizer.zero_gradients()
+        self._step.start(self._model.statistics())
+        if self._precision.notice:
+            _log.warning(self._precision.notice)
+        self.lr_scheduler._write(force=self._optimizer.rates.attached_scheduler() is not None)
         self._hooks.start()
         if self._progress.is_finished:
             _log.info("This run is already finished. To go on, raise its limit.")
@@ -316,20 +331,18 @@ class Trainer:
         try:
             self._hooks.call("before_train")
             self._checkpointer.check_hooks_can_be_saved()
-            self._loop.run(self.train_one_iter, self._optimizer.rates)
+            self._loop.run(self.train_one_iter, self._step, self._optimizer.rates)
             self._hooks.call("after_train")
+            self._hooks.call("_after_everything")
         except BaseException as error:
             self._hooks.report(error)
             raise
         self._holds_a_run = True
 
-    def _evaluating(self) -> AbstractContextManager[object]:
-        return self._model.evaluating()
-
     def save_checkpoint(self, file_name: StrPath) -> None:
-        """Save the whole run as `ckpt_dir/file_name`."""
+        """Save the whole run as `ckpt_dir/file_name`. Inside an update, the save waits for it."""
         self._checkpointer.folder(rescan=not self._is_training)
-        self._checkpointer.save(os.fspath(file_name))
+        self._loop.when_updated(lambda: self._checkpointer.save(os.fspath(file_name)))
 
     def load_checkpoint(self, path: StrPath | None = None, auto_resume: bool = False) -> None:
         """Load `path`; or with `auto_resume` the newest good checkpoint in `ckpt_dir`, if any."""

@@ -39,7 +39,10 @@ def pytest_report_header(config):
 
 
 def pytest_generate_tests(metafunc):
-    if "kit" in metafunc.fixturenames:
+    chosen_by_test = any(
+        m.args[0] == "kit" for m in metafunc.definition.iter_markers("parametrize")
+    )
+    if "kit" in metafunc.fixturenames and not chosen_by_test:
         names = ["torch", "mxnet"]
         params = [pytest.param(name, marks=pytest.mark.needs(name)) for name in names]
         metafunc.parametrize("kit", params, indirect=True)

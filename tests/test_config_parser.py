@@ -155,3 +155,43 @@ def test_what_is_saved_loads_again():
     assert new_parser().parse_args(["-c", "new/folder/args.yaml"]) == args
     nt.save_args(args, "other.yaml", rank=1)
     assert not Path("other.yaml").exists()
+
+
+class Size(enum.Enum):
+    SMALL = 1
+    LARGE = 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"type": lambda text: int(text) * 1024}, ["--x", "2"]),
+        ({"type": lambda text: Size[text]}, ["--x", "LARGE"]),
+        ({"type": lambda text: Size[text.upper()], "choices": list(Size)}, ["--x", "large"]),
+        ({"type": str, "default": False}, []),
+        ({"nargs": "+", "default": []}, []),
+        ({"choices": ["a"], "default": "none"}, []),
+        ({"type": int, "default": float("inf")}, []),
+    ],
+)
+def test_unusual_options_load_as_they_were_saved(settings, words):
+    parser = nt.ConfigArgumentParser()
+    parser.add_argument("--x", **settings)
+    args = parser.parse_args(words)
+    nt.save_args(args, "args.yaml")
+    assert repr(parser.parse_args(["-c", "args.yaml"])) == repr(args)
+
+
+def test_a_subcommands_saved_arguments_load_again():
+    parser = nt.ConfigArgumentParser()
+    parser.add_argument("--seed", type=int)
+    parser.add_subparsers(dest="command").add_parser("fit").add_argument("--lr", type=float)
+    args = parser.parse_args(["--seed", "3", "fit", "--lr", "2"])
+    nt.save_args(args, "args.yaml")
+    assert parser.parse_args(["fit", "-c", "args.yaml"]) == args
+    assert parser.parse_args(["--seed", "4", "fit", "-c", "args.yaml"]).seed == 4
+
+
+def test_the_last_word_on_a_switch_wins():
+    assert parse("", "--amp=false", "--amp", amp={"action": "store_true"}) == {"amp": True}
+    assert parse("", "--amp", "--amp=false", amp={"action": "store_true"}) == {"amp": False}

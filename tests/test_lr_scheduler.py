@@ -301,3 +301,32 @@ def test_a_warmup_scheduler_can_be_given_to_the_trainer(trainer_for):
 def test_a_warmup_needs_its_starting_point():
     with pytest.raises(UsageError, match="needs warmup_factor"):
         nt.LRWarmupScheduler(None, warmup_t=3, warmup_mode="auto")
+
+
+def test_a_second_run_on_the_same_optimizer_starts_its_schedule_over(kit, trainer_for):
+    model = kit.mlp()
+    optimizer = kit.native_sgd(model, 0.1)
+    for name in "ab":
+        trainer = trainer_for(model, optimizer, schedules.Cosine(2), work_dir=name)
+        rates = rates_used(trainer)
+        trainer.train()
+        assert rates == pytest.approx([0.1] * 3 + [0.05] * 3)
+
+
+@pytest.mark.needs("mxnet")
+def test_a_scheduler_inside_a_gluon_trainer_takes_warmup_and_works_afterwards():
+    kit = kit_for("mxnet")
+    import mxnet as mx
+
+    model, rates = kit.mlp(), []
+    settings = {"lr_scheduler": mx.lr_scheduler.FactorScheduler(1, 0.5, base_lr=1.0)}
+    optimizer = mx.gluon.Trainer(model.collect_params(), "sgd", settings)
+    for limit in (3, 4):
+        options = {"max_iters": limit, "warmup_t": 2, "loss_fn": "mse"}
+        trainer = nt.Trainer(model, optimizer, None, kit.batches(), **options)
+        used = rates_used(trainer)
+        trainer.train()
+        rates += used
+    kit.backward(lambda: model(kit.array(kit.data()[0])))
+    optimizer.step(1)
+    assert [*rates, optimizer.learning_rate] == [0, 0.5, 0.25, 0.125, 0.0625]

@@ -252,3 +252,32 @@ def test_a_forgotten_loss_fn_and_a_dict_batch_are_explained(kit, trainer_for):
         trainer_for(loader=[x for x, _ in kit.batches()], loss_fn=None).train()
     with pytest.raises(DataError, match=r"tuple or list \(inputs, \*targets\)"):
         trainer_for(loader=[{"x": x} for x, _ in kit.batches()]).train()
+
+
+def test_a_subclass_may_repeat_its_parts_but_not_swap_them(kit, trainer_for):
+    class Familiar(nt.Trainer):
+        def __init__(self, model, *args, **kwargs):
+            self.model, self.device = model, "mine"
+            super().__init__(self.model, *args, **kwargs)
+            self.data_loader = args[2]
+
+    trainer = trainer_for(kind=Familiar)
+    trainer.train()
+    assert trainer.device == "mine"
+    with pytest.raises(UsageError, match="optimizer cannot be replaced"):
+        trainer.optimizer = kit.native_sgd(trainer.model, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "target", "message"),
+    [
+        ("cross_entropy", np.array([0, 2]), "the label 2, but the model has 2 outputs"),
+        ("cross_entropy", np.array([-1, 0]), "the label -1"),
+        ("cross_entropy", np.array([0.5, 1.0]), "whole numbers"),
+        ("cross_entropy", np.zeros((2, 3)), r"class indices of shape \(2,\)"),
+        ("mse", np.zeros(2), r"shaped like the model's output \(2, 2\)"),
+    ],
+)
+def test_targets_that_do_not_fit_a_named_loss(trainer_for, loss_fn, target, message):
+    with pytest.raises(DataError, match=message):
+        trainer_for(loader=[(np.ones((2, 4)), target)], loss_fn=loss_fn).train()

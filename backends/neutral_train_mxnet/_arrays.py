@@ -2,7 +2,8 @@
 
 import ctypes
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import mxnet as mx
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 
 from neutral_train._devices import parse_device
 from neutral_train.backend.contracts import Array, Arrays, Device
+from neutral_train.errors import UsageError
+from neutral_train_mxnet._fused import Descent, descend
 
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
@@ -102,6 +105,43 @@ class MXNetArrays(Arrays):
         array = widen(array)
         return array if array.shape == (1,) else array.mean()
 
+    def is_float(self, array: Array) -> bool:
+        return bool(np.dtype(array.dtype).kind == "f" or array.dtype == BFLOAT16)
+
+    def widen(self, array: Array) -> Array:
+        return widen(array)
+
+    def copy(self, array: Array) -> Array:
+        with mx.autograd.pause():
+            return array.copy()
+
+    def assign(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
+        with mx.autograd.pause():
+            for target, source in zip(targets, sources, strict=True):
+                source.astype(target.dtype, copy=False).copyto(target)
+
+    def move_towards(self, targets: Sequence[Array], sources: Sequence[Array], by: float) -> None:
+        pairs = zip(targets, sources, strict=True)
+        descend([Descent(t, source.astype(t.dtype, copy=False), -by, -1.0) for t, source in pairs])
+
+    def unpack_batch(self, batch: Any) -> tuple[Any, ...] | None:
+        if not isinstance(batch, mx.io.DataBatch):
+            return None
+        inputs, targets = (  # The padding repeats other samples.
+            [array[: -batch.pad] if batch.pad else array for array in arrays or ()]
+            for arrays in (batch.data, batch.label)
+        )
+        return (inputs[0] if len(inputs) == 1 else inputs, *targets)
+
+    def array_of(self, parameter: Any) -> Array:
+        if not isinstance(parameter, mx.gluon.Parameter):
+            return parameter
+        if parameter._data is None:
+            raise UsageError(
+                f"{parameter.name} has no array yet. Initialise the net and call it once."
+            )
+        return parameter._data[0]
+
     def no_gradients(self) -> AbstractContextManager[object]:
         scope: AbstractContextManager[object] = mx.autograd.pause()
         return scope
@@ -122,8 +162,23 @@ class MXNetArrays(Arrays):
         os.environ["MXNET_ENFORCE_DETERMINISM"] = "1"
         os.environ["MXNET_CUDNN_AUTOTUNE_DEFAULT"] = "0"
 
-    def prepare_worker(self) -> None:
-        """MXNet restarts its engine after a fork by itself."""
+    def synchronize(self) -> None:
+        nd.waitall()
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        signs = (
+            "Failed to allocate",
+            "out of memory",
+            "larger than 2^31 elements",
+            "_ALLOC_FAILED",
+        )
+        return isinstance(error, mx.MXNetError) and any(sign in str(error) for sign in signs)
+
+    def release_memory(self) -> None:
+        with suppress(mx.MXNetError):  # Work queued behind the failure fails in the same way.
+            nd.waitall()
+        for index in range(mx.context.num_gpus()):
+            mx.gpu(index).empty_cache()
 
     def peak_memory(self, device: Device) -> int | None:
         if device.device_type != "gpu":

@@ -33,8 +33,8 @@ class MXNetBackend(Backend):
             return SpecOptimizer(optimizer, model)
         return NativeOptimizer(optimizer, model)
 
-    def precision(self, model: Model) -> MXNetPrecision:
-        return MXNetPrecision()
+    def precision(self, model: Model, low_type: str | None) -> MXNetPrecision:
+        return MXNetPrecision(model, low_type)
 
     def named_loss(self, name: str) -> Callable[..., Array]:
         return LOSSES[name]

@@ -8,6 +8,7 @@ from mxnet import nd
 from neutral_train._loss_shapes import (
     IGNORED_LABEL,
     check_same_shape,
+    fractional_label,
     label_out_of_range,
     label_shape,
 )
@@ -35,6 +36,8 @@ def cross_entropy(output: Array, target: Array) -> Array:
 
 def _all_labels_count(target: Array, num_classes: int) -> bool:
     labels = host_view(target)
+    if labels.dtype.kind == "f" and (labels % 1).any():
+        raise fractional_label()
     if labels.min() >= 0 and labels.max() < num_classes:
         return True
     wrong = labels[((labels < 0) | (labels >= num_classes)) & (labels != IGNORED_LABEL)]

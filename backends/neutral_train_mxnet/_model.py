@@ -10,15 +10,32 @@ import numpy as np
 from mxnet import autograd, gluon
 
 from neutral_train._checks import listing
+from neutral_train.backend import contracts
 from neutral_train.backend.contracts import Array, Device, Model, Shape
 from neutral_train.errors import UsageError
 from neutral_train_mxnet._arrays import from_numpy
-from neutral_train_mxnet._blocks import Block, Parameter, all_parameters, distinct_parameters
-from neutral_train_mxnet._traces import trace_each_mode
+from neutral_train_mxnet._blocks import Block, Parameter, all_parameters, distinct_parameters, walk
+from neutral_train_mxnet._statistics import (
+    MXNetStatistics,
+    is_norm,
+    is_statistic,
+    set_statistics_frozen,
+)
+from neutral_train_mxnet._traces import forget_all_traces, trace_each_mode
 
 
 def _is_initialised(parameter: Parameter) -> bool:
     return parameter._data is not None or bool(parameter._deferred_init)
+
+
+def _can_be_trained(name: str, parameter: Parameter) -> bool:
+    is_constant = isinstance(parameter, gluon.Constant) or not parameter._differentiable
+    return not is_constant and not is_statistic(name)
+
+
+def _is_scale(name: str) -> bool:
+    """In an imported graph there are no layers to look at, only names."""
+    return name.endswith(("_gamma", "_beta"))
 
 
 class MXNetModel(Model):
@@ -36,7 +53,8 @@ class MXNetModel(Model):
     @property
     def float_type(self) -> str:
         types = (parameter.dtype for parameter in all_parameters(self.native).values())
-        return "float64" if next(types, None) in ("float64", np.float64) else "float32"
+        name = np.dtype(next(types, None) or "float32").name
+        return name if name in ("float16", "float64") else "float32"
 
     def move_to(self, device: Device) -> None:
         for parameter in distinct_parameters(self.native).values():
@@ -44,6 +62,10 @@ class MXNetModel(Model):
                 parameter.reset_ctx(device)
 
     def start_training(self) -> None:
+        if mx.util.is_np_array():
+            raise UsageError(
+                "MXNet's NumPy mode is not supported: leave out mx.npx.set_np(), and use mx.nd."
+            )
         parameters = distinct_parameters(self.native)
         if missing := [name for name, p in parameters.items() if not _is_initialised(p)]:
             raise UsageError(
@@ -85,6 +107,36 @@ class MXNetModel(Model):
         bound.apply_defaults()
         last_given = max(n for n, argument in enumerate(arguments) if argument.name in kwargs)
         return bound.args[: last_given + 1]
+
+    def compile(self) -> None:
+        self.native.hybridize(static_alloc=True, static_shape=True)
+
+    def parameters(self) -> dict[str, contracts.Parameter]:
+        blocks = [block for _, block in walk(self.native)]
+        of_norms = {p for block in blocks if is_norm(block) for p in block._reg_params.values()}
+        return {
+            name: contracts.Parameter(p, p.grad_req != "null", p in of_norms or _is_scale(name))
+            for name, p in distinct_parameters(self.native).items()
+            if _can_be_trained(name, p)
+        }
+
+    def set_frozen(self, frozen: bool) -> None:
+        switched_off = {  # The layer was built without a scale or without a shift.
+            getattr(block, name)
+            for _, block in walk(self.native)
+            for option, name in (("scale", "gamma"), ("center", "beta"))
+            if getattr(block, "_kwargs", {}).get(option) is False
+        }
+        for parameter in self.parameters().values():
+            if frozen or parameter.native in switched_off:
+                parameter.native.grad_req = "null"
+            elif not parameter.is_trainable:
+                parameter.native.grad_req = "write"
+        set_statistics_frozen(self.native, frozen)
+        forget_all_traces()
+
+    def statistics(self) -> MXNetStatistics:
+        return MXNetStatistics(self.native)
 
     def state(self) -> dict[str, Array]:
         parameters = all_parameters(self.native)

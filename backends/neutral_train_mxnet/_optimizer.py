@@ -1,17 +1,18 @@
 """Gradients. The two subclasses add the update: MXNet's own rules, or PyTorch's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-import numpy as np
 from mxnet import nd
 from mxnet.base import MXNetError
 
-from neutral_train.backend.contracts import Array, Optimizer
+from neutral_train._checks import non_finite
+from neutral_train.backend.contracts import Array, Optimizer, Reading
 from neutral_train.errors import UsageError
-from neutral_train_mxnet._arrays import dense, host_view, is_on_host
+from neutral_train_mxnet._arrays import dense
 from neutral_train_mxnet._blocks import Parameter
-from neutral_train_mxnet._rates import representable
+from neutral_train_mxnet._fused import representable
+from neutral_train_mxnet._reading import read_with_squares
 
 _SIGNS_OF_NO_GRADIENT = ("not in a computational graph", "no inputs in computation graph")
 
@@ -21,13 +22,14 @@ class MXNetOptimizer(Optimizer):
         self._parameters = parameters
         # The parameters that backward reached. The others' gradient arrays hold old values.
         self._reached: dict[str, Parameter] = {}
+        self._held: dict[str, Array] = {}  # Sums over the earlier batches of an update.
 
     def _gradients(self) -> list[Array]:
         return [parameter._grad[0] for parameter in self._reached.values()]
 
-    def backward(self, loss: Array) -> None:
+    def backward(self, loss: Array, factor: float) -> None:
         try:
-            loss.backward()
+            loss.backward(None if factor == 1 else nd.full((1,), factor, loss.context, loss.dtype))
         except MXNetError as error:
             if not any(sign in str(error) for sign in _SIGNS_OF_NO_GRADIENT):
                 raise
@@ -44,15 +46,44 @@ class MXNetOptimizer(Optimizer):
             if parameter._grad is not None and parameter._data[0]._fresh_grad
         }
 
-    def read(self, scalars: Sequence[Array], clipping: bool) -> tuple[list[float], float]:
+    def hold_gradients(self, scalars: Sequence[Array]) -> list[float]:
+        # Not grad_req="add": that would change the user's parameters, and not every operator's
+        # backward honours it.
+        for name, parameter in self._reached.items():
+            gradient = parameter._grad[0]
+            self._held[name] = (
+                self._held[name] + gradient if name in self._held else gradient.copy()
+            )
+        self._forget_backward()
+        values, _ = read_with_squares(scalars, [], 0)
+        for held in self._held.values():  # Or backward's work would pile up in the queue.
+            held.wait_to_read()
+        return values
+
+    def settle_gradients(self, factor: float) -> None:
+        if self._held:
+            for name, held in self._held.items():
+                parameter = self._parameters[name]
+                if parameter._grad is not None:  # A hook may have frozen it meanwhile.
+                    gradient = parameter._grad[0]
+                    (held + gradient if name in self._reached else held).copyto(gradient)
+                    parameter._data[0]._fresh_grad = True
+            self._held = {}
+            self.note_reached()
+        if factor != 1:
+            self.scale_gradients(factor)
+
+    def read(
+        self, scalars: Sequence[Array], watched: Mapping[str, Array], clipping: bool
+    ) -> Reading:
         gradients = [dense(gradient) for gradient in self._gradients()]
-        if clipping and gradients and is_on_host(gradients[0]):
-            # On a CPU `multi_sum_sq` is a plain float32 running sum: 0.2% off at 2e6 elements.
-            flat = [host_view(gradient).ravel() for gradient in gradients]
-            squares = sum(float(np.einsum("i,i", each, each, dtype=np.float64)) for each in flat)
-            return _read(scalars), math.sqrt(squares)
-        values = _read([*scalars, *sums_of_squares(gradients)])
-        return values[: len(scalars)], math.sqrt(sum(values[len(scalars) :]))
+        exact = len(gradients) if clipping else 0
+        values, squares = read_with_squares(scalars, [*gradients, *watched.values()], exact)
+        norm = math.sqrt(sum(squares[: len(gradients)]))
+        if math.isfinite(sum(squares)):
+            return Reading(values, norm, [], [])
+        bad_watched = non_finite(watched, squares[len(gradients) :])
+        return Reading(values, norm, non_finite(self._reached, squares), bad_watched)
 
     def clip_by_norm(self, max_norm: float, norm: float) -> None:
         factor = max_norm / (norm + 1e-6)
@@ -68,6 +99,10 @@ class MXNetOptimizer(Optimizer):
             nd.clip(gradient, -limit, limit, out=gradient)
 
     def zero_gradients(self) -> None:
+        self._held = {}
+        self._forget_backward()
+
+    def _forget_backward(self) -> None:
         for parameter in self._parameters.values():
             if parameter._grad is not None:
                 parameter._data[0]._fresh_grad = False
@@ -77,21 +112,3 @@ class MXNetOptimizer(Optimizer):
 
     def state_names(self) -> set[str]:
         return set(self._parameters)
-
-
-def sums_of_squares(arrays: Sequence[Array]) -> list[Array]:
-    """Queue each array's sum of squares. The results come as one vector for each type."""
-    by_type: dict[object, list[Array]] = {}
-    for array in arrays:
-        by_type.setdefault(array.dtype, []).append(array)
-    return [nd.multi_sum_sq(*same, num_arrays=len(same)) for same in by_type.values()]
-
-
-def _read(vectors: Sequence[Array]) -> list[float]:
-    if not vectors:
-        return []
-    if len({vector.dtype for vector in vectors}) > 1:
-        vectors = [vector.astype("float64", copy=False) for vector in vectors]
-    joined = vectors[0] if len(vectors) == 1 else nd.concat(*vectors, dim=0)
-    values: list[float] = joined.asnumpy().tolist()
-    return values

@@ -11,15 +11,11 @@ from mxnet import gluon
 from neutral_train._checks import type_name
 from neutral_train.backend.contracts import Clock, Rates
 from neutral_train.errors import UsageError
+from neutral_train_mxnet._fused import representable
 
 _log = logging.getLogger("neutral_train")
 
 _DEFAULT_RATE = 0.01  # Of MXNet's optimizers and schedulers alike.
-
-
-def representable(rate: float) -> float:
-    """MXNet's operators refuse a scalar that is subnormal in float32."""
-    return rate if abs(rate) > 1e-30 else 0.0
 
 
 class _HeldRate:
@@ -52,6 +48,9 @@ class MXNetRates(Rates):
         else:
             optimizer.lr_scheduler = _HeldRate(self.attached_scheduler(), rate)
 
+    def hand_back(self) -> None:
+        self.native.optimizer.lr_scheduler = self.attached_scheduler()
+
     def attached_scheduler(self) -> Any:
         attached = self.native.optimizer.lr_scheduler
         return attached.scheduler if isinstance(attached, _HeldRate) else attached
@@ -76,14 +75,19 @@ class MXNetClock(Clock):
     def _settle_base_rate(self, optimizer_rate: float) -> float:
         scheduler = self._original
         own = _peak_rate(scheduler)
-        if own == _DEFAULT_RATE and not hasattr(scheduler, "schedulers"):
-            for name in ("base_lr", "base_lr_orig", "warmup_final_lr"):
-                setattr(scheduler, name, optimizer_rate)
+        name = type(scheduler).__name__
+        if own == _DEFAULT_RATE != optimizer_rate and not hasattr(scheduler, "schedulers"):
+            _log.warning(
+                "%s has MXNet's default base rate, %g, so it takes the optimizer's %g instead.",
+                *(name, own, optimizer_rate),
+            )
+            for attribute in ("base_lr", "base_lr_orig", "warmup_final_lr"):
+                setattr(scheduler, attribute, optimizer_rate)
             return optimizer_rate
         if optimizer_rate not in (own, _DEFAULT_RATE):
             _log.warning(
                 "%s has its own base rate, %g, which replaces the optimizer's %g.",
-                *(type(scheduler).__name__, own, optimizer_rate),
+                *(name, own, optimizer_rate),
             )
         return own
 

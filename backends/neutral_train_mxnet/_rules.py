@@ -5,7 +5,7 @@ overwrite the gradients.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,13 @@ from mxnet import nd
 from neutral_train import optim
 from neutral_train.backend.contracts import Array
 from neutral_train.errors import UsageError
-from neutral_train_mxnet._rates import representable
-
-_MOST_ARRAYS_PER_CALL = 60  # MXNet's limit. It does not check.
-_CALL_COST = 30_000  # In elements: about what the kernel gets through while Python makes a call.
+from neutral_train_mxnet._fused import (
+    Descent,
+    descend,
+    descend_together,
+    representable,
+    split_into_calls,
+)
 
 
 class Update(NamedTuple):
@@ -32,74 +35,44 @@ class Update(NamedTuple):
             self.slots[name] = nd.zeros_like(self.weight)
         return self.slots[name]
 
+    def count_step(self) -> int:
+        step: int = self.slots.get("step", 0) + 1
+        self.slots["step"] = step
+        return step
+
 
 Rule = Callable[[Any, list[Update]], None]
 
 
-def _calls(updates: list[Update]) -> Iterator[list[Update]]:
-    """Split `updates` into lists for the multi-array SGD operators.
-
-    Their kernel visits every array of a call as often as the largest has elements, so an array
-    joins a call only where that wastes less than a call of its own would cost.
-    """
-    call: list[Update] = []
-    largest, call_type = 0, None
-    for size, update in sorted(((u.weight.size, u) for u in updates), key=lambda pair: -pair[0]):
-        dtype = update.weight.dtype
-        full = len(call) == _MOST_ARRAYS_PER_CALL
-        if call and (full or largest - size > _CALL_COST or dtype != call_type):
-            yield call
-            call = []
-        if not call:
-            largest, call_type = size, dtype
-        call.append(update)
-    if call:
-        yield call
-
-
-def _descend(
-    weights: list[Array], directions: list[Array], lrs: list[float], decays: list[float]
-) -> None:
-    """weight -= lr * (direction + decay * weight)"""
-    pairs = [array for pair in zip(weights, directions, strict=True) for array in pair]
-    nd.multi_sgd_update(*pairs, lrs=lrs, wds=decays, num_weights=len(weights), out=weights)
-
-
 def _sgd(spec: optim.SGD, updates: list[Update]) -> None:
-    for call in _calls(updates):
-        weights, gradients = [u.weight for u in call], [u.gradient for u in call]
-        lrs, decays = [u.lr for u in call], [u.weight_decay for u in call]
-        if not spec.momentum:
-            _descend(weights, gradients, lrs, decays)
-            continue
+    plain = [Descent(u.weight, u.gradient, u.lr, u.weight_decay) for u in updates]
+    if not spec.momentum:
+        descend(plain)
+        return
+    calls = split_into_calls(updates)
+    for call in calls:
         # MXNet folds the rate into its buffer, which then lags a schedule. At a rate of -1 the
-        # buffer is PyTorch's; the weights that this call computes are thrown away.
-        buffers = [u.slot("momentum_buffer") for u in call]
+        # buffer is PyTorch's. The weights that this computes are thrown away.
         nd.multi_sgd_mom_update(
-            *(
-                array
-                for triple in zip(weights, gradients, buffers, strict=True)
-                for array in triple
-            ),
+            *(array for u in call for array in (u.weight, u.gradient, u.slot("momentum_buffer"))),
             lrs=[-1.0] * len(call),
-            wds=decays,
+            wds=[u.weight_decay for u in call],
             momentum=spec.momentum,
             num_weights=len(call),
-            out=[nd.empty(w.shape, w.context, w.dtype) for w in weights]
-            if spec.nesterov
-            else gradients,
+            out=[nd.zeros_like(u.weight) if spec.nesterov else u.gradient for u in call],
         )
-        if spec.nesterov:
-            _descend(weights, gradients, lrs, decays)
-            lrs = [representable(lr * spec.momentum) for lr in lrs]
-        _descend(weights, buffers, lrs, [0.0] * len(call))
+    if spec.nesterov:
+        descend(plain)
+    share = spec.momentum if spec.nesterov else 1.0
+    for call in calls:
+        descend_together([Descent(u.weight, u.slot("momentum_buffer"), u.lr * share) for u in call])
 
 
 def _adam(spec: optim.Adam, updates: list[Update]) -> None:
     # The kernel takes float32 betas. Correcting with other values would bias every step.
     beta1, beta2 = (float(np.float32(beta)) for beta in spec.betas)
     for update in updates:
-        step = update.slots["step"] = update.slots.get("step", 0) + 1
+        step = update.count_step()
         correction1, correction2 = 1 - beta1**step, math.sqrt(1 - beta2**step)
         nd.adam_update(
             update.weight,
@@ -115,7 +88,57 @@ def _adam(spec: optim.Adam, updates: list[Update]) -> None:
         )
 
 
-_RULES: dict[type, Rule] = {optim.SGD: _sgd, optim.Adam: _adam}
+def _adamw(spec: optim.AdamW, updates: list[Update]) -> None:
+    # MXNet's own AdamW operators follow another rule, and its multi-array one is wrong in float64.
+    descend([Descent(u.weight, u.weight, u.lr * u.weight_decay) for u in updates if u.weight_decay])
+    _adam(spec, [update._replace(weight_decay=0.0) for update in updates])
+
+
+def _rmsprop(spec: optim.RMSprop, updates: list[Update]) -> None:
+    for update in updates:
+        update.count_step()
+        if spec.momentum or spec.centered:
+            _rmsprop_by_element(spec, update)
+            continue
+        # Adam with no first moment and no bias correction. MXNet's RMSProp adds eps elsewhere.
+        nd.adam_update(
+            update.weight,
+            update.gradient,
+            nd.zeros_like(update.weight),
+            update.slot("square_avg"),
+            lr=update.lr,
+            beta1=0.0,
+            beta2=spec.alpha,
+            epsilon=representable(spec.eps),
+            wd=update.weight_decay,
+            out=update.weight,
+        )
+
+
+def _rmsprop_by_element(spec: optim.RMSprop, update: Update) -> None:
+    """No fused operator has these forms with PyTorch's rule."""
+    weight, gradient, new_share = update.weight, update.gradient, 1 - spec.alpha
+    if update.weight_decay:
+        gradient = gradient + update.weight_decay * weight
+    variance = update.slot("square_avg")
+    variance += new_share * (gradient.square() - variance)
+    if spec.centered:
+        mean = update.slot("grad_avg")
+        mean += new_share * (gradient - mean)
+        variance = variance - mean.square()
+    direction = gradient / (variance.sqrt() + spec.eps)
+    if spec.momentum:
+        buffer = update.slot("momentum_buffer")
+        direction = nd.elemwise_add(spec.momentum * buffer, direction, out=buffer)
+    weight -= update.lr * direction
+
+
+_RULES: dict[type, Rule] = {
+    optim.SGD: _sgd,
+    optim.Adam: _adam,
+    optim.AdamW: _adamw,
+    optim.RMSprop: _rmsprop,
+}
 
 
 def rule_for(spec: optim.OptimizerSpec) -> tuple[str, Rule]:

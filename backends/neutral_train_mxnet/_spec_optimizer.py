@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from neutral_train.backend._groups import parameter_groups
 from neutral_train.backend._listed_rates import ListedRates
 from neutral_train.backend.contracts import Model
 from neutral_train.errors import UsageError
 from neutral_train.optim import OptimizerSpec
 from neutral_train_mxnet._arrays import dense, from_numpy
-from neutral_train_mxnet._blocks import distinct_parameters
+from neutral_train_mxnet._fused import representable
 from neutral_train_mxnet._optimizer import MXNetOptimizer
-from neutral_train_mxnet._rates import representable
 from neutral_train_mxnet._rules import Update, rule_for
 
 
@@ -42,8 +42,8 @@ class _TrainerLike:
 
 class SpecOptimizer(MXNetOptimizer):
     def __init__(self, spec: OptimizerSpec, model: Model) -> None:
-        parameters = distinct_parameters(model.native)
-        super().__init__({name: p for name, p in parameters.items() if p._differentiable})
+        parameters = model.parameters()
+        super().__init__({name: parameter.native for name, parameter in parameters.items()})
         if not self._parameters:
             raise UsageError(
                 "The model has no parameters. Blocks kept in a plain list are not registered: "
@@ -51,20 +51,22 @@ class SpecOptimizer(MXNetOptimizer):
             )
         self.kind, self._rule = rule_for(spec)
         self.native = _TrainerLike(self)
-        self.rates = ListedRates(self.native, [spec.lr])
-        self._spec: Any = spec
+        self._groups = parameter_groups(spec, parameters)
+        self._group_of = {name: n for n, group in enumerate(self._groups) for name in group.names}
+        self.rates = ListedRates(self.native, [group.lr for group in self._groups])
+        self._spec = spec
         self._model = model
         self._slots: dict[str, dict[str, Any]] = {}
 
     def step(self) -> None:
-        rate, decay = self.rates.get_rates()[0], self._spec.weight_decay
+        rates, group_of = self.rates.get_rates(), self._group_of
         updates = [
             Update(
                 weight=parameter._data[0],
                 gradient=dense(parameter._grad[0]),
                 slots=self._slots.setdefault(name, {}),
-                lr=representable(rate * parameter.lr_mult),
-                weight_decay=decay * parameter.wd_mult,
+                lr=representable(rates[group_of[name]] * parameter.lr_mult),
+                weight_decay=self._groups[group_of[name]].weight_decay * parameter.wd_mult,
             )
             for name, parameter in self._reached.items()
         ]

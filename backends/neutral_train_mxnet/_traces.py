@@ -9,8 +9,18 @@ from typing import Any
 from mxnet import autograd, gluon
 
 from neutral_train_mxnet._blocks import Block, walk
+from neutral_train_mxnet._precision import current_casts
 
 _TRACE_ATTRIBUTES = ("_cached_graph", "_cached_op", "_cached_op_args", "_in_format", "_out_format")
+
+
+_generation = 0
+
+
+def forget_all_traces() -> None:
+    """A block does not know its parents, so a change to its layers outdates every trace."""
+    global _generation
+    _generation += 1
 
 
 def trace_each_mode(model: Block) -> None:
@@ -27,14 +37,18 @@ class _TracesByMode:
 
     def __init__(self, block: Block) -> None:
         self._block = block
+        self._generation = _generation
         self._mode: object = None  # The mode of the trace that the block holds.
         self._shelved: dict[object, list[Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
         block = self._block
+        if self._generation != _generation and not block._backend:
+            self._generation = _generation
+            block._clear_cached_op()
         if block._cached_op is None:  # Gluon dropped the trace, so the others are stale too.
             self._shelved.clear()
-        mode = (autograd.is_training(), autograd.is_recording())
+        mode = (autograd.is_training(), autograd.is_recording(), current_casts())
         if mode != self._mode:
             self._switch_to(mode)
         return type(block)._call_cached_op(block, *args)

@@ -1,5 +1,6 @@
 """Tensors, devices and random numbers."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -55,6 +56,27 @@ class TorchArrays(Arrays):
         array = widen(array)
         return array.mean() if array.ndim else array
 
+    def is_float(self, array: torch.Tensor) -> bool:
+        return array.is_floating_point()
+
+    def widen(self, array: torch.Tensor) -> torch.Tensor:
+        return widen(array)
+
+    def copy(self, array: torch.Tensor) -> torch.Tensor:
+        return array.detach().clone()
+
+    def assign(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+        with torch.no_grad():
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
+
+    def move_towards(
+        self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], by: float
+    ) -> None:
+        with torch.no_grad():
+            pairs = zip(targets, sources, strict=True)
+            torch._foreach_lerp_(list(targets), [source.to(like) for like, source in pairs], by)
+
     def no_gradients(self) -> AbstractContextManager[object]:
         return torch.no_grad()
 
@@ -88,3 +110,14 @@ class TorchArrays(Arrays):
 
     def peak_memory(self, device: torch.device) -> int | None:
         return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        # The CPU's allocator and CUDA's libraries raise a plain RuntimeError.
+        signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "not enough memory")
+        return isinstance(error, torch.cuda.OutOfMemoryError) or (
+            isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+        )
+
+    def release_memory(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()

@@ -32,8 +32,8 @@ class TorchBackend(Backend):
             optimizer = build_optimizer(optimizer, model)
         return TorchOptimizer(optimizer, model.unwrapped)
 
-    def precision(self, model: Model) -> TorchPrecision:
-        return TorchPrecision(model)
+    def precision(self, model: Model, low_type: str | None) -> TorchPrecision:
+        return TorchPrecision(model, low_type)
 
     def named_loss(self, name: str) -> Callable[..., Array]:
         return LOSSES[name]

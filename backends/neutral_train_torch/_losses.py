@@ -8,6 +8,7 @@ from torch.nn import functional
 from neutral_train._loss_shapes import (
     IGNORED_LABEL,
     check_same_shape,
+    fractional_label,
     label_out_of_range,
     label_shape,
 )
@@ -22,6 +23,8 @@ def cross_entropy(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     if shape is None:
         return functional.cross_entropy(output, target.to(output.dtype))
     if target.dtype is not torch.int64 or target.shape != shape:
+        if target.is_floating_point() and target.is_cpu and target.frac().any():
+            raise fractional_label()
         target = target.long().reshape(shape)
     try:
         return functional.cross_entropy(output, target)

@@ -1,7 +1,7 @@
 """An `nn.Module` in the Model role."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from neutral_train._nested import map_leaves
-from neutral_train.backend.contracts import Model, Shape
+from neutral_train.backend.contracts import Model, Parameter, Shape
+from neutral_train_torch._statistics import TorchStatistics, is_norm, set_statistics_frozen
 
 _PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -32,6 +33,7 @@ class TorchModel(Model):
 
     def __init__(self, native: nn.Module) -> None:
         self.native = native
+        self._call: Callable[..., Any] = native
 
     @property
     def unwrapped(self) -> nn.Module:
@@ -48,7 +50,8 @@ class TorchModel(Model):
     @property
     def float_type(self) -> str:
         types = (p.dtype for p in self.native.parameters() if p.is_floating_point())
-        return "float64" if next(types, None) == torch.float64 else "float32"
+        name = str(next(types, None)).removeprefix("torch.")
+        return name if name in ("float16", "float64") else "float32"
 
     def move_to(self, device: torch.device) -> None:
         self.native.to(device)
@@ -68,7 +71,32 @@ class TorchModel(Model):
                 module.training = training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.native(*args, **kwargs)
+        return self._call(*args, **kwargs)
+
+    def compile(self) -> None:
+        self._call = torch.compile(self.native)
+
+    def parameters(self) -> dict[str, Parameter]:
+        module = self.unwrapped
+        of_norms = {
+            parameter
+            for layer in module.modules()
+            if is_norm(layer)
+            for parameter in layer.parameters(recurse=False)
+        }
+        named = module.named_parameters()
+        return {name: Parameter(p, p.requires_grad, p in of_norms) for name, p in named}
+
+    def set_frozen(self, frozen: bool) -> None:
+        for parameter in self.native.parameters():
+            if parameter.is_floating_point() or parameter.is_complex():
+                parameter.requires_grad = not frozen
+            if frozen:
+                parameter.grad = None  # Or the optimizer would go on applying it.
+        set_statistics_frozen(self.native, frozen)
+
+    def statistics(self) -> TorchStatistics:
+        return TorchStatistics(self.unwrapped)
 
     def _entries(self) -> dict[str, Any]:
         return self.unwrapped.state_dict(keep_vars=True)

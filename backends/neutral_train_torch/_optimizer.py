@@ -1,12 +1,15 @@
 """Gradients and the update."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from neutral_train.backend.contracts import Optimizer
+from neutral_train._checks import non_finite
+from neutral_train.backend.contracts import Optimizer, Reading
 from neutral_train.errors import UsageError
 from neutral_train_torch._model import as_tensors
 from neutral_train_torch._rates import TorchRates
@@ -22,6 +25,7 @@ class TorchOptimizer(Optimizer):
         self.native = native
         self.kind = type(native).__name__
         self._module = module
+        self._norm_type = torch.float32
         self._first_settings = copy.deepcopy(self._group_settings())
         self._index_parameters()
         if len(self._outside) == len(self._named):
@@ -52,30 +56,45 @@ class TorchOptimizer(Optimizer):
         gradients = [parameter.grad for parameter in self._parameters().values()]
         return [_values(g) if g.is_sparse else g for g in gradients if g is not None]
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor, factor: float) -> None:
         if not loss.requires_grad:
             raise UsageError(
                 "The loss does not depend on any trainable parameter. Look for detach(), item(), "
                 "no_grad() or a model that is frozen throughout."
             )
-        loss.backward()
+        loss.backward(None if factor == 1 else torch.full_like(loss, factor))
 
-    def read(self, scalars: Sequence[torch.Tensor], clipping: bool) -> tuple[list[float], float]:
+    def hold_gradients(self, scalars: Sequence[torch.Tensor]) -> list[float]:
+        return _stack(scalars).tolist()
+
+    def settle_gradients(self, factor: float) -> None:
+        if factor != 1 and (gradients := self._gradients()):
+            torch._foreach_mul_(gradients, factor)
+
+    def read(
+        self, scalars: Sequence[torch.Tensor], watched: Mapping[str, torch.Tensor], clipping: bool
+    ) -> Reading:
         gradients = self._gradients()
-        with torch.no_grad():
-            norms = torch._foreach_norm(gradients) if gradients else [torch.zeros(())]
-            norm = torch.linalg.vector_norm(_stack(norms))
-            self._norm_type = norm.dtype
-            *values, total = _stack([*scalars, norm]).tolist()
-        return values, total
+        arrays = [*gradients, *watched.values()]
+        norms = list(torch._foreach_norm(arrays)) if arrays else []
+        if clipping and gradients:
+            # On the device and in this order, to give the bits of `clip_grad_norm_`.
+            norms.append(torch.linalg.vector_norm(_stack(norms[: len(gradients)])))
+            self._norm_type = norms[-1].dtype
+        numbers = _stack([*scalars, *norms]).tolist()
+        values, sizes = numbers[: len(scalars)], numbers[len(scalars) :]
+        norm = sizes.pop() if clipping and gradients else math.hypot(*sizes[: len(gradients)])
+        if math.isfinite(sum(sizes)):
+            return Reading(values, norm, [], [])
+        reached = [name for name, p in self._parameters().items() if p.grad is not None]
+        bad_watched = non_finite(watched, sizes[len(gradients) :])
+        return Reading(values, norm, non_finite(reached, sizes), bad_watched)
 
     def clip_by_norm(self, max_norm: float, norm: float) -> None:
-        if norm < max_norm * 0.5 - 1e-6:
-            return
-        # In the gradients' own precision, to give the bits of `clip_grad_norm_`.
-        factor = float(max_norm / (torch.tensor(norm, dtype=self._norm_type) + 1e-6))
-        if factor < 1 and (gradients := self._gradients()):
-            torch._foreach_mul_(gradients, factor)
+        # In the precision and the order of `clip_grad_norm_`, to give its bits.
+        real = np.float64 if self._norm_type == torch.float64 else np.float32
+        factor = real(1) / (real(norm) + real(1e-6)) * real(max_norm)
+        self.settle_gradients(min(float(factor), 1.0))
 
     def clip_by_value(self, limit: float) -> None:
         for gradient in self._gradients():
@@ -84,6 +103,11 @@ class TorchOptimizer(Optimizer):
     def step(self) -> None:
         if self.kind == "SGD" and len(self.native.state) < len(self._named):
             self._start_momentum()
+        elif self.kind == "LBFGS":
+            raise UsageError(
+                "LBFGS evaluates the loss several times a step. Override train_one_iter, and call "
+                "self.optimizer.step(closure) there."
+            )
         self.native.step()
 
     def _start_momentum(self) -> None:

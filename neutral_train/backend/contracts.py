@@ -7,12 +7,26 @@ batches and every policy. "Native" means an object of the framework's own, such 
 import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-__all__ = ["Arrays", "Backend", "Clock", "Framework", "Model", "Optimizer", "Precision", "Rates"]
+from neutral_train.errors import UsageError
+
+__all__ = [
+    "Arrays",
+    "Backend",
+    "Clock",
+    "Framework",
+    "Model",
+    "Optimizer",
+    "Parameter",
+    "Precision",
+    "Rates",
+    "Reading",
+    "Statistics",
+]
 
 Array = Any  # A native array.
 Device = Any  # A native device.
@@ -49,15 +63,42 @@ class Arrays(ABC):
         """Return the differentiable mean of all elements, in float32 or wider."""
 
     @abstractmethod
+    def is_float(self, array: Array) -> bool: ...
+
+    @abstractmethod
+    def widen(self, array: Array) -> Array:
+        """Return a float array in float32 or wider, differentiably."""
+
+    @abstractmethod
+    def copy(self, array: Array) -> Array:
+        """Return a copy that has no part in any gradient."""
+
+    @abstractmethod
+    def assign(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
+        """Copy each source into its target, in the target's type."""
+
+    @abstractmethod
+    def move_towards(self, targets: Sequence[Array], sources: Sequence[Array], by: float) -> None:
+        """target += by * (source - target), in place."""
+
+    def unpack_batch(self, batch: object) -> tuple[Any, ...] | None:
+        """Turn a batch class of the framework's own into (inputs, *targets). Else None."""
+        return None
+
+    def array_of(self, parameter: Any) -> Array:
+        """Return the array that a native parameter holds."""
+        return parameter
+
+    @abstractmethod
     def no_gradients(self) -> AbstractContextManager[object]: ...
 
     @abstractmethod
     def seed(self, seed: int) -> None:
         """Seed the generators of every device."""
 
-    @abstractmethod
     def seed_host(self, seed: int) -> None:
-        """Seed the CPU's generator alone, as cheaply as possible."""
+        """Seed the CPU's generator, as cheaply as possible."""
+        self.seed(seed)
 
     @abstractmethod
     def random_state(self) -> Any:
@@ -66,16 +107,45 @@ class Arrays(ABC):
     @abstractmethod
     def set_random_state(self, state: Any) -> None: ...
 
-    @abstractmethod
-    def use_deterministic_kernels(self) -> None: ...
+    def use_deterministic_kernels(self) -> None:  # noqa: B027
+        """Prefer reproducible kernels to fast ones, where there is a choice."""
 
-    @abstractmethod
-    def prepare_worker(self) -> None:
+    def prepare_worker(self) -> None:  # noqa: B027
         """Make the framework safe to use in a freshly forked data worker."""
 
-    @abstractmethod
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for queued work, and raise its errors."""
+
     def peak_memory(self, device: Device) -> int | None:
         """Return the most bytes used on an accelerator, or None for the CPU."""
+        return None
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return False
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Hand cached memory back after running out of it."""
+
+
+class Parameter(NamedTuple):
+    native: Any
+    is_trainable: bool
+    is_norm: bool  # It is the scale or the shift of a normalisation layer.
+
+
+class Statistics(ABC):
+    """The running statistics that a step changes even if its update is never made."""
+
+    @abstractmethod
+    def remember(self) -> None: ...
+
+    @abstractmethod
+    def restore(self) -> None:
+        """Go back to the values at `remember`. One that had no value then starts afresh."""
+
+    @abstractmethod
+    def watched(self) -> Mapping[str, Array]:
+        """Return the arrays that might turn non-finite without the loss showing it."""
 
 
 class Model(ABC):
@@ -95,7 +165,7 @@ class Model(ABC):
     @property
     @abstractmethod
     def float_type(self) -> str:
-        """The type that NumPy floats take on their way in: "float32" or "float64"."""
+        """The type that NumPy floats take on their way in: "float16", "float32" or "float64"."""
 
     @abstractmethod
     def move_to(self, device: Device) -> None: ...
@@ -111,6 +181,20 @@ class Model(ABC):
     @abstractmethod
     def forward(self, *args: Any, **kwargs: Any) -> Any: ...
 
+    def compile(self) -> None:  # noqa: B027
+        """Make `forward` faster if the framework can, with the same results."""
+
+    @abstractmethod
+    def parameters(self) -> dict[str, Parameter]:
+        """Return what an optimizer could train. A shared one appears under its first name."""
+
+    @abstractmethod
+    def set_frozen(self, frozen: bool) -> None:
+        """Stop or restart the gradients and the normalisation statistics, in every mode."""
+
+    @abstractmethod
+    def statistics(self) -> Statistics: ...
+
     @abstractmethod
     def state(self) -> dict[str, Array]:
         """Return every parameter and statistic that has a value, without copying."""
@@ -122,9 +206,9 @@ class Model(ABC):
         None stands for an entry that takes any value.
         """
 
-    @abstractmethod
     def deferred_names(self) -> set[str]:
         """Return the names that have no value until a forward pass reaches them."""
+        return set()
 
     @abstractmethod
     def load_state(self, state: Mapping[str, Any]) -> None:
@@ -146,6 +230,16 @@ class Rates(ABC):
         """Return the native scheduler that the optimizer itself steps at each update, if any."""
         return None
 
+    def hand_back(self) -> None:  # noqa: B027
+        """Let the attached scheduler decide again, until the next `set_rates`."""
+
+
+class Reading(NamedTuple):
+    values: list[float]  # Of the scalars.
+    norm: float  # Of all gradients together.
+    bad_gradients: list[str]  # The parameters whose gradient is not finite.
+    bad_watched: list[str]
+
 
 class Optimizer(ABC):
     """Gradients and the update. A parameter that got no gradient is left entirely alone."""
@@ -155,13 +249,24 @@ class Optimizer(ABC):
     kind: str  # The update rule's name. State is only loaded into the same kind.
 
     @abstractmethod
-    def backward(self, loss: Array) -> None: ...
+    def backward(self, loss: Array, factor: float) -> None:
+        """Compute the gradients of `factor * loss`."""
 
     @abstractmethod
-    def read(self, scalars: Sequence[Array], clipping: bool) -> tuple[list[float], float]:
-        """Return the values of `scalars` and the gradients' norm, in one transfer to the host.
+    def hold_gradients(self, scalars: Sequence[Array]) -> list[float]:
+        """Keep the gradients for the next `backward` to add to, and read `scalars`."""
 
-        The norm may be rough unless `clipping`. Errors of queued work surface here.
+    @abstractmethod
+    def settle_gradients(self, factor: float) -> None:
+        """Leave `factor` times the sum of all backward passes where the framework keeps it."""
+
+    @abstractmethod
+    def read(
+        self, scalars: Sequence[Array], watched: Mapping[str, Array], clipping: bool
+    ) -> Reading:
+        """Measure everything in one transfer to the host. Errors of queued work surface here.
+
+        The norm may be rough unless `clipping`.
         """
 
     @abstractmethod
@@ -191,11 +296,18 @@ class Optimizer(ABC):
 
 
 class Precision(ABC):
-    """The scope that the forward pass and the loss run in."""
+    """The scopes that the forward pass and the loss run in."""
+
+    low_type: str | None = None  # "float16" or "bfloat16" under mixed precision.
+    notice: str | None = None  # What a user should know about it on this device.
 
     @abstractmethod
     def training_scope(self) -> AbstractContextManager[object]:
         """Training mode, with gradients recorded."""
+
+    def low_precision_scope(self) -> AbstractContextManager[object]:
+        """Convolutions and dense layers compute in `low_type`. The weights stay in float32."""
+        return nullcontext()
 
 
 class Clock(ABC):
@@ -236,18 +348,19 @@ class Backend(ABC):
         """Wrap a native optimizer, or build one from an `nt.optim` spec."""
 
     @abstractmethod
-    def precision(self, model: Model) -> Precision: ...
+    def precision(self, model: Model, low_type: str | None) -> Precision:
+        """`low_type` is None, "float16", "bfloat16", or "auto" for the device's best."""
 
     @abstractmethod
     def named_loss(self, name: str) -> Callable[..., Array]:
         """Return "cross_entropy", "mse", "l1" or "bce_with_logits", as PyTorch defines it."""
 
-    @abstractmethod
-    def rates(self, native_optimizer: Any) -> Rates: ...
+    def rates(self, native_optimizer: Any) -> Rates:
+        raise UsageError(f"The {self.name} backend has no optimizers of its own: use nt.optim.")
 
-    @abstractmethod
     def clock(self, native_scheduler: Any, rates: Rates | None) -> Clock:
         """Wrap a native scheduler that is to drive `rates`, if there are any."""
+        raise UsageError(f"The {self.name} backend has no schedulers of its own: use nt.schedules.")
 
     def samplers(self, loader: object) -> list[Any]:
         """Return the parts of a native loader that may want `set_epoch`."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,15 +15,17 @@ from neutral_train.backend.registry import backend_of_model
 from neutral_train.engine._objective import call_model, split_batch, with_one_target
 from neutral_train.engine._placement import Placement
 from neutral_train.engine._sample_count import count_samples
+from neutral_train.engine._stream import start_pass
 from neutral_train.errors import DataError, UsageError
 
 Metric = str | Callable[..., Any]
 
 
 class _Counted(NamedTuple):
-    """Hits among the labels that count, which may be fewer or more than the samples."""
+    """A sum over the labels that count, which may be fewer or more than the samples."""
 
-    hits: Any
+    total: float
+    num_labels: int
 
 
 def evaluate(
@@ -46,7 +49,7 @@ def evaluate(
     sums: dict[str, float] = {}
     counts: Counter[str] = Counter()
     with wrapped.evaluating(), backend.arrays.no_gradients():
-        for batch in map(place, data_loader):
+        for batch in map(place, start_pass(data_loader)):
             if functions:
                 inputs, targets = split_batch(batch)
                 output = call_model(wrapped, inputs, unpack_batch_dict)
@@ -63,8 +66,8 @@ def evaluate(
 
 def _by_name(metrics: Any, backend: Backend) -> dict[str, Callable[..., Any]]:
     if not isinstance(metrics, Mapping):
-        is_one = isinstance(metrics, str) or callable(metrics)
-        listed = [metrics] if is_one else list(metrics or ())
+        is_list = isinstance(metrics, Iterable) and not isinstance(metrics, str)
+        listed = list(metrics) if is_list else [] if metrics is None else [metrics]
         metrics = {_name_of(metric): metric for metric in listed}
         if len(metrics) < len(listed):
             raise UsageError("Two metrics have the same name. Name them in a dict.")
@@ -79,8 +82,22 @@ def _name_of(metric: Metric) -> str:
 def _function(metric: Metric, backend: Backend) -> Callable[..., Any]:
     if callable(metric):
         return metric
+    if not isinstance(metric, str):
+        raise UsageError(
+            f"A metric is a name or a function f(output, *targets), not {type_name(metric)}."
+        )
     name = check_choice("metric", metric, ("accuracy", *LOSS_NAMES))
-    return with_one_target(_accuracy if name == "accuracy" else backend.named_loss(name))
+    if name == "accuracy":
+        return with_one_target(_accuracy)
+    loss = backend.named_loss(name)
+    return with_one_target(partial(_over_counted_labels, loss) if name == "cross_entropy" else loss)
+
+
+def _over_counted_labels(loss: Callable[..., Any], output: Any, target: Any) -> Any:
+    if label_shape(output.shape, target.shape) is None:
+        return loss(output, target)
+    count = int((to_numpy(target) != IGNORED_LABEL).sum())
+    return _Counted(to_numpy(loss(output, target)).item() * count if count else 0.0, count)
 
 
 def _accuracy(output: Any, target: Any) -> Any:
@@ -88,8 +105,14 @@ def _accuracy(output: Any, target: Any) -> Any:
     if scores.ndim == 1 or scores.shape[1] == 1:  # One logit for each sample.
         return (scores > 0) == (labels.reshape(scores.shape) > 0.5)
     shape = label_shape(scores.shape, labels.shape)
+    if shape is None and not np.allclose(labels.sum(axis=1), 1, atol=1e-2):
+        raise DataError(
+            "'accuracy' needs one class for each sample, but these targets do not sum to 1. "
+            "For several labels a sample, pass a function of your own."
+        )
     labels = labels.argmax(axis=1) if shape is None else labels.reshape(shape)
-    return _Counted((scores.argmax(axis=1) == labels)[labels != IGNORED_LABEL])
+    hits = (scores.argmax(axis=1) == labels)[labels != IGNORED_LABEL]
+    return _Counted(float(hits.sum()), hits.size)
 
 
 def _totals(results: Mapping[Any, Any], num_samples: int) -> Iterator[tuple[str, float, int]]:
@@ -98,7 +121,7 @@ def _totals(results: Mapping[Any, Any], num_samples: int) -> Iterator[tuple[str,
         if isinstance(result, Mapping):
             yield from _totals(result, num_samples)
         elif isinstance(result, _Counted):
-            yield name, float(result.hits.sum()), result.hits.size
+            yield name, *result
         else:
             values = None if isinstance(result, tuple) else to_numpy(result)
             if values is None or values.dtype.kind not in "biuf":

@@ -6,11 +6,12 @@ from typing import Any
 
 from neutral_train._checks import BadArgument, check_bool, check_choice, type_name
 from neutral_train._loss_shapes import LOSS_NAMES
-from neutral_train.backend.contracts import Array, Backend, Model
+from neutral_train._nested import map_leaves
+from neutral_train.backend.contracts import Array, Backend, Model, Precision
 from neutral_train.errors import DataError, UsageError
 
 TOTAL_LOSS = "total_loss"
-_RESERVED_NAMES = ("lr", "data_time", "iter_time")
+RESERVED_NAMES = ("lr", "data_time", "iter_time", "grad_norm", "loss_scale", "skipped_updates")
 
 LossFunction = str | Callable[..., Any] | None
 
@@ -36,8 +37,14 @@ class Objective:
     """Calls the model and the loss function in the way that the Trainer's arguments describe."""
 
     def __init__(
-        self, backend: Backend, model: Model, loss_fn: LossFunction, unpack_batch_dict: bool
+        self,
+        backend: Backend,
+        model: Model,
+        precision: Precision,
+        loss_fn: LossFunction,
+        unpack_batch_dict: bool,
     ) -> None:
+        self._precision = precision
         self._arrays = backend.arrays
         self._model = model
         self._unpack = check_bool("unpack_batch_dict", unpack_batch_dict)
@@ -52,16 +59,28 @@ class Objective:
 
     def losses(self, batch: Any) -> dict[str, Array]:
         """Return scalars by name, `TOTAL_LOSS` first. A term may also be a plain number."""
-        if self._loss_fn is None:
-            return self._reduce(call_model(self._model, batch, self._unpack))
-        inputs, targets = split_batch(batch)
-        return self._reduce(self._loss_fn(call_model(self._model, inputs, self._unpack), *targets))
+        with self._precision.training_scope():
+            if self._loss_fn is None:
+                return self._reduce(self._forward(batch))
+            inputs, targets = split_batch(batch)
+            return self._reduce(self._loss_fn(self._forward(inputs), *targets))
+
+    def _forward(self, inputs: Any) -> Any:
+        if self._precision.low_type is None:
+            return call_model(self._model, inputs, self._unpack)
+        with self._precision.low_precision_scope():
+            output = call_model(self._model, inputs, self._unpack)
+        return map_leaves(self._widen, output)  # The loss is computed in float32.
+
+    def _widen(self, leaf: Any) -> Any:
+        is_float = self._arrays.is_array(leaf) and self._arrays.is_float(leaf)
+        return self._arrays.widen(leaf) if is_float else leaf
 
     def _reduce(self, loss: Any) -> dict[str, Array]:
         if self._arrays.is_array(loss) or not isinstance(loss, Mapping):
             return {TOTAL_LOSS: self._scalar("The loss", loss)}
         for name in loss:
-            if name in _RESERVED_NAMES or (name == TOTAL_LOSS and len(loss) > 1):
+            if name in RESERVED_NAMES or (name == TOTAL_LOSS and len(loss) > 1):
                 raise UsageError(
                     f"A loss term cannot be named {name!r}: the Trainer adds up the terms and "
                     "records that name itself. Rename the term or leave it out."

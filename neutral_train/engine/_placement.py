@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from neutral_train._nested import children, rebuild
+from neutral_train._checks import type_name
+from neutral_train._nested import children, leaves, rebuild
 from neutral_train.backend._convert import to_numpy
-from neutral_train.backend.contracts import Arrays, Device
-from neutral_train.backend.registry import backend_of_array
+from neutral_train.backend.contracts import Arrays, Backend, Device
+from neutral_train.backend.registry import backend_of, backend_of_array, imported_backends
+from neutral_train.errors import UsageError
 
 
 class Placement:
@@ -43,6 +45,8 @@ class Placement:
             return lambda array: self._from_numpy(to_numpy(array))
         if children(node) is not None:
             return self._container
+        if (owner := backend_of(node)) and owner.arrays.unpack_batch(node) is not None:
+            return lambda batch: self(owner.arrays.unpack_batch(batch))
         if callable(getattr(node, "to", None)):
             return self._move_itself
         return lambda leaf: leaf
@@ -64,3 +68,34 @@ class Placement:
         elif not dtype.isnative:
             values = values.astype(dtype.newbyteorder("="))
         return self._arrays.from_numpy(values, self._device)
+
+
+def get_device(x: Any) -> Device:
+    """Return the native device of an array, a parameter or a model."""
+    backend = backend_of(x)
+    if backend is not None and backend.is_model(x):
+        return backend.model(x).device
+    if backend is None or not backend.arrays.is_array(array := backend.arrays.array_of(x)):
+        raise UsageError(f"get_device needs a framework's array or model, not {type_name(x)}.")
+    return backend.arrays.device_of(array)
+
+
+def to_device(batch: Any, device: Any) -> Any:
+    """Return `batch` with every array on `device`, in the same containers and types.
+
+    NumPy arrays become native ones. A name such as "cuda:0" takes its framework from the batch's
+    other arrays, or from the only framework that is imported.
+    """
+    backend = backend_of(device) or _backend_for(batch)
+    if backend is None:
+        if device == "cpu":
+            return batch
+        raise UsageError(
+            f"Cannot tell which framework's {device!r} is meant. Pass nt.get_device(model)."
+        )
+    return Placement(backend.arrays, backend.arrays.resolve_device(device))(batch)
+
+
+def _backend_for(batch: Any) -> Backend | None:
+    candidates = set(filter(None, map(backend_of_array, leaves(batch)))) or set(imported_backends())
+    return candidates.pop() if len(candidates) == 1 else None

@@ -18,13 +18,18 @@ class Counters:
     cur_epoch: int = 0
     inner_iter: int = 0
     ends_epoch: bool = False
+    ends_window: bool = True  # It ends with an update.
 
 
 class Progress(Counters):
     """The counters, and the limits that they run to. An epoch is one pass over the loader."""
 
-    def __init__(self, max_epochs: int, max_iters: int, epoch_len: int | None) -> None:
+    def __init__(
+        self, max_epochs: int, max_iters: int, epoch_len: int | None, accumulate: int
+    ) -> None:
         super().__init__()
+        self.accumulate = check_int("accumulate", accumulate, 1)
+        self.num_iters_in_window = 0  # Completed, and waiting for their update.
         self.set_limits(max_epochs, max_iters)
         self.epoch_len = epoch_len  # None for a stream with no length.
 
@@ -73,11 +78,15 @@ class Progress(Counters):
         self.cur_epoch = self.num_epochs_completed
         self.inner_iter = self.num_iters_completed_in_epoch
         self.ends_epoch = self.inner_iter + 1 == self.epoch_len
+        # A window never spans a point that a run may end at, so the last one can be short.
+        at_limit = self.ends_epoch if self.by_epoch else self.is_last_iter
+        self.ends_window = at_limit or self.num_iters_in_window + 1 == self.accumulate
 
     def complete_iter(self) -> None:
         self.num_iters_completed += 1
         self.num_iters_completed_in_epoch += 1
-        self.num_updates_completed += 1
+        self.num_iters_in_window = 0 if self.ends_window else self.num_iters_in_window + 1
+        self.num_updates_completed += self.ends_window
         if self.ends_epoch:
             self.complete_epoch()
 
@@ -89,4 +98,4 @@ class Progress(Counters):
         return asdict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(asdict(Counters(**state)))
+        vars(self).update(asdict(Counters(**state)), num_iters_in_window=0)

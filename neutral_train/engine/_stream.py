@@ -34,6 +34,13 @@ def length_of(loader: Any) -> int | None:
     return length
 
 
+def start_pass(loader: Any) -> Iterator[Any]:
+    if isinstance(loader, Iterator) and callable(reset := getattr(loader, "reset", None)):
+        reset()  # An iterator of MXNet's older kind starts again only when told to.
+    iterator: Iterator[Any] = iter(loader)
+    return iterator
+
+
 class BatchStream:
     """A pass is opened by the first request for one of its batches, as in a plain loop."""
 
@@ -93,7 +100,7 @@ class BatchStream:
             self._at_open = {"epoch": self.loader._epoch}
         else:
             self._at_open = {"random": _random_state.capture(imported_backends())}
-        return iter(self.loader)
+        return start_pass(self.loader)
 
     def _reopen(self) -> Iterator[Any]:
         at_open = self._at_open or {}
@@ -106,7 +113,7 @@ class BatchStream:
         with _random_state.preserved(backends):
             if "random" in at_open:
                 _random_state.restore(at_open["random"], backends)
-            iterator = iter(self.loader)
+            iterator = start_pass(self.loader)
             _skip(iterator, self._num_taken)
         return iterator
 
@@ -131,6 +138,15 @@ class BatchStream:
                 "makes a new generator."
             )
         return DataError("data_loader is empty: it gave no batch.")
+
+    @property
+    def position(self) -> int:
+        return self._num_taken
+
+    def go_back_to(self, position: int) -> None:
+        """Offer the batches of a failed iteration again."""
+        self.release()
+        self._num_taken = position if position <= self._num_taken else 0
 
     def release(self) -> None:
         """Let go of the open pass and its workers. The position is kept."""

@@ -3,6 +3,8 @@
 from neutral_train.hooks.base import HookBase
 from neutral_train.hooks.checkpoint_hook import CheckpointHook
 from neutral_train.hooks.distributed_hook import DistributedHook
+from neutral_train.hooks.early_stopping_hook import EarlyStoppingHook
+from neutral_train.hooks.ema_hook import EMAHook
 from neutral_train.hooks.eval_hook import EvalHook
 from neutral_train.hooks.logger_hook import LoggerHook
 from neutral_train.hooks.lr_update_hook import LRUpdateHook
@@ -10,6 +12,8 @@ from neutral_train.hooks.lr_update_hook import LRUpdateHook
 __all__ = [
     "CheckpointHook",
     "DistributedHook",
+    "EMAHook",
+    "EarlyStoppingHook",
     "EvalHook",
     "HookBase",
     "LRUpdateHook",

@@ -1,5 +1,7 @@
 """The base of all hooks."""
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from neutral_train._metrics import MetricStorage
@@ -17,7 +19,7 @@ class HookBase:
         for each epoch:
             before_epoch
             for each batch:
-                before_iter, train_one_iter, after_iter
+                before_iter, train_one_iter (with after_backward), after_iter
             after_epoch
         after_train, or on_exception
 
@@ -44,6 +46,12 @@ class HookBase:
     def before_iter(self) -> None:
         """Called before the batch is fetched."""
 
+    def after_backward(self) -> None:
+        """Called once for each update, with the gradients final and unscaled, before clipping.
+
+        They are checked afterwards, so they may not be finite here.
+        """
+
     def after_iter(self) -> None:
         """Called with this iteration's metrics recorded."""
 
@@ -53,8 +61,21 @@ class HookBase:
     def _after_restart(self) -> None:
         """With `max_iters`, a stream with no length has ended and is about to start again."""
 
+    def _after_update(self) -> None:
+        """The weights have changed, and no other stage has seen them yet."""
+
     def _after_boundary(self) -> None:
-        """Every hook has seen this iteration, and its epoch's end if it has one."""
+        """Every hook has seen this update, and its epoch's end if it has one."""
+
+    def _after_everything(self) -> None:
+        """Every hook's `after_train` has run."""
+
+    def _evaluation_scope(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def _weights_set_aside(self) -> Mapping[str, Any]:
+        """Return the training weights, while the model holds others."""
+        return {}
 
     def _before_save(self) -> None:
         """A checkpoint is about to be written."""

@@ -1,13 +1,18 @@
 """Evaluation during training."""
 
+import logging
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from neutral_train._checks import type_name
+from neutral_train.engine._objective import RESERVED_NAMES
 from neutral_train.errors import UsageError
 from neutral_train.hooks._periodic import PeriodicHook
 
 __all__ = ["EvalHook"]
+
+_log = logging.getLogger("neutral_train")
 
 
 class EvalHook(PeriodicHook):
@@ -25,7 +30,10 @@ class EvalHook(PeriodicHook):
         self._eval_func = eval_func
 
     def _on_period(self) -> None:
-        with self.trainer._evaluating():
+        with ExitStack() as scopes:
+            scopes.enter_context(self.trainer._model.evaluating())
+            for hook in self.trainer._hooks:
+                scopes.enter_context(hook._evaluation_scope())
             results = self._eval_func()
         if results is None:
             return
@@ -34,6 +42,14 @@ class EvalHook(PeriodicHook):
                 "eval_func must return a dict of metrics such as {'accuracy': 0.9}, or None, "
                 f"not {type_name(results)}."
             )
-        named = {str(name): value for name, value in results.items()}
+        named = {self._free_name(str(name)): value for name, value in results.items()}
         self.log(smooth=False, **named)
         self.metric_storage._evaluation_names.update(dict.fromkeys(named))
+
+    def _free_name(self, name: str) -> str:
+        """A result named like a training loss would be averaged into that loss's curve."""
+        if name not in self.metric_storage._loss_names and name not in RESERVED_NAMES:
+            return name
+        if f"eval_{name}" not in self.metric_storage:
+            _log.warning("Training logs %r too, so the evaluation's is 'eval_%s'.", name, name)
+        return f"eval_{name}"

@@ -70,7 +70,7 @@ class LoggerHook(HookBase):
     def after_epoch(self) -> None:
         self._write(routine=False)
 
-    def after_train(self) -> None:
+    def _after_everything(self) -> None:
         self._write_points(list(self.metric_storage))
         trainer = self.trainer
         if self._bar is not None:
@@ -107,7 +107,7 @@ class LoggerHook(HookBase):
     def _write(self, routine: bool) -> None:
         trainer = self.trainer
         written = self._write_points(list(self.metric_storage))
-        peak = trainer._backend.arrays.peak_memory(trainer.device)
+        peak = trainer._backend.arrays.peak_memory(trainer._model.device)
         line = lines.progress_line(
             trainer._progress, self.metric_storage, written, self._eta(), peak
         )

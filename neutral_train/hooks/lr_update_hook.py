@@ -38,7 +38,8 @@ class LRUpdateHook(HookBase):
 
     def after_iter(self) -> None:
         progress, scheduler = self.trainer._progress, self.trainer.lr_scheduler
-        scheduler.iter_update(None if scheduler.by_epoch else self._new_reading())
+        if progress.ends_window:
+            scheduler.iter_update(None if scheduler.by_epoch else self._new_reading())
         if progress.ends_epoch and not progress.by_epoch:
             self._epoch_update()
 

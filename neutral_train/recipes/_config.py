@@ -99,7 +99,9 @@ class Config:
         try:
             yield
         except BadArgument as error:
-            raise self.error((*section, error.argument), str(error)) from None
+            # The Trainer is the first to hold the optimizer's groups against the model.
+            keys = ("optimizer", "groups") if error.argument == "groups" else None
+            raise self.error(keys or (*section, error.argument), str(error)) from None
 
     def check_keys(self, section: KeyPath, given: Iterable[Any], known: Collection[str]) -> None:
         for key in given:

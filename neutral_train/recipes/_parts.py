@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -103,9 +104,10 @@ def _build_schedule(
 
 def _num_schedule_steps(settings: Mapping[str, Any], epoch_len: int) -> int:
     epochs, iters = settings["max_epochs"], settings["max_iters"]
+    accumulate = check_int("accumulate", settings.get("accumulate", 1), 1)
     if settings.get("by_epoch", True):
-        return int(epochs or -(-iters // epoch_len))
-    return int(iters or epochs * epoch_len)
+        return int(epochs or math.ceil(iters / epoch_len))
+    return int(math.ceil(iters / accumulate) or epochs * math.ceil(epoch_len / accumulate))
 
 
 class _ConfigSaver(HookBase):
@@ -122,6 +124,8 @@ class _ConfigSaver(HookBase):
                 return
             if self.trainer.start_iter:
                 self._report_changes(path)
+            if self.trainer._progress.is_finished:  # The new settings will train nothing.
+                return
             path.rename(unused_path(path))
         write_text(path, text)
 

@@ -152,3 +152,19 @@ def test_memory_is_flat_over_2000_steps_with_logging_off():
         print((max(pages[200:]) - pages[200]) * 4096 / 2**20)
     """
     assert float(run_python(script).split()[-1]) < 8  # Megabytes.
+
+
+def test_an_old_data_iterator_trains_and_evaluates_without_its_padding(kit, trainer_for):
+    kit_for("mxnet")
+    import mxnet as mx
+
+    x, y = kit.data(20)
+    batches = [(x[start : start + 8], y[start : start + 8]) for start in (0, 8, 16)]
+    old, plain = (
+        trainer_for(loader=mx.io.NDArrayIter(x, y, 8)),
+        trainer_for(loader=batches, work_dir="b"),
+    )
+    old.train()
+    plain.train()
+    assert_same_bits(kit.weights(old.model), kit.weights(plain.model))
+    assert nt.evaluate(old.model, old.data_loader, "mse") == nt.evaluate(old.model, batches, "mse")

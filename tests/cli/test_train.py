@@ -61,6 +61,8 @@ def test_a_second_command_continues_and_keeps_the_first_config(kit, capsys):
     assert "changed settings: schedule.t_max, trainer.max_epochs" in output
     assert output.count("Epoch: [0]") == output.count("Epoch: [2]") == 1
     assert "max_epochs: 2" in Path("run/config.1.yaml").read_text()
+    assert train(*words, "optimizer.lr=0.5") == 0  # Finished, so this rate is never used.
+    assert "lr: 0.01" in Path("run/config.yaml").read_text()
     assert train(*words, "model.hidden=8") == 2
     assert "shapes differ for 1.weight" in capsys.readouterr().err
     assert "hidden: 32" in Path("run/config.yaml").read_text()

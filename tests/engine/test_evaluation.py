@@ -49,3 +49,11 @@ def test_bad_input_is_explained(kit):
         nt.evaluate(kit.mlp(), kit.batches(), "acuracy")
     with pytest.raises(UsageError, match="must be numeric"):
         nt.evaluate(kit.mlp(), kit.batches(), lambda output, target: None)
+
+
+def test_cross_entropy_with_ignored_labels_does_not_depend_on_the_batch_size(kit):
+    dataset = nt.data.ArrayDataset(kit.data(4)[0], np.array([0, -100, 1, 1]))
+    results = [
+        nt.evaluate(kit.mlp(), nt.data.Loader(dataset, n), "cross_entropy") for n in (4, 2, 1)
+    ]
+    assert results[1:] == [pytest.approx(results[0])] * 2

@@ -117,3 +117,14 @@ def test_state_that_cannot_be_saved_fails_before_the_first_step(trainer_for):
     with pytest.raises(CheckpointError, match="hooks/FunctionHook/file, which is object"):
         trainer.train()
     assert not trainer.metric_storage
+
+
+def test_an_evaluation_result_never_joins_a_training_loss(trainer_for, warnings_logged):
+    trainer = trainer_for(loss_fn=lambda out, y: {"loss": ((out - y) ** 2).mean()})
+    trainer.register_hook(nt.EvalHook(1, lambda: {"loss": 99.0}))
+    trainer.register_hook(hook(10, after_train=lambda t: t.log(last_word=1)))
+    trainer.train()
+    points = jsonl_points()
+    assert (points["eval_loss"], points["loss"]) == ([(2, 99), (5, 99)], points["total_loss"])
+    assert points["last_word"] == [(5, 1)]
+    assert ["'eval_loss'" in text for text in warnings_logged()] == [True]

@@ -53,6 +53,14 @@ class Kit(BaseKit):
         layer.initialize()
         return layer
 
+    def deferred_batch_norm(self):
+        layer = nn.BatchNorm()
+        layer.initialize()
+        return layer
+
+    def num_gpus(self):
+        return mx.context.num_gpus()
+
     def tanh(self):
         return nn.Activation("tanh")
 

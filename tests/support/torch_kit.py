@@ -41,6 +41,12 @@ class Kit(BaseKit):
     def batch_norm(self, features, dtype="float32"):
         return nn.BatchNorm1d(features, dtype=getattr(torch, dtype))
 
+    def deferred_batch_norm(self):
+        return nn.LazyBatchNorm1d()
+
+    def num_gpus(self):
+        return torch.cuda.device_count()
+
     def module(self, function, **children):
         return Module(function, children)
 

@@ -1,0 +1,60 @@
+"""MXNet's multi-array SGD operator, as a building block."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from mxnet import nd
+
+from neutral_train.backend.contracts import Array
+
+_MOST_ARRAYS_PER_CALL = 60  # MXNet's limit. It does not check.
+_CALL_COST = 30_000  # In elements: about what the kernel gets through while Python makes a call.
+
+HasWeight = TypeVar("HasWeight", bound=Any)
+
+
+class Descent(NamedTuple):
+    """weight -= lr * (direction + decay * weight)"""
+
+    weight: Array
+    direction: Array
+    lr: float
+    decay: float = 0.0
+
+
+def representable(scalar: float) -> float:
+    """MXNet's operators refuse a scalar that is subnormal in float32."""
+    return scalar if abs(scalar) > 1e-30 else 0.0
+
+
+def split_into_calls(items: Sequence[HasWeight]) -> list[list[HasWeight]]:
+    """Sort `items` into lists for the multi-array operators.
+
+    Their kernel visits every array of a call as often as the largest has elements, so an array
+    joins a call only where that wastes less than a call of its own would cost.
+    """
+    calls: list[list[HasWeight]] = []
+    largest, call_type = 0, None
+    for size, item in sorted(((item.weight.size, item) for item in items), key=lambda p: -p[0]):
+        dtype = item.weight.dtype
+        fits = calls and len(calls[-1]) < _MOST_ARRAYS_PER_CALL and largest - size <= _CALL_COST
+        if not fits or dtype != call_type:
+            calls.append([])
+            largest, call_type = size, dtype
+        calls[-1].append(item)
+    return calls
+
+
+def descend_together(call: Sequence[Descent]) -> None:
+    nd.multi_sgd_update(
+        *(array for descent in call for array in descent[:2]),
+        lrs=[representable(descent.lr) for descent in call],
+        wds=[descent.decay for descent in call],
+        num_weights=len(call),
+        out=[descent.weight for descent in call],
+    )
+
+
+def descend(descents: Sequence[Descent]) -> None:
+    for call in split_into_calls(descents):
+        descend_together(call)

@@ -1,0 +1,63 @@
+"""Normalisation layers' running statistics: freezing them, and undoing a step's change."""
+
+import logging
+
+from mxnet import gluon
+
+from neutral_train.backend.contracts import Array, Statistics
+from neutral_train_mxnet._blocks import Block, distinct_parameters, walk
+
+_log = logging.getLogger("neutral_train")
+
+
+def is_norm(block: Block) -> bool:
+    return any("Norm" in kind.__name__ for kind in type(block).__mro__)
+
+
+def is_statistic(name: str) -> bool:
+    return name.endswith(("running_mean", "running_var", "moving_mean", "moving_var"))
+
+
+def set_statistics_frozen(model: Block, frozen: bool) -> None:
+    """Without this, a layer with no gradients would still use and update batch statistics."""
+    for _, block in walk(model):
+        if "use_global_stats" in getattr(block, "_kwargs", ()):
+            block._kwargs["use_global_stats"] = frozen
+        elif (
+            frozen and isinstance(block, gluon.SymbolBlock) and any(map(is_statistic, block.params))
+        ):
+            _log.warning(
+                "The BatchNorm statistics inside an imported graph (SymbolBlock) cannot be frozen "
+                "from outside. Freeze the net before exporting it."
+            )
+
+
+class MXNetStatistics(Statistics):
+    def __init__(self, model: Block) -> None:
+        named = distinct_parameters(model)
+        self._statistics = {name: p for name, p in named.items() if is_statistic(name)}
+        # MXNet's ReLU turns NaN into 0, so bad weights can hide behind a finite loss. Constants
+        # are left out: a mask may hold infinities on purpose.
+        self._watched = {
+            name: p
+            for name, p in named.items()
+            if p._stype == "default" and (name in self._statistics or p.grad_req != "null")
+        }
+        self._saved: dict[str, Array] = {}
+
+    def remember(self) -> None:
+        for name, parameter in self._statistics.items():
+            if name in self._saved:
+                parameter._data[0].copyto(self._saved[name])
+            elif parameter._data is not None:
+                self._saved[name] = parameter._data[0].copy()
+
+    def restore(self) -> None:
+        for name, parameter in self._statistics.items():
+            if name in self._saved:
+                self._saved[name].copyto(parameter._data[0])
+            elif parameter._data is not None:
+                parameter._data[0][:] = 1 if name.endswith("var") else 0
+
+    def watched(self) -> dict[str, Array]:
+        return {name: p._data[0] for name, p in self._watched.items() if p._data is not None}

@@ -1,0 +1,36 @@
+"""Stops a run that no longer improves."""
+
+import logging
+
+from neutral_train._checks import check_int
+from neutral_train.hooks._best_so_far import BestSoFar
+
+__all__ = ["EarlyStoppingHook"]
+
+_log = logging.getLogger("neutral_train")
+
+
+class EarlyStoppingHook(BestSoFar):
+    """Stops once `patience` values of `metric` in a row have not beaten the best by `min_delta`.
+
+    `mode` is "min" or "max". A run that stopped early stays stopped when it is resumed, unless
+    `patience` has been raised.
+    """
+
+    def __init__(self, metric: str, mode: str, patience: int, *, min_delta: float = 0.0) -> None:
+        super().__init__(metric, mode, min_delta)
+        self._patience = check_int("patience", patience)
+
+    def before_train(self) -> None:
+        self._stop_if_out_of_patience()
+
+    def _on_reading(self, improved: bool) -> None:
+        self._stop_if_out_of_patience()
+
+    def _stop_if_out_of_patience(self) -> None:
+        if self._num_worse >= max(self._patience, 1):
+            _log.info(
+                "Stopping early: the last %d values of %s have not improved on %s.",
+                *(self._num_worse, self._readings.metric, self.best),
+            )
+            self.trainer.request_stop()

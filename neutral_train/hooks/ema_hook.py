@@ -1,0 +1,81 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from neutral_train._checks import check_number
+from neutral_train.errors import UsageError
+from neutral_train.hooks.base import HookBase
+
+__all__ = ["EMAHook"]
+
+
+class EMAHook(HookBase):
+    """After each update, average = decay * average + (1 - decay) * weight.
+
+    The average starts at the initial weights, and covers normalisation statistics too. An
+    `EvalHook` sees the averaged weights. So does any code inside `with hook.averaged():`, such as
+    an export.
+    """
+
+    def __init__(self, decay: float) -> None:
+        self._decay = check_number("decay", decay, below=1)
+        self._averages: dict[str, Any] = {}
+        self._set_aside: dict[str, Any] = {}
+
+    def before_train(self) -> None:
+        self._has_seen_a_backward = False
+        self._start_averages(self._weights())
+
+    def after_backward(self) -> None:
+        if not self._has_seen_a_backward:  # Deferred weights exist now, and are still initial.
+            self._has_seen_a_backward = True
+            self._start_averages(self._weights())
+
+    def _after_update(self) -> None:
+        weights = self._weights()
+        self._start_averages(weights)
+        averages = [self._averages[name] for name in weights]
+        self.trainer._backend.arrays.move_towards(averages, list(weights.values()), 1 - self._decay)
+
+    def _weights(self) -> dict[str, Any]:
+        arrays, state = self.trainer._backend.arrays, self.trainer._model.state()
+        return {n: a for n, a in state.items() if arrays.is_array(a) and arrays.is_float(a)}
+
+    def _start_averages(self, weights: Mapping[str, Any]) -> None:
+        arrays = self.trainer._backend.arrays
+        for name, weight in weights.items():
+            if name not in self._averages:
+                self._averages[name] = arrays.widen(arrays.copy(weight))
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the averaged weights into the model, and the training weights back afterwards."""
+        if not self._averages:
+            raise UsageError("There is no average yet: train, or load a checkpoint, first.")
+        if self._set_aside:
+            yield
+            return
+        arrays = self.trainer._backend.arrays
+        weights = {name: w for name, w in self._weights().items() if name in self._averages}
+        self._set_aside = {name: arrays.copy(weight) for name, weight in weights.items()}
+        try:
+            arrays.assign(list(weights.values()), [self._averages[name] for name in weights])
+            yield
+        finally:
+            arrays.assign(list(weights.values()), list(self._set_aside.values()))
+            self._set_aside = {}
+
+    def _evaluation_scope(self) -> AbstractContextManager[object]:
+        return self.averaged()
+
+    def _weights_set_aside(self) -> Mapping[str, Any]:
+        return self._set_aside
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"averages": dict(self._averages)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        arrays, device = self.trainer._backend.arrays, self.trainer._model.device
+        self._averages = {name: arrays.move(a, device) for name, a in state["averages"].items()}

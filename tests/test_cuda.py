@@ -1,0 +1,70 @@
+"""Run with `pytest -m cuda` on a machine with a GPU."""
+
+import numpy as np
+import pytest
+
+import neutral_train as nt
+from neutral_train.testing._conformance import SPECS
+from support import assert_close, assert_same_bits, stop_after
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(autouse=True)
+def needs_a_gpu(kit):
+    if not kit.num_gpus():
+        pytest.skip(f"{kit.name} sees no GPU")
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: type(spec).__name__)
+def test_a_gpu_trains_like_the_cpu(kit, trainer_for, spec):
+    options = {"clip_grad_norm": 0.5, "accumulate": 2}
+    on_gpu, on_cpu = (
+        trainer_for(kit.mlp(dtype="float64"), spec, device=device, work_dir=device[:3], **options)
+        for device in ("gpu:0", "cpu")
+    )
+    on_gpu.train()
+    on_cpu.train()
+    assert nt.get_device(on_gpu.model) != nt.get_device(on_cpu.model)
+    assert_close(kit.weights(on_gpu.model), kit.weights(on_cpu.model), 1e-5)
+
+
+@pytest.mark.parametrize("low_type", ["float16", None])
+def test_mixed_precision_rounds_and_learns(kit, trainer_for, low_type):
+    outputs = []
+
+    def loss_fn(output, target):
+        outputs.append(kit.numpy(output))
+        return ((output - target) ** 2).mean()
+
+    options = {"enable_amp": True, "amp_dtype": low_type, "loss_fn": loss_fn, "max_epochs": 20}
+    trainer = trainer_for(kit.mlp(norm=True), device="cuda:0", **options)
+    trainer.train()
+    assert not (outputs[0].view("uint32") & 0x1FFF).any()  # At most ten bits of mantissa.
+    assert (
+        trainer.metric_storage["total_loss"].avg < trainer.metric_storage["total_loss"].global_avg
+    )
+
+
+def test_a_bad_batch_leaves_the_statistics(kit, trainer_for):
+    x, y = kit.batches()[0]
+    trainer = trainer_for(kit.mlp(norm=True), loader=[(x * np.nan, y)], device="auto")
+    with pytest.raises(FloatingPointError):
+        trainer.train()
+    assert_same_bits(kit.weights(trainer.model), kit.weights(kit.mlp(norm=True)))
+
+
+def test_a_resume_with_dropout_is_exact_and_the_file_loads_on_the_cpu(kit, trainer_for):
+    def build(**options):
+        trainer = trainer_for(kit.mlp(dropout=0.5), nt.optim.Adam(), seed=0, **options)
+        trainer.register_hook(nt.EMAHook(0.9))
+        return trainer
+
+    whole, first, second = (build(device="auto", work_dir=name) for name in ("a", "b", "b"))
+    first.register_hook(stop_after(3))
+    for trainer in (whole, first, second):
+        trainer.train()
+    on_cpu = build(work_dir="b")
+    on_cpu.load_checkpoint(auto_resume=True)
+    assert_same_bits(kit.weights(second.model), kit.weights(whole.model))
+    assert_same_bits(kit.weights(on_cpu.model), kit.weights(whole.model))
