@@ -11,6 +11,7 @@ from neutral_train.engine._out_of_memory import safe_run, torch_safe_run
 from neutral_train.engine._placement import get_device, to_device
 from neutral_train.history_buffer import HistoryBuffer
 from neutral_train.hooks import (
+    BestCheckpointHook,
     CheckpointHook,
     DistributedHook,
     EarlyStoppingHook,
@@ -25,8 +26,10 @@ from neutral_train.lr_scheduler import GradualWarmupScheduler, LRWarmupScheduler
 from neutral_train.misc import collect_env, set_random_seed, symlink, verbose_print
 from neutral_train.trainer import MetricStorage, Trainer
 from neutral_train.weights import (
+    export_weights,
     freeze_module,
     get_trainable_parameters,
+    load_weights,
     set_value,
     unfreeze_module,
 )
@@ -35,6 +38,7 @@ if _typing.TYPE_CHECKING:
     from neutral_train import testing
 
 __all__ = [
+    "BestCheckpointHook",
     "CheckpointHook",
     "ConfigArgumentParser",
     "DistributedHook",
@@ -54,11 +58,13 @@ __all__ = [
     "data",
     "errors",
     "evaluate",
+    "export_weights",
     "freeze_module",
     "get_device",
     "get_trainable_parameters",
     "gpickle",
     "hooks",
+    "load_weights",
     "optim",
     "safe_run",
     "save_args",

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ class Checkpointer:
     hooks: HookList
     _folder: CheckpointFolder | None = None
     _periodic_name: str | None = None
+    _has_warned: bool = False
 
     def folder(self, rescan: bool = False) -> CheckpointFolder:
         if rescan or self._folder is None or self._folder.path != self.find_folder():
@@ -45,18 +47,23 @@ class Checkpointer:
         return self._folder
 
     def save(self, name: str) -> None:
+        self.backend.arrays.synchronize()  # A queued update that fails must not be saved as made.
         self.hooks.call("_before_save")
-        self.folder().save(name, self._state(), rotates=name == self._periodic_name)
+        self.folder().save(
+            name,
+            self._state(),
+            rotates=name == self._periodic_name,
+            # Inside a window, the gradients gathered so far are not saved.
+            is_exact=not self.loop.progress.num_iters_in_window,
+        )
 
-    def save_periodic(self, name: str, keep: int | None, save: Callable[[str], None]) -> None:
+    def save_periodic(self, name: str, save: Callable[[str], None]) -> None:
         """`save` is the Trainer's method, which a subclass may extend."""
         self._periodic_name = name
         try:
             save(name)
         finally:
             self._periodic_name = None
-        if keep is not None:
-            self.folder().keep_newest(keep)
 
     def check_hooks_can_be_saved(self) -> None:
         """Better to fail now than at the first checkpoint, hours in."""
@@ -77,24 +84,64 @@ class Checkpointer:
             "optimizer": {"kind": self.optimizer.kind, **self.optimizer.state()},
             "scheduler": self.scheduler.state_dict(),
             "step": self.step.state_dict(),
+            "seeding": self.loop.seeding.state_dict(),
             "metrics": self.metrics.state_dict(),
             "hooks": self.hooks.state_dict(),
             "processes": [this_process],
         }
 
     def load(self, checkpoint: Checkpoint) -> None:
+        """Either everything is loaded, or nothing has changed."""
         weights, optimizer_state = checkpoint.section("model"), checkpoint.section("optimizer")
         self._check_fit(checkpoint, weights, optimizer_state)
-        self.hooks.load_state_dict(checkpoint.section("hooks", self._to_native))
+        this_process = checkpoint.section("processes", self._to_native)[0]
+        progress, data = checkpoint.section("progress"), this_process["data"]
+        self._restart_epoch_if_resized(progress, data)
+        # These run the user's code, which may refuse. The parts after them cannot fail.
+        self._load_or_undo(
+            checkpoint,
+            (self.hooks, checkpoint.section("hooks", self._to_native)),
+            (self.scheduler, checkpoint.section("scheduler")),
+            (self.loop.stream, data),
+        )
         self.model.load_state(weights)
         self.optimizer.load_state(optimizer_state)
-        self.scheduler.load_state_dict(checkpoint.section("scheduler"))
         self.step.load_state_dict(checkpoint.section("step"))
         self.metrics.load_state_dict(checkpoint.section("metrics"))
-        self.loop.load_state_dict(checkpoint.section("progress"))
-        this_process = checkpoint.section("processes", self._to_native)[0]
-        self._load_data_position(this_process["data"])
+        self.loop.load_state_dict(progress)
+        self.loop.seeding.load_state_dict(checkpoint.section("seeding"))
         _random_state.restore(this_process["random"], imported_backends())
+        self._warn_if_inexact(checkpoint)
+
+    def _load_or_undo(self, checkpoint: Checkpoint, *parts: tuple[Any, Any]) -> None:
+        with ExitStack() as undo:
+            for part, state in parts:
+                with suppress(Exception):  # A hook may have no state to give before it starts.
+                    undo.callback(part.load_state_dict, self._copy(part.state_dict()))
+                try:
+                    part.load_state_dict(state)
+                except Exception as error:
+                    raise CheckpointError(
+                        f"{checkpoint.path} does not fit this run: a hook, the schedule or the "
+                        f"loader refused its state with {error!r}. Nothing was changed."
+                    ) from error
+            undo.pop_all()
+
+    def _copy(self, state: Any) -> Any:
+        tree, arrays = _tree.split(state)
+        return _tree.join(tree, {key: a.copy() for key, a in arrays.items()}, self._to_native)
+
+    def _warn_if_inexact(self, checkpoint: Checkpoint) -> None:
+        if self.loop.progress.is_finished or self._has_warned:
+            return
+        reason = self.loop.stream.caveat()
+        if reason:
+            reason += " nt.data.Loader, or a loader with a state_dict, resumes exactly."
+        if not checkpoint.header.is_exact:
+            reason = "the file was saved inside an accumulation window, without its gradients."
+        if reason:
+            self._has_warned = True
+            _log.warning("This resume may not be exact: %s", reason)
 
     def _check_fit(self, checkpoint: Checkpoint, weights: Any, optimizer_state: Any) -> None:
         saved_by = checkpoint.tree["backend"]
@@ -106,20 +153,20 @@ class Checkpointer:
         if problems:
             raise CheckpointError(
                 f"{checkpoint.path} does not fit this run: {'; '.join(problems)}. Nothing was "
-                "changed. For a new run, choose another work_dir."
+                "changed. For a new run, choose another work_dir; to take only the weights, use "
+                "nt.load_weights."
             )
 
-    def _load_data_position(self, state: dict[str, Any]) -> None:
-        stream, progress = self.loop.stream, self.loop.progress
-        if state["length"] != stream.length and progress.num_iters_completed_in_epoch:
+    def _restart_epoch_if_resized(self, progress: dict[str, Any], data: dict[str, Any]) -> None:
+        length = self.loop.stream.length
+        if data["length"] != length and progress["num_iters_completed_in_epoch"]:
             _log.warning(
                 "An epoch had %s batches when this checkpoint was saved, and has %s now. "
                 "Epoch %d starts again from its first batch.",
-                *(state["length"], stream.length, progress.num_epochs_completed),
+                *(data["length"], length, progress["num_epochs_completed"]),
             )
-            progress.num_iters_completed_in_epoch = 0
-            state = {**state, "num_taken": 0}
-        stream.load_state_dict(state)
+            progress["num_iters_completed_in_epoch"] = 0
+            data.update(position=0, mark={})
 
     def _to_native(self, values: NDArray[Any], tag: dict[str, Any]) -> Any:
         backend = next((b for b in imported_backends() if b.name == tag["native"]), self.backend)

@@ -1,30 +1,39 @@
 """File writes that a crash cannot leave half done."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
-PARTIAL_SUFFIX = ".nt-partial"
+_PARTIAL_SUFFIX = ".nt-partial"
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write. On success it is synced and renamed to `path`."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.urandom(6).hex()}{PARTIAL_SUFFIX}")
+    # A folder, because a writer may make temporary files of its own beside the one it is given.
+    folder = path.with_name(f".{os.urandom(6).hex()}{_PARTIAL_SUFFIX}")
+    folder.mkdir(parents=True)
+    partial = folder / "partial"
     try:
         partial.touch()
         mode = partial.stat().st_mode
         yield partial
-        partial.chmod(mode)  # A writer may have swapped in a private temporary file of its own.
+        partial.chmod(mode)  # Such temporary files are private.
         _sync(partial, os.O_RDWR)
         os.replace(partial, path)
         if os.name == "posix":
             _sync(path.parent, os.O_RDONLY)  # Makes the rename durable.
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_partial_writes(folder: Path) -> None:
+    """Clear what a killed process left. Call it only while nobody else writes to `folder`."""
+    for path in folder.glob(f".*{_PARTIAL_SUFFIX}"):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _sync(path: Path, flags: int) -> None:

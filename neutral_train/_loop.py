@@ -1,5 +1,6 @@
 """The training loop. It knows no model: it counts, and calls the hooks and one iteration."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
@@ -8,9 +9,12 @@ from typing import Any
 from neutral_train._metrics import MetricStorage
 from neutral_train.backend.contracts import Rates
 from neutral_train.engine._progress import Progress
+from neutral_train.engine._seeding import Seeding
 from neutral_train.engine._step import Step
 from neutral_train.engine._stream import BatchStream
 from neutral_train.hooks._hook_list import HookList
+
+_log = logging.getLogger("neutral_train")
 
 
 class Loop:
@@ -22,7 +26,9 @@ class Loop:
         accumulate: int,
         hooks: HookList,
         metrics: MetricStorage,
+        seeding: Seeding,
     ) -> None:
+        self.seeding = seeding
         self.stream = BatchStream(data_loader, self._restart_stream)
         self.progress = Progress(max_epochs, max_iters, self.stream.length, accumulate)
         self._hooks = hooks
@@ -50,21 +56,31 @@ class Loop:
             while not progress.is_finished and not (self.is_stopping and progress.ends_window):
                 self._run_iter(train_one_iter, step, rates)
                 self._close_iter()
-        except BaseException:
+        except BaseException as error:
+            # The signal that asked for the stop may have killed the loader's workers too.
+            only_lost_the_batch = self.stream.is_fetching and not progress.num_iters_in_window
+            can_still_save = self.is_stopping and only_lost_the_batch
             self._give_up_iter()
             with suppress(Exception):  # A framework that has just failed may fail again.
                 step.give_up_window()
-            raise
+            if not (can_still_save and isinstance(error, Exception)):
+                raise
+            progress.cancel_iter()
+            _log.warning("The loader failed during the stop (%s). Saving the last update.", error)
+        if self.is_stopping:  # The request may have come after the last boundary.
+            self._hooks.call("_after_boundary")
 
     def _run_iter(self, train_one_iter: Callable[[], None], step: Step, rates: Rates) -> None:
         progress, hooks, record = self.progress, self._hooks, self._metrics._record
         progress.begin_iter()
+        self.seeding.begin_iter(progress.cur_iter)
         if progress.by_epoch and progress.inner_iter == 0:
             hooks.call("before_epoch")
         hooks.call("before_iter")
         started, num_skipped = perf_counter(), step.num_skipped
         self._is_inside_iter, self._position_before_iter = True, self.stream.position
         train_one_iter()
+        self.seeding.end_step()
         if progress.ends_epoch:
             self.stream.finish_epoch()
         elif (
@@ -84,6 +100,7 @@ class Loop:
         """Leave a state that `on_exception` can save, and that `train` can go on from."""
         if self._is_inside_iter:
             self.stream.go_back_to(self._position_before_iter)
+        self.stream.is_fetching = False
         self._unfinished = self._cursor(running_hook_is_done=False)
         self._is_inside_iter, self._postponed, self._hooks.running = False, [], None
         self.progress.num_iters_in_window, self.progress.ends_window = 0, True

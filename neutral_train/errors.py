@@ -7,12 +7,13 @@ __all__ = [
     "MissingDependencyError",
     "NeutralTrainError",
     "NonFiniteError",
+    "TrainingInterrupted",
     "UsageError",
 ]
 
 
 class NeutralTrainError(Exception):
-    """Base of every error below."""
+    """Base of the library's errors."""
 
     _exit_status = 2  # Of the command line: 2 for bad input, 1 for a run that failed.
 
@@ -41,3 +42,11 @@ class NonFiniteError(NeutralTrainError, FloatingPointError):
     """A loss, gradient or statistic is NaN or infinite. The update was not made."""
 
     _exit_status = 1
+
+
+class TrainingInterrupted(SystemExit):
+    """A signal stopped the run, and it was saved. Uncaught, it exits with 128 + `signal_number`."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+        self.signal_number = signal_number

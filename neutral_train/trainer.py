@@ -10,21 +10,23 @@ from typing import Any
 
 from neutral_train._checkpointer import Checkpointer
 from neutral_train._checks import check_bool, check_int
-from neutral_train._files import StrPath
+from neutral_train._files import StrPath, remove_partial_writes
 from neutral_train._loop import Loop
 from neutral_train._metrics import MetricStorage
+from neutral_train._signals import StopSignals
 from neutral_train._sinks.console import run_log
 from neutral_train._sinks.images import to_pixels
 from neutral_train._wired import Wired
-from neutral_train.backend.registry import backend_of_model
+from neutral_train.backend.registry import backend_of, backend_of_model
 from neutral_train.checkpoint import _file
+from neutral_train.checkpoint._lock import exclusive
 from neutral_train.engine._guard import Guard
 from neutral_train.engine._mixed_precision import precision_for
 from neutral_train.engine._objective import LossFunction, Objective
 from neutral_train.engine._placement import Placement
-from neutral_train.engine._seeding import seed_run
+from neutral_train.engine._seeding import Seeding
 from neutral_train.engine._step import Clipping, Step
-from neutral_train.errors import UsageError
+from neutral_train.errors import TrainingInterrupted, UsageError
 from neutral_train.hooks import CheckpointHook, DistributedHook, HookBase, LoggerHook, LRUpdateHook
 from neutral_train.hooks._hook_list import HookList
 from neutral_train.lr_scheduler import LRWarmupScheduler
@@ -104,16 +106,23 @@ class Trainer:
         self.work_dir = os.fspath(work_dir)
         self.metric_storage = MetricStorage()
         self.start_iter = 0
-        self._seed = None if seed is None else check_int("seed", seed)
+        self._backend = backend_of_model(model)
+        seed = None if seed is None else check_int("seed", seed)
+        self._seeding = Seeding(seed, [self._backend, backend_of(data_loader)])
         self._hooks = HookList()
         self._loop = Loop(
-            data_loader, max_epochs, max_iters, accumulate, self._hooks, self.metric_storage
+            data_loader,
+            max_epochs,
+            max_iters,
+            accumulate,
+            self._hooks,
+            self.metric_storage,
+            self._seeding,
         )
         self._progress = self._loop.progress
         self._is_training = False
         self._holds_a_run = False  # Loaded or trained in memory, so the folder is not consulted.
 
-        self._backend = backend_of_model(model)
         self._model = self._backend.model(model)
         if device is not None:
             self._move_to(self._backend.arrays.resolve_device(device), loss_fn)
@@ -282,6 +291,7 @@ class Trainer:
         """Return the next batch, on the model's device. For use in `train_one_iter`."""
         started = perf_counter()
         batch = self._placement(self._loop.stream.next_batch())
+        self._seeding.derive_next()
         self.metric_storage._record("data_time", perf_counter() - started, self._progress.cur_iter)
         return batch
 
@@ -296,26 +306,34 @@ class Trainer:
     def train(
         self, resume_from_checkpoint: StrPath | None = None, auto_resume: bool = True
     ) -> None:
-        """Train to the limit: from the given checkpoint, else from the newest in `ckpt_dir`."""
+        """Train to the limit: from the given checkpoint, else from the newest in `ckpt_dir`.
+
+        SIGTERM, SIGUSR1 and the first Ctrl-C finish the update, save, and raise
+        `TrainingInterrupted`, which exits with 128 plus the signal's number.
+        """
         if self._is_training:
             raise UsageError("train() is already running on this Trainer.")
         self._is_training = True
         try:
-            with run_log(Path(self.work_dir)):
+            signals, work_dir = StopSignals(self.request_stop), Path(self.work_dir)
+            with exclusive(work_dir), run_log(work_dir), signals.installed():
                 self._prepare(resume_from_checkpoint, auto_resume)
-                self._run()
+                self._run(signals)
         finally:
             self._is_training = self._loop.is_stopping = False
             self._hooks.running = None
             self._loop.stream.release()
             self._optimizer.rates.hand_back()
+            self._seeding.end_run()
 
     def _prepare(self, path: StrPath | None, auto_resume: bool) -> None:
+        for folder in (self.work_dir, self.ckpt_dir):
+            remove_partial_writes(Path(folder))
         self._checkpointer.folder(rescan=True)
         self.load_checkpoint(path, auto_resume and not self._holds_a_run)
         self.start_iter = self._progress.num_iters_completed
-        if self.start_iter == 0 and self._seed is not None:
-            seed_run(self._seed)
+        if self.start_iter == 0:
+            self._seeding.start_run()
         self._model.start_training()
         self._placement = self._new_placement()
         self._step.start(self._model.statistics())
@@ -326,15 +344,19 @@ class Trainer:
         if self._progress.is_finished:
             _log.info("This run is already finished. To go on, raise its limit.")
 
-    def _run(self) -> None:
+    def _run(self, signals: StopSignals) -> None:
         self._holds_a_run = False  # After a failure, the newest checkpoint is the better start.
         try:
             self._hooks.call("before_train")
             self._checkpointer.check_hooks_can_be_saved()
             self._loop.run(self.train_one_iter, self._step, self._optimizer.rates)
+            signals.raise_if_received()
             self._hooks.call("after_train")
             self._hooks.call("_after_everything")
         except BaseException as error:
+            if isinstance(error, TrainingInterrupted):
+                done = self._progress.num_iters_completed
+                _log.info("Stopped after %d iterations. Run it again to continue.", done)
             self._hooks.report(error)
             raise
         self._holds_a_run = True

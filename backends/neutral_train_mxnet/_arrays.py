@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from neutral_train._devices import parse_device
 from neutral_train.backend.contracts import Array, Arrays, Device
 from neutral_train.errors import UsageError
+from neutral_train_mxnet import _lazy_seed
 from neutral_train_mxnet._fused import Descent, descend
 
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
@@ -74,6 +75,8 @@ def from_numpy(values: NDArray[Any], device: Device, dtype: Any = None) -> Array
 
 
 class MXNetArrays(Arrays):
+    can_read_random_state = False
+
     def __init__(self) -> None:
         self._peak_memory: dict[Device, int] = {}
 
@@ -150,13 +153,19 @@ class MXNetArrays(Arrays):
         mx.random.seed(seed % 2**32)
 
     def seed_host(self, seed: int) -> None:
-        mx.random.seed(seed % 2**32, mx.cpu())
+        self.seed_next_draw(seed)
 
-    def random_state(self) -> None:
-        return None  # MXNet's generators can only be seeded.
+    def seed_next_draw(self, seed: int | None) -> None:
+        _lazy_seed.set_waiting(seed)
 
-    def set_random_state(self, state: None) -> None:
-        """There is none to set."""
+    def draw_seed(self) -> int:
+        return int(host_view(nd.random.randint(0, 2**31 - 1, ctx=mx.cpu()))[0])
+
+    def random_state(self) -> dict[str, int | None]:
+        return {"waiting_seed": _lazy_seed.waiting()}
+
+    def set_random_state(self, state: dict[str, int | None]) -> None:
+        _lazy_seed.set_waiting(state["waiting_seed"])
 
     def use_deterministic_kernels(self) -> None:
         os.environ["MXNET_ENFORCE_DETERMINISM"] = "1"

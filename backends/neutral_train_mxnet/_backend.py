@@ -1,9 +1,10 @@
 """The factory of MXNet's roles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
-from mxnet import gluon
+from mxnet import cpu, gluon, nd
 
 from neutral_train.backend.contracts import Array, Backend, Clock, Model, Rates
 from neutral_train.optim import OptimizerSpec
@@ -50,6 +51,31 @@ class MXNetBackend(Backend):
             return []
         batches = loader._batch_sampler
         return [batches, getattr(batches, "_sampler", None), loader._dataset]
+
+    def loader_state(self, loader: object) -> list[int] | None:
+        # With last_batch="rollover", the samples left over from the last pass.
+        left_over = getattr(getattr(loader, "_batch_sampler", None), "_prev", None)
+        return None if left_over is None else [int(index) for index in left_over]
+
+    def load_loader_state(self, loader: Any, state: list[int]) -> None:
+        if self.loader_state(loader) is not None:
+            loader._batch_sampler._prev = list(state)
+
+    def loader_caveat(self, loader: Any) -> str | None:
+        if not isinstance(loader, gluon.data.DataLoader):
+            return "an mx.io iterator keeps an order of its own, which cannot be saved."
+        if loader._num_workers:
+            return "Gluon's workers are not seeded, so random transforms in them will differ."
+        return None
+
+    def native_name(self, name: str, is_norm: bool) -> str | None:
+        path, dot, last = name.rpartition(".")
+        if last == "num_batches_tracked":
+            return None
+        return path + dot + {"weight": "gamma", "bias": "beta"}.get(last, last) if is_norm else name
+
+    def save_weights(self, state: Mapping[str, Array], path: Path) -> None:
+        nd.save(str(path), {name: array.as_in_context(cpu()) for name, array in state.items()})
 
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
         return MODELS.get(name)

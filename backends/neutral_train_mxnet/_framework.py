@@ -31,6 +31,7 @@ _FIXES = {
 class MXNetFramework(Framework):
     name = "mxnet"
     title = "MXNet/Gluon"
+    weights_suffixes = (".params",)
 
     def load(self) -> Backend:
         import mxnet  # noqa: F401  # First, because a callback on its import may call `load`.

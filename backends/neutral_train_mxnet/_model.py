@@ -148,6 +148,9 @@ class MXNetModel(Model):
     def deferred_names(self) -> set[str]:
         return {name for name, p in all_parameters(self.native).items() if p._data is None}
 
+    def exported_names(self) -> dict[str, str]:
+        return {name: p.name for name, p in distinct_parameters(self.native).items()}
+
     def load_state(self, state: Mapping[str, Any]) -> None:
         parameters, device = all_parameters(self.native), self.device
         for name, values in state.items():

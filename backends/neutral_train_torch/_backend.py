@@ -1,12 +1,14 @@
 """The factory of PyTorch's roles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from neutral_train.backend.contracts import Array, Backend, Clock, Model, Rates
 from neutral_train.optim import OptimizerSpec
+from neutral_train_torch import _loaders
 from neutral_train_torch._arrays import TorchArrays
 from neutral_train_torch._losses import LOSSES
 from neutral_train_torch._model import TorchModel
@@ -45,10 +47,26 @@ class TorchBackend(Backend):
         return TorchClock(native_scheduler, rates)
 
     def samplers(self, loader: object) -> list[Any]:
-        if not isinstance(loader, torch.utils.data.DataLoader):
-            return []
-        batches = loader.batch_sampler
-        return [loader.sampler, batches, getattr(batches, "sampler", None), loader.dataset]
+        return _loaders.parts(loader)
+
+    def loader_state(self, loader: object) -> list[Any]:
+        return [generator.get_state().numpy() for generator in _loaders.own_generators(loader)]
+
+    def load_loader_state(self, loader: object, state: list[Any]) -> None:
+        for generator, values in zip(_loaders.own_generators(loader), state, strict=False):
+            generator.set_state(torch.tensor(values))
+
+    def loader_caveat(self, loader: object) -> str | None:
+        return _loaders.caveat(loader)
+
+    def native_name(self, name: str, is_norm: bool) -> str:
+        path, dot, last = name.rpartition(".")
+        return path + dot + {"gamma": "weight", "beta": "bias"}.get(last, last) if is_norm else name
+
+    def save_weights(self, state: Mapping[str, Array], path: Path) -> None:
+        on_host = {n: a.detach().cpu() if torch.is_tensor(a) else a for n, a in state.items()}
+        with path.open("wb") as file:
+            torch.save(on_host, file)
 
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
         return MODELS.get(name)

@@ -9,6 +9,7 @@ from neutral_train.backend.contracts import Backend, Framework
 class TorchFramework(Framework):
     name = "torch"
     title = "PyTorch"
+    weights_suffixes = (".pth", ".pt")
 
     def load(self) -> Backend:
         import torch  # noqa: F401  # First, because a callback on its import may call `load`.

@@ -9,8 +9,6 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from neutral_train.errors import UsageError
-
 FILE_ONLY = "neutral_train_file_only"  # Set on a record to keep it off the console.
 
 _log = logging.getLogger("neutral_train")
@@ -79,11 +77,7 @@ def run_log(work_dir: Path) -> Iterator[None]:
     path, existing = log_file_path(work_dir, 0), list(_users_handlers())
     handlers: list[logging.Handler] = []
     if not any(getattr(h, "baseFilename", None) == os.path.abspath(path) for h in existing):
-        try:
-            handlers.append(LogFileHandler(path))
-        except OSError as error:
-            message = f"Cannot write to work_dir {work_dir}: {error.strerror}. Choose another."
-            raise UsageError(message) from None
+        handlers.append(LogFileHandler(path))
     if not any(getattr(h, "stream", 0) in (sys.stdout, sys.stderr) for h in existing):
         handlers.append(ConsoleHandler())
     if _log.level == logging.NOTSET:

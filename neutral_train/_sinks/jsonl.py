@@ -8,6 +8,7 @@ from pathlib import Path
 
 FILE_NAME = "metrics.jsonl"
 VERSION = 1
+FIXED_KEYS = ("iter", "epoch", "format_version")
 
 
 class MetricsFile:

@@ -1,6 +1,7 @@
 """The wording of log lines and of the progress bar."""
 
 import datetime
+import re
 import sys
 from collections.abc import Iterable, Mapping
 
@@ -9,6 +10,20 @@ from neutral_train.engine._objective import TOTAL_LOSS
 from neutral_train.engine._progress import Progress
 
 _TIMES = ("iter_time", "data_time")
+_POSITION = re.compile(
+    r"\[[^]]*\] (?:Epoch: \[(\d+)\]\[(\d+)/|Iter: \[(\d+)/|Evaluation at iteration (\d+) )"
+)
+
+Position = tuple[int, int, int]  # The iteration, the epoch and the iteration within the epoch.
+
+
+def reports_later_than(line: str, position: Position | None) -> bool:
+    """Tell whether a line of the log file gives metrics from after `position`."""
+    match = _POSITION.match(line)
+    if match is None or position is None:
+        return match is not None
+    numbers = tuple(int(group) for group in match.groups() if group is not None)
+    return numbers > (position[1:] if len(numbers) == 2 else position[:1])
 
 
 def progress_line(

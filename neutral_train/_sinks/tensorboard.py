@@ -9,7 +9,13 @@ from typing import Any
 
 from tensorboardX import SummaryWriter
 from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.summary import scalar
 from tensorboardX.writer import FileWriter
+
+
+def tag_of(name: str) -> str:
+    """Return the tag that a metric gets, without the characters that TensorBoard forbids."""
+    return str(scalar(name, 0).value[0].tag)
 
 
 class DirectWriter(SummaryWriter):

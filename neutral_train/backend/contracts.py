@@ -8,6 +8,7 @@ import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -35,6 +36,9 @@ Shape = tuple[int, ...]
 
 class Arrays(ABC):
     """Recognises, places and converts arrays, and owns the framework's random numbers."""
+
+    # If False, the core derives a seed for each step instead of saving the generators' state.
+    can_read_random_state = True
 
     @abstractmethod
     def is_array(self, value: object) -> bool: ...
@@ -102,10 +106,19 @@ class Arrays(ABC):
 
     @abstractmethod
     def random_state(self) -> Any:
-        """Return the generators' state as plain data, or None if it cannot be read."""
+        """Return as much of the generators' state as can be read, as plain data."""
 
     @abstractmethod
     def set_random_state(self, state: Any) -> None: ...
+
+    def seed_next_draw(self, seed: int | None) -> None:
+        """Seed, at the latest when a random number is next needed. None withdraws such a seed."""
+        if seed is not None:
+            self.seed(seed)
+
+    def draw_seed(self) -> int:
+        """Draw a random integer. Needed only where the state cannot be read."""
+        return 0
 
     def use_deterministic_kernels(self) -> None:  # noqa: B027
         """Prefer reproducible kernels to fast ones, where there is a choice."""
@@ -209,6 +222,10 @@ class Model(ABC):
     def deferred_names(self) -> set[str]:
         """Return the names that have no value until a forward pass reaches them."""
         return set()
+
+    def exported_names(self) -> dict[str, str]:
+        """Map the structural names to those in the framework's exported graphs, if they differ."""
+        return {}
 
     @abstractmethod
     def load_state(self, state: Mapping[str, Any]) -> None:
@@ -366,6 +383,25 @@ class Backend(ABC):
         """Return the parts of a native loader that may want `set_epoch`."""
         return []
 
+    def loader_state(self, loader: object) -> Any:
+        """Return what a native loader's next pass depends on, beside the global generators."""
+        return None
+
+    def load_loader_state(self, loader: object, state: Any) -> None:  # noqa: B027
+        """Take what `loader_state` returned."""
+
+    def loader_caveat(self, loader: object) -> str | None:
+        """Say why running a native loader's pass again would not give the same batches."""
+        return None
+
+    def native_name(self, name: str, is_norm: bool) -> str | None:
+        """Return this framework's name for another's weight, or None if it has no use for it."""
+        return name
+
+    def save_weights(self, state: Mapping[str, Array], path: Path) -> None:
+        """Write the framework's own kind of weights file."""
+        raise UsageError(f"The {self.name} backend has no file format of its own.")
+
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
         """Return the factory of a model that configs may name, such as "cnn"."""
         return None
@@ -379,6 +415,7 @@ class Framework(ABC):
 
     name: str
     title: str
+    weights_suffixes: tuple[str, ...] = ()  # Of the files that `Backend.save_weights` writes.
 
     @abstractmethod
     def load(self) -> Backend:

@@ -33,6 +33,7 @@ class WriteFailed(CheckpointError):
 class Header:
     sequence: int  # The order of saving within a folder, which file times do not survive.
     rotates_as: str  # Retention may delete the file while it has this name. Empty: never.
+    is_exact: bool  # It was saved at an update, so a run can continue from it to the bit.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Checkpoint:
     path: Path
     tree: dict[str, Any]
     arrays: _tree.FlatArrays
+    metadata: dict[str, str]
+
+    @property
+    def header(self) -> Header:
+        return _header(self.metadata)
 
     def section(self, name: str, to_native: _tree.ToNative | None = None) -> Any:
         return _tree.join(self.tree[name], self.arrays, to_native)
@@ -56,6 +62,7 @@ def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
         "written_by": f"neutral_train {__version__}",
         "sequence": str(header.sequence),
         "rotates_as": header.rotates_as,
+        "exact": json.dumps(header.is_exact),
         "state": json.dumps(tree, separators=(",", ":"), allow_nan=False),
     }
     metadata["crc32"] = _checksum(metadata, arrays)
@@ -71,7 +78,11 @@ def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
 
 def read_header(path: Path) -> Header:
     with _opened(path) as (_, metadata):
-        return Header(int(metadata["sequence"]), metadata["rotates_as"])
+        return _header(metadata)
+
+
+def _header(metadata: Mapping[str, str]) -> Header:
+    return Header(int(metadata["sequence"]), metadata["rotates_as"], metadata["exact"] == "true")
 
 
 def read(path: Path) -> Checkpoint:
@@ -79,7 +90,7 @@ def read(path: Path) -> Checkpoint:
         arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         if _checksum(metadata, arrays) != metadata["crc32"]:
             raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match.")
-        return Checkpoint(path, json.loads(metadata["state"]), arrays)
+        return Checkpoint(path, json.loads(metadata.pop("state")), arrays, metadata)
 
 
 @contextmanager
@@ -92,7 +103,10 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
         with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
-                raise NotACheckpoint(f"{path} is a safetensors file, but not a checkpoint.")
+                raise NotACheckpoint(
+                    f"{path} is a safetensors file, but not a checkpoint. For weights alone, use "
+                    "nt.load_weights."
+                )
             if int(metadata["format_version"]) > VERSION:
                 raise CheckpointError(
                     f"{path} has format version {metadata['format_version']}, and this "
@@ -105,6 +119,8 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
         raise CheckpointError(f"Cannot read {path}: {error}.") from error
     except (SafetensorError, KeyError, ValueError, TypeError) as error:
         message = f"{path} is cut short, damaged or not a checkpoint ({error})."
+        if path.suffix in (".pth", ".pt", ".params"):
+            message += " For a framework's own weights file, use nt.load_weights."
         raise DamagedCheckpoint(message) from error
 
 

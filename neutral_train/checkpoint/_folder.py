@@ -44,7 +44,7 @@ class CheckpointFolder:
                 raise error  # It may be the newest, and falling back would overwrite it.
         for error in self._unreadable.values():
             _log.warning("%s Passing over it.", error)
-        for path in reversed(list(self._headers)):
+        for path in reversed([path for path, each in self._headers.items() if each.is_exact]):
             try:
                 return _file.read(path)
             except DamagedCheckpoint as error:
@@ -57,12 +57,17 @@ class CheckpointFolder:
                 f"{listing([path.name for path in self._unreadable])}. Restore one from a backup, "
                 "or start again with auto_resume=False."
             )
+        if foreign := sorted(path.name for path in self.path.glob("*.pth")):
+            _log.warning(
+                "Starting afresh: %s in %s came from another trainer. nt.load_weights reads it.",
+                *(listing(foreign), self.path),
+            )
         return None
 
-    def save(self, name: str, state: Mapping[str, Any], rotates: bool) -> None:
+    def save(self, name: str, state: Mapping[str, Any], rotates: bool, is_exact: bool) -> None:
         path = self.path / name
         last = next(reversed(self._headers.values()), None)
-        header = Header(last.sequence + 1 if last else 0, name if rotates else "")
+        header = Header(last.sequence + 1 if last else 0, name if rotates else "", is_exact)
         _file.write(path, state, header)
         self._unreadable.pop(path, None)
         self._headers.pop(path, None)

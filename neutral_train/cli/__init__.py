@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 
 from neutral_train._version import __version__
-from neutral_train.cli import _demo, _doctor, _run, _train
+from neutral_train.cli import _demo, _doctor, _inspect, _run, _train
 from neutral_train.errors import NeutralTrainError
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": _demo, "train": _train, "doctor": _doctor, "run": _run}
+_COMMANDS = {"demo": _demo, "train": _train, "inspect": _inspect, "doctor": _doctor, "run": _run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

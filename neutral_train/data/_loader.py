@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from neutral_train import _random_state
 from neutral_train._checks import check_bool, check_int, type_name
 from neutral_train._seeds import derive_seed
-from neutral_train.backend.registry import backend_of, imported_backends
+from neutral_train.backend.registry import imported_backends
 from neutral_train.data._array_dataset import ArrayDataset
 from neutral_train.data._collate import stack_samples
 from neutral_train.errors import DataError
@@ -93,12 +93,6 @@ class _BatchLoader:
         self._draws_nothing = loader._collate is None and (
             type(loader.dataset) in (ArrayDataset, np.ndarray, list, tuple, range)
         )
-        # A generator that cannot be put back is seeded only for its own framework's datasets.
-        self._backend_names = [
-            backend.name
-            for backend in imported_backends()
-            if backend is backend_of(loader.dataset) or backend.arrays.random_state() is not None
-        ]
 
     def __call__(self, position: int) -> Any:
         dataset, size = self._loader.dataset, self._loader.batch_size
@@ -107,7 +101,7 @@ class _BatchLoader:
             if isinstance(dataset, (ArrayDataset, np.ndarray)):
                 return dataset[indices]
             return stack_samples([dataset[index] for index in indices.tolist()])
-        backends = [b for b in imported_backends() if b.name in self._backend_names]
+        backends = imported_backends()
         with _random_state.preserved(backends):
             samples = []
             for index in indices.tolist():

@@ -13,9 +13,9 @@ from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.contracts import Backend
 from neutral_train.backend.registry import backend_of_model
 from neutral_train.engine._objective import call_model, split_batch, with_one_target
+from neutral_train.engine._passes import start_pass
 from neutral_train.engine._placement import Placement
 from neutral_train.engine._sample_count import count_samples
-from neutral_train.engine._stream import start_pass
 from neutral_train.errors import DataError, UsageError
 
 Metric = str | Callable[..., Any]

@@ -1,20 +1,16 @@
 """The batches of a run: pass after pass over the loader, from a position that can be saved."""
 
 import logging
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from neutral_train import _random_state
 from neutral_train._checks import type_name
 from neutral_train.backend.registry import imported_backends
-from neutral_train.data import Loader
+from neutral_train.engine._passes import END, passes_of
 from neutral_train.errors import DataError
 
 _log = logging.getLogger("neutral_train")
-
-_END = object()
-_SECONDS_BETWEEN_REPORTS = 2.0
 
 
 def length_of(loader: Any) -> int | None:
@@ -34,91 +30,77 @@ def length_of(loader: Any) -> int | None:
     return length
 
 
-def start_pass(loader: Any) -> Iterator[Any]:
-    if isinstance(loader, Iterator) and callable(reset := getattr(loader, "reset", None)):
-        reset()  # An iterator of MXNet's older kind starts again only when told to.
-    iterator: Iterator[Any] = iter(loader)
-    return iterator
-
-
 class BatchStream:
     """A pass is opened by the first request for one of its batches, as in a plain loop."""
 
     def __init__(self, loader: Any, on_unexpected_end: Callable[[], None]) -> None:
-        self.loader: Iterable[Any] = loader
+        self.loader = loader
         self.length = length_of(loader)
+        self.is_fetching = False  # Still true after the loader has raised.
+        self._passes = passes_of(loader)
         self._on_unexpected_end = on_unexpected_end
         self._iterator: Iterator[Any] | None = None
-        self._num_taken = 0  # Of the open pass. With no iterator, it is still to be skipped.
-        self._at_open: dict[str, Any] | None = None  # What replaying the open pass needs.
+        self.position = 0  # Batches taken from the open pass. With no iterator, it is to reopen.
+        # The place after the last batch taken, while the iterator is gone or has run ahead.
+        self._mark: dict[str, Any] = {}
         self._ahead: list[Any] = []  # A batch fetched only to see whether there is one.
         self._ever_gave_a_batch = False
         self._warned_of_length = False
 
     def next_batch(self) -> Any:
         batch = self._fetch()
-        if batch is _END and self._num_taken:
-            if self._num_taken != self.length:
-                self._warn_of_length(f"ended after {self._num_taken}")
-            self._end_pass()
+        if batch is END and self.position:
+            if self.position != self.length:
+                self._warn_of_length(f"ended after {self.position}")
+            self._iterator, self.position = None, 0
             self._on_unexpected_end()
             batch = self._fetch()
-        if batch is _END:
+        if batch is END:
+            self._iterator = None
             raise self._no_batches_error()
-        self._num_taken += 1
+        self.position += 1
         self._ever_gave_a_batch = True
         return batch
 
     def end_pass_if_exhausted(self) -> bool:
         """Look one batch ahead. That also lets a finished iterator run its clean-up."""
-        if self._ahead:
+        if self._ahead or self._iterator is None:
             raise DataError(
                 "train_one_iter took no batch, so an epoch of a stream with no length would never "
                 "end. Call self.next_batch() in it, or use max_iters."
             )
-        batch = self._fetch()
-        if batch is _END:
-            self._end_pass()
+        before = _random_state.capture(imported_backends())
+        self._mark = {**self._passes.mark(), "random_before_next": before}
+        batch = next(self._iterator, END)
+        if batch is END:
+            self._iterator, self.position = None, 0
+            del self._mark["random_before_next"]
             return True
         self._warn_of_length("has more")
         self._ahead.append(batch)
         return False
 
     def finish_epoch(self) -> None:
-        if self._num_taken == self.length and not self._ahead:
+        if self.position == self.length and self._iterator is not None and not self._ahead:
             self.end_pass_if_exhausted()
 
     def _fetch(self) -> Any:
-        if self._ahead:
-            return self._ahead.pop()
+        self.is_fetching = True
         if self._iterator is None:
-            self._iterator = self._reopen() if self._num_taken else self._open()
-        return next(self._iterator, _END)
-
-    def _open(self) -> Iterator[Any]:
-        if isinstance(self.loader, Loader):
-            self._at_open = {"epoch": self.loader._epoch}
-        else:
-            self._at_open = {"random": _random_state.capture(imported_backends())}
-        return start_pass(self.loader)
+            self._iterator = self._reopen() if self.position else self._passes.open()
+        batch = self._ahead.pop() if self._ahead else next(self._iterator, END)
+        self.is_fetching = False
+        return batch
 
     def _reopen(self) -> Iterator[Any]:
-        at_open = self._at_open or {}
-        if isinstance(self.loader, Loader):
-            self.loader.set_epoch(at_open.get("epoch", self.loader._epoch))
-            self.loader.seek(self._num_taken)
-            return iter(self.loader)
-        # Other loaders shuffle with the global generators, so replay from their state back then.
-        backends = imported_backends()
+        mark, backends = dict(self._mark), imported_backends()
+        before_next = mark.pop("random_before_next", None)
         with _random_state.preserved(backends):
-            if "random" in at_open:
-                _random_state.restore(at_open["random"], backends)
-            iterator = start_pass(self.loader)
-            _skip(iterator, self._num_taken)
+            iterator = self._passes.reopen(mark, self.position)
+            if before_next is not None:  # The next batch has had its random numbers already.
+                _random_state.restore(before_next, backends)
+                self._ahead = [next(iterator, END)]
         return iterator
-
-    def _end_pass(self) -> None:
-        self._iterator, self._num_taken, self._at_open = None, 0, None
 
     def _warn_of_length(self, finding: str) -> None:
         if self.length is not None and not self._warned_of_length:
@@ -130,7 +112,6 @@ class BatchStream:
             )
 
     def _no_batches_error(self) -> DataError:
-        self._end_pass()
         if self._ever_gave_a_batch or isinstance(self.loader, Iterator):
             return DataError(
                 "data_loader has no more batches and cannot start again: a generator or an "
@@ -139,34 +120,31 @@ class BatchStream:
             )
         return DataError("data_loader is empty: it gave no batch.")
 
-    @property
-    def position(self) -> int:
-        return self._num_taken
+    def _present_mark(self) -> dict[str, Any]:
+        if not self.position:
+            return self._passes.mark_between_passes(self._mark)
+        return self._mark if self._iterator is None or self._ahead else self._passes.mark()
+
+    def release(self) -> None:
+        """Let go of the open pass and its workers. The place is kept."""
+        if self._iterator is not None and self._iterator is not self.loader:
+            self._mark = self._present_mark()
+            self._iterator, self._ahead = None, []
 
     def go_back_to(self, position: int) -> None:
         """Offer the batches of a failed iteration again."""
         self.release()
-        self._num_taken = position if position <= self._num_taken else 0
+        self.position = position if position <= self.position else 0
 
-    def release(self) -> None:
-        """Let go of the open pass and its workers. The position is kept."""
-        if self._iterator is not self.loader:
-            self._iterator, self._ahead = None, []
+    def caveat(self) -> str | None:
+        return self._passes.caveat()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"length": self.length, "num_taken": self._num_taken, "at_open": self._at_open}
+        return {"length": self.length, "position": self.position, "mark": self._present_mark()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not state["position"]:
+            with _random_state.preserved(imported_backends()):
+                self._passes.load_between_passes(state["mark"])
         self._iterator, self._ahead = None, []
-        self._num_taken, self._at_open = state["num_taken"], state["at_open"]
-
-
-def _skip(iterator: Iterator[Any], count: int) -> None:
-    _log.info("Skipping the %d batches of this pass that are already trained on.", count)
-    last_report = time.monotonic()
-    for done in range(count):
-        if next(iterator, _END) is _END:
-            return
-        if time.monotonic() - last_report > _SECONDS_BETWEEN_REPORTS:
-            _log.info("Skipped %d of %d batches.", done + 1, count)
-            last_report = time.monotonic()
+        self.position, self._mark = state["position"], state["mark"]

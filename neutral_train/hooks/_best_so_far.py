@@ -31,7 +31,8 @@ class BestSoFar(HookBase):
         self._judge()
 
     def after_train(self) -> None:
-        self._readings.warn_if_never_logged(self.metric_storage)
+        if self.trainer._progress.is_finished:
+            self._readings.warn_if_never_logged(self.metric_storage)
 
     def _judge(self) -> None:
         value = self._readings.take(self.metric_storage)

@@ -18,17 +18,35 @@ class CheckpointHook(PeriodicHook):
             max_to_keep = check_int("max_to_keep", max_to_keep, 1)
         self._max_to_keep = max_to_keep
         self._is_due = False
+        self._saved_at: int | None = None
 
     def _on_period(self) -> None:
         self._is_due = True
 
     def _after_boundary(self) -> None:
         trainer = self.trainer
-        if not (self._is_due or trainer._loop.is_stopping):
+        completed = trainer._progress.num_iters_completed
+        is_unsaved = completed not in (self._saved_at, trainer.start_iter)
+        if not (self._is_due or (trainer._loop.is_stopping and is_unsaved)):
             return
-        self._is_due = False
+        self._is_due, self._saved_at = False, completed
         if trainer.train_by_epoch and self.is_last_inner_iter():
             name = f"epoch_{trainer.cur_epoch}.safetensors"
         else:
             name = f"iter_{trainer.cur_iter}.safetensors"
-        trainer._checkpointer.save_periodic(name, self._max_to_keep, trainer.save_checkpoint)
+        trainer._checkpointer.save_periodic(name, trainer.save_checkpoint)
+        self._prune()
+
+    def _after_everything(self) -> None:
+        self._prune()  # A resumed run that had already finished may have a new limit.
+
+    def _prune(self) -> None:
+        if self._max_to_keep is not None:
+            self.trainer._checkpointer.folder().keep_newest(self._max_to_keep)
+
+    def state_dict(self) -> dict[str, bool]:
+        """Another hook may save between this one's period and its turn."""
+        return {"is_due": self._is_due}
+
+    def load_state_dict(self, state: dict[str, bool]) -> None:
+        self._is_due = state["is_due"]

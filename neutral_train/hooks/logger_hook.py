@@ -1,14 +1,17 @@
 """Writes the metrics to the console, the log file, metrics.jsonl and TensorBoard."""
 
 import logging
+import os
 import time
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 from neutral_train._checks import check_int
-from neutral_train._files import StrPath
+from neutral_train._files import StrPath, remove_partial_writes
+from neutral_train._seeds import derive_seed
 from neutral_train._sinks import console, lines
+from neutral_train._sinks.cut_back import CutBack
 from neutral_train._sinks.jsonl import MetricsFile
 from neutral_train._sinks.progress_bar import ProgressBar
 from neutral_train.hooks.base import HookBase
@@ -34,6 +37,9 @@ class LoggerHook(HookBase):
         self._tb_log_dir = tb_log_dir
         self._writer_kwargs = writer_kwargs
         self._last_written: dict[str, int] = {}  # The iteration of each metric's last point.
+        self._last_line: lines.Position | None = None
+        self._knows_its_past = False
+        self._own_mark = os.urandom(4).hex()
         self._resources = ExitStack()
         self._writer: Any = None
         self._metrics_file: MetricsFile | None = None
@@ -41,12 +47,34 @@ class LoggerHook(HookBase):
 
     def before_train(self) -> None:
         trainer, enter = self.trainer, self._resources.enter_context
+        is_first = trainer._hooks.first(LoggerHook) is self  # Any other only adds a TensorBoard.
+        self._cut_logs_back(is_first)
         self._writer = enter(self._tensorboard())
-        if trainer._hooks.first(LoggerHook) is self:  # Any further logger only adds a TensorBoard.
+        if is_first:
             self._metrics_file = enter(MetricsFile(Path(trainer.work_dir)))
             if console.wants_progress_bar():
                 self._bar = enter(ProgressBar())
         self._started_at = time.perf_counter()
+
+    def _cut_logs_back(self, is_first: bool) -> None:
+        trainer, progress = self.trainer, self.trainer._progress
+        cut_back = CutBack(
+            Path(trainer.work_dir), trainer.start_iter, self._last_written, self._last_line
+        )
+        if trainer.start_iter and not self._knows_its_past:  # It was not in the checkpoint.
+            cut_back.last_written = None
+            cut_back.last_line = (progress.cur_iter, progress.cur_epoch, progress.inner_iter)
+        elif not trainer.start_iter:
+            self._last_written.clear()
+            self._last_line = cut_back.last_line = None
+        self._knows_its_past = True
+        remove_partial_writes(self._folder)
+        files = sorted(self._folder.glob(f"events.out.tfevents.*{self._run_mark}*"))
+        # Images that were logged just before a fresh start belong to it.
+        cut_back.event_files(f for f in files if trainer.start_iter or self._own_mark not in f.name)
+        if is_first:
+            cut_back.metrics_file()
+            cut_back.log_file()
 
     def after_iter(self) -> None:
         progress, storage = self.trainer._progress, self.metric_storage
@@ -98,7 +126,16 @@ class LoggerHook(HookBase):
 
         if self._writer is not None:
             return nullcontext(self._writer)
-        return DirectWriter(str(self._folder), **self._writer_kwargs)
+        suffix = self._run_mark + self._own_mark + self._writer_kwargs.get("filename_suffix", "")
+        return DirectWriter(str(self._folder), **self._writer_kwargs | {"filename_suffix": suffix})
+
+    @property
+    def _run_mark(self) -> str:
+        """Tells this run's event files from others', which a resume must not touch."""
+        work_dir = Path(self.trainer.work_dir).resolve()
+        if self._folder.resolve().is_relative_to(work_dir):  # The mark survives moving the run.
+            return ".nt-run."
+        return f".nt-{derive_seed(str(work_dir)):08x}."
 
     def _close(self) -> None:
         self._writer = self._metrics_file = self._bar = None
@@ -130,6 +167,8 @@ class LoggerHook(HookBase):
 
     def _say(self, line: str, routine: bool = False) -> None:
         if self._metrics_file is not None:
+            progress = self.trainer._progress
+            self._last_line = (progress.cur_iter, progress.cur_epoch, progress.inner_iter)
             _log.info(line, extra={console.FILE_ONLY: routine and self._bar is not None})
 
     def _eta(self) -> float | None:
@@ -148,7 +187,8 @@ class LoggerHook(HookBase):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_written": dict(self._last_written)}
+        return {"last_written": dict(self._last_written), "last_line": self._last_line}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._last_written = dict(state["last_written"])
+        self._last_line, self._knows_its_past = state["last_line"], True

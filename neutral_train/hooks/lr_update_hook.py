@@ -50,7 +50,7 @@ class LRUpdateHook(HookBase):
         self._epoch_update()
 
     def after_train(self) -> None:
-        if self.trainer.lr_scheduler._clock.needs_metric:
+        if self.trainer._progress.is_finished and self.trainer.lr_scheduler._clock.needs_metric:
             self._readings.warn_if_never_logged(self.metric_storage)
 
     def _epoch_update(self) -> None:

@@ -1,5 +1,7 @@
 """Working with a model's weights, on any backend."""
 
+from neutral_train.weights._export import export_weights
+from neutral_train.weights._loading import LoadReport, load_weights
 from neutral_train.weights._parameters import (
     freeze_module,
     get_trainable_parameters,
@@ -7,4 +9,12 @@ from neutral_train.weights._parameters import (
     unfreeze_module,
 )
 
-__all__ = ["freeze_module", "get_trainable_parameters", "set_value", "unfreeze_module"]
+__all__ = [
+    "LoadReport",
+    "export_weights",
+    "freeze_module",
+    "get_trainable_parameters",
+    "load_weights",
+    "set_value",
+    "unfreeze_module",
+]

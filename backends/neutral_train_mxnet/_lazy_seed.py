@@ -1,0 +1,112 @@
+"""A seed that is applied only if MXNet then draws a random number.
+
+MXNet's generators can be seeded but not read, so an exact resume needs a new seed at each step.
+Seeding queues about 1.5 ms of work, more than a small model's whole step. So the seed waits here
+until an operator or a graph that draws is about to run.
+"""
+
+import ctypes
+import functools
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import mxnet as mx
+from mxnet.base import _LIB, c_str, check_call
+
+_MAY_DRAW = re.compile(r"random_(?!pdf)|sample|shuffle|^(Dropout|Custom|RNN|LeakyReLU)$")
+
+_waiting: int | None = None
+_seed_now = mx.random.seed
+
+
+def waiting() -> int | None:
+    return _waiting
+
+
+def set_waiting(seed: int | None) -> None:
+    global _waiting
+    if seed is not None:
+        _watch_for_draws()
+    _waiting = seed
+
+
+def _apply() -> None:
+    global _waiting
+    seed, _waiting = _waiting, None
+    if seed is not None:
+        _seed_now(seed)
+
+
+def _draws(operator: str, settings: dict[str, Any]) -> bool:
+    if operator == "RNN":
+        return float(settings.get("p", 0)) > 0
+    if operator == "LeakyReLU":
+        return settings.get("act_type") == "rrelu"
+    return _MAY_DRAW.search(operator) is not None
+
+
+@functools.cache
+def _watch_for_draws() -> None:
+    """Wrap the two calls that all operators go through. They do nothing new unless a seed waits."""
+    register, block = mx.ndarray.register, mx.gluon.HybridBlock
+    register._imperative_invoke = _watched_operator(register._imperative_invoke)
+    block._call_cached_op = _watched_graph(block._call_cached_op)
+
+    @functools.wraps(_seed_now)
+    def seed(*args: Any, **kwargs: Any) -> None:
+        set_waiting(None)  # The user's own seed is the later word.
+        _seed_now(*args, **kwargs)
+
+    mx.random.seed = seed
+
+
+def _watched_operator(invoke: Callable[..., Any]) -> Callable[..., Any]:
+    suspects = {}
+    for name in filter(_MAY_DRAW.search, mx.operator.get_all_registered_operators()):
+        handle = ctypes.c_void_p()
+        check_call(_LIB.NNGetOpHandle(c_str(name), ctypes.byref(handle)))
+        suspects[handle.value] = name
+
+    def watched(handle: int, arrays: Any, keys: Any, values: Any, *rest: Any) -> Any:
+        if handle in suspects and _draws(suspects[handle], dict(zip(keys, values, strict=True))):
+            _apply()
+        return invoke(handle, arrays, keys, values, *rest)
+
+    return watched
+
+
+def _watched_graph(call: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(block: Any, *args: Any) -> Any:
+        if _waiting is not None:
+            if block._cached_op is None:
+                block._build_cache(*args)
+            # By identity: a block holds one graph for each mode, and they come and go.
+            known = vars(block).setdefault("_graphs_that_draw", _GraphsThatDraw())
+            if known.draws(block._cached_graph[1]):
+                _apply()
+        return call(block, *args)
+
+    return watched
+
+
+class _GraphsThatDraw:
+    def __init__(self) -> None:
+        self._recent: list[tuple[Any, bool]] = []
+
+    def draws(self, graph: Any) -> bool:
+        for seen, draws in self._recent:
+            if seen is graph:
+                return draws
+        draws = _graph_draws(json.loads(graph.tojson()))
+        self._recent = [(graph, draws), *self._recent[:7]]
+        return draws
+
+
+def _graph_draws(graph: dict[str, Any]) -> bool:
+    return any(
+        _draws(node["op"], node.get("attrs", {}))
+        or any(map(_graph_draws, node.get("subgraphs", ())))
+        for node in graph["nodes"]
+    )

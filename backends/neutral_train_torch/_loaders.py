@@ -1,0 +1,28 @@
+"""What resuming needs to know about PyTorch's DataLoader."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+
+def parts(loader: object) -> list[Any]:
+    if not isinstance(loader, DataLoader):
+        return []
+    batches = loader.batch_sampler
+    return [loader.sampler, batches, getattr(batches, "sampler", None), loader.dataset]
+
+
+def own_generators(loader: object) -> list[torch.Generator]:
+    found = (getattr(part, "generator", None) for part in (loader, *parts(loader)))
+    return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
+
+
+def caveat(loader: object) -> str | None:
+    if isinstance(getattr(loader, "dataset", loader), IterableDataset):
+        return (
+            "an IterableDataset has no position to save, so its pass is run again from the start."
+        )
+    if isinstance(loader, DataLoader) and loader.persistent_workers:
+        return "persistent workers keep random state that cannot be saved."
+    return None

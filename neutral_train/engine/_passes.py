@@ -1,0 +1,139 @@
+"""How each kind of loader starts a pass, and finds its place in one again."""
+
+import copy
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from neutral_train import _random_state
+from neutral_train._checks import type_name
+from neutral_train.backend.registry import backend_of, imported_backends
+from neutral_train.data import Loader
+
+_log = logging.getLogger("neutral_train")
+
+END = object()
+_SECONDS_BETWEEN_REPORTS = 2.0
+
+
+def start_pass(loader: Any) -> Iterator[Any]:
+    if isinstance(loader, Iterator) and callable(reset := getattr(loader, "reset", None)):
+        reset()  # An iterator of MXNet's older kind starts again only when told to.
+    iterator: Iterator[Any] = iter(loader)
+    return iterator
+
+
+def passes_of(loader: Any) -> "Replayed":
+    if isinstance(loader, Loader):
+        return Seeking(loader)
+    if all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict")):
+        return Stateful(loader)
+    return Replayed(loader)
+
+
+class Replayed:
+    """Runs the pass again from the generators' state at its start, and drops what was used."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._backend = backend_of(loader)
+        self._at_start: dict[str, Any] = {}
+
+    def open(self) -> Iterator[Any]:
+        self._at_start = {"random": _random_state.capture(imported_backends()), **self._own_state()}
+        return start_pass(self._loader)
+
+    def mark(self) -> dict[str, Any]:
+        """Return what `reopen` needs to get back to the present place in the open pass."""
+        return self._at_start
+
+    def reopen(self, mark: dict[str, Any], num_taken: int) -> Iterator[Any]:
+        self._at_start = mark
+        if "random" in mark:
+            _random_state.restore(mark["random"], imported_backends())
+        self._load_own_state(mark)
+        iterator = start_pass(self._loader)
+        _skip(iterator, num_taken)
+        return iterator
+
+    def mark_between_passes(self, last_mark: dict[str, Any]) -> dict[str, Any]:
+        """`last_mark` was taken at the end of the pass that has just closed."""
+        return self._own_state()
+
+    def load_between_passes(self, mark: dict[str, Any]) -> None:
+        self._load_own_state(mark)
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"own": self._backend.loader_state(self._loader)} if self._backend else {}
+
+    def _load_own_state(self, mark: dict[str, Any]) -> None:
+        if self._backend is not None and mark.get("own") is not None:
+            self._backend.load_loader_state(self._loader, mark["own"])
+
+    def caveat(self) -> str | None:
+        """Say why the batches after a resume may differ from an uninterrupted run's."""
+        if isinstance(self._loader, (list, tuple)):
+            return None
+        unknown = (
+            f"{type_name(self._loader)} has no state_dict, so its pass is run again from the "
+            "start. That gives the same batches only if they follow from the epoch and the global "
+            "generators."
+        )
+        return self._backend.loader_caveat(self._loader) if self._backend else unknown
+
+
+class Seeking(Replayed):
+    """`nt.data.Loader` goes straight to any batch."""
+
+    def open(self) -> Iterator[Any]:
+        self._at_start = {"epoch": self._loader._epoch}
+        return start_pass(self._loader)
+
+    def reopen(self, mark: dict[str, Any], num_taken: int) -> Iterator[Any]:
+        self._loader.set_epoch(mark.get("epoch", self._loader._epoch))
+        self._loader.seek(num_taken)
+        return self.open()
+
+    def caveat(self) -> str | None:
+        return None
+
+
+class Stateful(Replayed):
+    """A loader with a `state_dict` of its own, such as torchdata's StatefulDataLoader."""
+
+    def open(self) -> Iterator[Any]:
+        return start_pass(self._loader)
+
+    def mark(self) -> dict[str, Any]:
+        return {"loader": copy.deepcopy(self._loader.state_dict())}
+
+    def reopen(self, mark: dict[str, Any], num_taken: int) -> Iterator[Any]:
+        if "loader" not in mark:  # The run was saved with another kind of loader.
+            return super().reopen(mark, num_taken)
+        self._loader.load_state_dict(copy.deepcopy(mark["loader"]))
+        iterator: Iterator[Any] = iter(self._loader)
+        return iterator
+
+    def mark_between_passes(self, last_mark: dict[str, Any]) -> dict[str, Any]:
+        return last_mark
+
+    def load_between_passes(self, mark: dict[str, Any]) -> None:
+        # Loaders differ on what a finished pass's state means. All agree on one that is about to
+        # finish, so that is what was saved, and it finishes here.
+        if "loader" in mark:
+            next(self.reopen(mark, 0), END)
+
+    def caveat(self) -> str | None:
+        return None
+
+
+def _skip(iterator: Iterator[Any], count: int) -> None:
+    _log.info("Skipping the %d batches of this pass that are already trained on.", count)
+    last_report = time.monotonic()
+    for done in range(count):
+        if next(iterator, END) is END:
+            return
+        if time.monotonic() - last_report > _SECONDS_BETWEEN_REPORTS:
+            _log.info("Skipped %d of %d batches.", done + 1, count)
+            last_report = time.monotonic()

@@ -1,0 +1,39 @@
+"""Keeps the checkpoint with the best value of a metric."""
+
+import logging
+import re
+
+from neutral_train.hooks._best_so_far import BestSoFar
+
+__all__ = ["BestCheckpointHook"]
+
+_log = logging.getLogger("neutral_train")
+
+
+class BestCheckpointHook(BestSoFar):
+    """Saves `ckpt_dir/best.safetensors` whenever `metric` improves. `mode` is "min" or "max".
+
+    A Trainer's further hooks of this kind save `best_METRIC.safetensors`, unless they are given a
+    `file_name`. Retention never deletes these files.
+    """
+
+    def __init__(self, metric: str, mode: str, *, file_name: str | None = None) -> None:
+        super().__init__(metric, mode)
+        self._file_name = file_name
+
+    @property
+    def file_name(self) -> str:
+        if self._file_name is not None:
+            return self._file_name
+        if self.trainer._hooks.first(BestCheckpointHook) is self:
+            return "best.safetensors"
+        metric = re.sub(r"[^\w.-]", "_", self._readings.metric)
+        return f"best_{metric}.safetensors"
+
+    def _on_reading(self, improved: bool) -> None:
+        if improved:
+            # At once, even inside an accumulation window: these are the weights that were judged.
+            self.trainer._checkpointer.save(self.file_name)
+            _log.info(
+                "Best %s so far, %.4g: saved %s.", self._readings.metric, self.best, self.file_name
+            )

@@ -1,0 +1,87 @@
+"""Matches the names in a Gluon `export`, such as "arg:net0_dense3_weight", to a model's own."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from neutral_train.backend.contracts import Shape
+from neutral_train.weights._renaming import common_name
+
+_log = logging.getLogger("neutral_train")
+
+MARKS = ("arg:", "aux:")
+_LAST_PART = re.compile(r"(.*?)_?((?:running|moving)_(?:mean|var)|[^_]*)")
+
+
+def structural_names(
+    weights: Mapping[str, Any], shapes: Mapping[str, Shape | None], own_names: Mapping[str, str]
+) -> dict[str, str]:
+    """Map those names of `weights` that can be placed to the model's.
+
+    `own_names` maps the model's names to those that its framework would export, if it has any.
+    """
+    if own_names:
+        return _by_own_name(weights, own_names)
+    return _by_spelling(weights, shapes) or _by_order(weights, shapes)
+
+
+def _by_own_name(names: Collection[str], own_names: Mapping[str, str]) -> dict[str, str]:
+    """Gluon numbers layers as they are created, so one net's numbers vary between processes."""
+    structural = {own: name for name, own in own_names.items()}
+    ours, theirs = _renumbered(structural), _renumbered(names)
+    by_new_name = {new: structural[own] for own, new in ours.items()}
+    if all(name in structural for name in names):
+        return {name: structural[name] for name in names}
+    return {name: by_new_name[new] for name, new in theirs.items() if new in by_new_name}
+
+
+def _renumbered(names: Collection[str]) -> dict[str, str]:
+    """Count from the lowest number of each kind at the top. Inside a block, they start at 0."""
+    parts = {name: re.fullmatch(r"([^_]*?)(\d+)(_.*)", name) for name in names}
+    lowest: dict[str, int] = {}
+    for match in filter(None, parts.values()):
+        lowest[match[1]] = min(int(match[2]), lowest.get(match[1], int(match[2])))
+    return {
+        name: f"{match[1]}{int(match[2]) - lowest[match[1]]}{match[3]}" if match else name
+        for name, match in parts.items()
+    }
+
+
+def _dotted(name: str) -> str:
+    match = _LAST_PART.fullmatch(name)
+    return common_name(f"{match[1]}.{match[2]}") if match else name
+
+
+def _by_spelling(names: Collection[str], shapes: Mapping[str, Shape | None]) -> dict[str, str]:
+    """For layers that were given a prefix: "net0_fc1_weight" is "fc1.weight"."""
+    flat = {common_name(name).replace(".", "_"): name for name in shapes}
+    for num_dropped in (0, 1):  # The whole net's own prefix, if it has one.
+        spelt = {n: _dotted(n).replace(".", "_").split("_", num_dropped)[-1] for n in names}
+        # Gluon's own "conv1" is the second convolution, not a layer of that name.
+        if all(new in flat for new in spelt.values()) and len(set(spelt.values())) == len(names):
+            return {name: flat[new] for name, new in spelt.items()}
+    return {}
+
+
+def _by_order(weights: Mapping[str, Any], shapes: Mapping[str, Shape | None]) -> dict[str, str]:
+    """Pair layers in order, but only where the two lists agree in every shape."""
+    theirs: dict[str, dict[str, str]] = defaultdict(dict)
+    ours: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in weights:
+        layer, _, part = _dotted(name).rpartition(".")
+        theirs[layer][part] = name
+    for name in shapes:
+        layer, _, part = common_name(name).rpartition(".")
+        if part != "num_batches_tracked":
+            ours[layer][part] = name
+    signatures = [{part: weights[n].shape for part, n in each.items()} for each in theirs.values()]
+    if signatures != [{part: shapes[n] for part, n in each.items()} for each in ours.values()]:
+        return {}
+    _log.warning(
+        "An exported file's names are not this model's, so its layers were paired in order. Every "
+        "shape agrees, but layers of equal shape could be swapped: compare the outputs."
+    )
+    layers = zip(theirs.values(), ours.values(), strict=True)
+    return {name: mine[part] for saved, mine in layers for part, name in saved.items()}
