@@ -9,7 +9,7 @@ demo: $(VENV)/.demo
 	$(BIN)/neutral-train demo
 
 test: lint
-	$(BIN)/pytest $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 $(PYTEST_ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """What a checkpoint holds: each part of a run under its name."""
 
 import logging
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from neutral_train import _random_state
+from neutral_train._files import atomic_write, unused_path
 from neutral_train._loop import Loop
 from neutral_train._metrics import MetricStorage
 from neutral_train.backend.contracts import Backend, Model, Optimizer
@@ -38,6 +40,8 @@ class Checkpointer:
     metrics: MetricStorage
     hooks: HookList
     _folder: CheckpointFolder | None = None
+    wrote_the_newest: bool = False  # Or resumed from it.
+    _loaded_sequence: int = -1
     _periodic_name: str | None = None
     _has_warned: bool = False
 
@@ -52,10 +56,20 @@ class Checkpointer:
         self.folder().save(
             name,
             self._state(),
-            rotates=name == self._periodic_name,
-            # Inside a window, the gradients gathered so far are not saved.
-            is_exact=not self.loop.progress.num_iters_in_window,
+            is_periodic=name == self._periodic_name,
+            # Inside a window the gradients are not saved, so an earlier file is the better start.
+            auto_resumes=not self.loop.progress.num_iters_in_window,
         )
+        self.wrote_the_newest = True
+
+    def set_aside_if_abandoned(self, name: str, work_dir: Path) -> None:
+        """Keep a file that is about to be replaced, if it is not from this run's own past."""
+        header = self.folder().header_of(name)
+        if header is not None and header.sequence > self._loaded_sequence:
+            kept = unused_path(work_dir / "superseded" / Path(name).name)
+            with atomic_write(kept) as partial:
+                shutil.copyfile(self.folder().path / name, partial)
+            _log.warning("An earlier attempt left its own %s. It is kept as %s.", name, kept)
 
     def save_periodic(self, name: str, save: Callable[[str], None]) -> None:
         """`save` is the Trainer's method, which a subclass may extend."""
@@ -111,7 +125,8 @@ class Checkpointer:
         self.loop.load_state_dict(progress)
         self.loop.seeding.load_state_dict(checkpoint.section("seeding"))
         _random_state.restore(this_process["random"], imported_backends())
-        self._warn_if_inexact(checkpoint)
+        self._loaded_sequence = checkpoint.header.sequence
+        self._warn_if_inexact(progress["caveat"])
 
     def _load_or_undo(self, checkpoint: Checkpoint, *parts: tuple[Any, Any]) -> None:
         with ExitStack() as undo:
@@ -131,15 +146,13 @@ class Checkpointer:
         tree, arrays = _tree.split(state)
         return _tree.join(tree, {key: a.copy() for key, a in arrays.items()}, self._to_native)
 
-    def _warn_if_inexact(self, checkpoint: Checkpoint) -> None:
+    def _warn_if_inexact(self, of_the_file: str | None) -> None:
         if self.loop.progress.is_finished or self._has_warned:
             return
         reason = self.loop.stream.caveat()
         if reason:
-            reason += " nt.data.Loader, or a loader with a state_dict, resumes exactly."
-        if not checkpoint.header.is_exact:
-            reason = "the file was saved inside an accumulation window, without its gradients."
-        if reason:
+            reason += " nt.data.Loader resumes exactly."
+        if reason := of_the_file or reason:
             self._has_warned = True
             _log.warning("This resume may not be exact: %s", reason)
 

@@ -35,7 +35,11 @@ class Loop:
         self._metrics = metrics
         self.is_stopping = False
         self._is_inside_iter = False
-        self._position_before_iter = 0
+        self._at_last_update: tuple[dict[str, Any], int] = (
+            {},
+            0,
+        )  # Progress, and the stream's place.
+        self._caveat: str | None = None  # Why going on from here would not be exact.
         self._postponed: list[Callable[[], None]] = []
         # From a checkpoint that a hook saved: the stage, and the hooks that had already run in it.
         self._unfinished: dict[str, Any] | None = None
@@ -65,20 +69,23 @@ class Loop:
                 step.give_up_window()
             if not (can_still_save and isinstance(error, Exception)):
                 raise
-            progress.cancel_iter()
+            self._caveat = None  # Nothing was drawn or computed.
             _log.warning("The loader failed during the stop (%s). Saving the last update.", error)
-        if self.is_stopping:  # The request may have come after the last boundary.
-            self._hooks.call("_after_boundary")
+        # A stop may have been asked for after the last boundary, or an earlier save have failed.
+        self._hooks.call("_after_boundary")
 
     def _run_iter(self, train_one_iter: Callable[[], None], step: Step, rates: Rates) -> None:
         progress, hooks, record = self.progress, self._hooks, self._metrics._record
+        if not progress.num_iters_in_window:
+            self._at_last_update = (vars(progress).copy(), self.stream.position)
+            self._caveat = None
         progress.begin_iter()
         self.seeding.begin_iter(progress.cur_iter)
         if progress.by_epoch and progress.inner_iter == 0:
             hooks.call("before_epoch")
         hooks.call("before_iter")
         started, num_skipped = perf_counter(), step.num_skipped
-        self._is_inside_iter, self._position_before_iter = True, self.stream.position
+        self._is_inside_iter = True
         train_one_iter()
         self.seeding.end_step()
         if progress.ends_epoch:
@@ -98,11 +105,19 @@ class Loop:
 
     def _give_up_iter(self) -> None:
         """Leave a state that `on_exception` can save, and that `train` can go on from."""
-        if self._is_inside_iter:
-            self.stream.go_back_to(self._position_before_iter)
-        self.stream.is_fetching = False
         self._unfinished = self._cursor(running_hook_is_done=False)
+        if self._is_inside_iter or self.progress.num_iters_in_window:
+            # The gradients are gone, so their batches are offered again.
+            counters, position = self._at_last_update
+            if counters["num_epochs_completed"] == self.progress.num_epochs_completed:
+                vars(self.progress).update(counters)
+                self.stream.go_back_to(position)
+            else:  # A pass has ended since, and its batches are out of reach.
+                self.stream.go_back_to(self.progress.num_iters_completed_in_epoch)
+            self._unfinished = None
+            self._caveat = "the file was saved after a failure, whose random numbers are spent."
         self._is_inside_iter, self._postponed, self._hooks.running = False, [], None
+        self.stream.is_fetching = False
         self.progress.num_iters_in_window, self.progress.ends_window = 0, True
 
     def _restart_stream(self) -> None:
@@ -132,9 +147,13 @@ class Loop:
         return {"stage": stage, "hooks_done": done if running_hook_is_done else done[:-1]}
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self.progress.state_dict(), "unfinished": self._cursor(running_hook_is_done=True)}
+        caveat = self._caveat
+        if self.progress.num_iters_in_window:
+            caveat = "the file was saved inside an accumulation window, without its gradients."
+        unfinished = self._cursor(running_hook_is_done=True)
+        return {**self.progress.state_dict(), "unfinished": unfinished, "caveat": caveat}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         counters = dict(state)
-        self._unfinished = counters.pop("unfinished")
+        self._unfinished, self._caveat = counters.pop("unfinished"), counters.pop("caveat")
         self.progress.load_state_dict(counters)

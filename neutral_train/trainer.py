@@ -1,6 +1,7 @@
 """The Trainer: it checks its arguments, wires the parts together and delegates to them."""
 
 import logging
+import math
 import os
 from collections.abc import Iterable
 from functools import cached_property
@@ -184,7 +185,8 @@ class Trainer:
                     "The optimizer already has a scheduler, and lr_scheduler is another. Keep one."
                 )
             scheduler, by_epoch = attached, False
-        return LRWarmupScheduler(scheduler, by_epoch, self.epoch_len, *warmup, optimizer=rates)
+        updates_per_epoch = self.epoch_len and math.ceil(self.epoch_len / self._progress.accumulate)
+        return LRWarmupScheduler(scheduler, by_epoch, updates_per_epoch, *warmup, optimizer=rates)
 
     @property
     def model_or_module(self) -> Any:
@@ -345,7 +347,7 @@ class Trainer:
             _log.info("This run is already finished. To go on, raise its limit.")
 
     def _run(self, signals: StopSignals) -> None:
-        self._holds_a_run = False  # After a failure, the newest checkpoint is the better start.
+        self._holds_a_run = True
         try:
             self._hooks.call("before_train")
             self._checkpointer.check_hooks_can_be_saved()
@@ -358,8 +360,10 @@ class Trainer:
                 done = self._progress.num_iters_completed
                 _log.info("Stopped after %d iterations. Run it again to continue.", done)
             self._hooks.report(error)
+            # After a failure, this run's newest checkpoint is a safer start than its memory.
+            has_one = self._checkpointer.wrote_the_newest
+            self._holds_a_run = self._progress.is_finished or not has_one
             raise
-        self._holds_a_run = True
 
     def save_checkpoint(self, file_name: StrPath) -> None:
         """Save the whole run as `ckpt_dir/file_name`. Inside an update, the save waits for it."""
@@ -375,6 +379,6 @@ class Trainer:
             checkpoint = self._checkpointer.folder(rescan=not self._is_training).newest()
         if checkpoint is not None:
             self._checkpointer.load(checkpoint)
-            self._holds_a_run = True
+            self._holds_a_run, self._checkpointer.wrote_the_newest = True, path is None
             self.start_iter = self._progress.num_iters_completed
             _log.info("Resuming from %s at iteration %d.", checkpoint.path, self.start_iter)

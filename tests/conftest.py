@@ -33,9 +33,10 @@ def backends_under_test(config):
     return [name for name, each in frameworks().items() if not each.unsupported_reason()]
 
 
-def pytest_report_header(config):
+def pytest_terminal_summary(terminalreporter, config):
     reasons = filter(None, (each.unsupported_reason() for each in frameworks().values()))
-    return [f"backends: {', '.join(backends_under_test(config)) or 'none'}", *reasons]
+    for line in (f"Backends tested: {', '.join(backends_under_test(config)) or 'none'}", *reasons):
+        terminalreporter.write_line(line)
 
 
 def pytest_generate_tests(metafunc):

@@ -27,7 +27,10 @@ def test_the_code_of_each_page_runs(page):
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     targets = {
-        page: {(page.parent / to).resolve() for to in re.findall(r"]\(([^)#:]+)", page.read_text())}
+        page: {
+            (page.parent / to).resolve()
+            for to in re.findall(r"]\((?!https:)([^)#]+)", page.read_text())
+        }
         for page in PAGES
     }
     assert [to for linked in targets.values() for to in linked if not to.exists()] == []

@@ -104,6 +104,11 @@ class MXNetArrays(Arrays):
         values: NDArray[Any] = (widen(array) if array.dtype == BFLOAT16 else array).asnumpy()
         return values
 
+    def to_numpy_briefly(self, array: Array) -> NDArray[Any]:
+        if is_on_host(array) and array.stype == "default" and array.dtype != BFLOAT16:
+            return host_view(array)
+        return self.to_numpy(array)
+
     def mean(self, array: Array) -> Array:
         array = widen(array)
         return array if array.shape == (1,) else array.mean()

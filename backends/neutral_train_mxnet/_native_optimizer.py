@@ -86,8 +86,9 @@ class NativeOptimizer(MXNetOptimizer):
             held.clear()
         for name, slots in state["parameters"].items():
             position = self._positions[name]
-            updater.states[position] = map_leaves(to_native, slots["state"])
-            updater.states_synced[position] = True
+            if slots["state"] is not None:  # Else it is made anew, perhaps for a new momentum.
+                updater.states[position] = map_leaves(to_native, slots["state"])
+                updater.states_synced[position] = True
             counts[position] = slots["step"]
         vars(self.native.optimizer).update(state["shared"])
         for name, values in state["outside"].items():

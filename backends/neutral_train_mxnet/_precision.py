@@ -73,26 +73,37 @@ class MXNetPrecision(Precision):
 def _wrap_operators() -> None:
     for namespace in (nd, sym):
         for name in _OPERATORS:
-            setattr(namespace, name, _with_casts(namespace, getattr(namespace, name)))
+            setattr(namespace, name, _with_casts(namespace, name))
 
 
-def _with_casts(namespace: Any, operator: Callable[..., Any]) -> Callable[..., Any]:
+def _with_casts(namespace: Any, name: str) -> Callable[..., Any]:
+    operator = getattr(namespace, name)
+
     @functools.wraps(operator)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         casts = _casts.get()
         if casts is None:
             return operator(*args, **kwargs)
         low = BFLOAT16 if casts.low_type == "bfloat16" else casts.low_type
+        # The CPU's float32 deconvolution crashes in backward if its weight is computed, as a
+        # rounded one is. The float64 kernel is another, and does not.
+        in_float64 = casts.emulated and name == "Deconvolution"
 
-        def lower(value: Any) -> Any:
+        def rounded(value: Any) -> Any:
+            return namespace.amp_cast(namespace.amp_cast(value, dtype=low), dtype="float32")
+
+        def operand(value: Any) -> Any:
             if not isinstance(value, (nd.NDArray, sym.Symbol)):
                 return value
-            value = namespace.amp_cast(value, dtype=low)
-            return namespace.amp_cast(value, dtype="float32") if casts.emulated else value
+            if not casts.emulated:
+                return namespace.amp_cast(value, dtype=low)
+            return namespace.cast(rounded(value), "float64") if in_float64 else rounded(value)
 
-        kwargs.update({name: lower(kwargs[name]) for name in _ARRAY_ARGUMENTS if name in kwargs})
-        output = operator(*map(lower, args), **kwargs)
+        kwargs.update({key: operand(kwargs[key]) for key in _ARRAY_ARGUMENTS if key in kwargs})
+        output = operator(*map(operand, args), **kwargs)
         # Everything between these operators stays in float32.
-        return lower(output) if casts.emulated else namespace.amp_cast(output, dtype="float32")
+        if not casts.emulated:
+            return namespace.amp_cast(output, dtype="float32")
+        return rounded(namespace.cast(output, "float32") if in_float64 else output)
 
     return wrapped

@@ -62,6 +62,10 @@ class Arrays(ABC):
     def to_numpy(self, array: Array) -> NDArray[Any]:
         """Return the values, perhaps without a copy. bfloat16 widens to float32."""
 
+    def to_numpy_briefly(self, array: Array) -> NDArray[Any]:
+        """Like `to_numpy`, for a reader that is done before `array` is next used."""
+        return self.to_numpy(array)
+
     @abstractmethod
     def mean(self, array: Array) -> Array:
         """Return the differentiable mean of all elements, in float32 or wider."""

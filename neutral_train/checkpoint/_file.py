@@ -32,8 +32,9 @@ class WriteFailed(CheckpointError):
 @dataclass(frozen=True)
 class Header:
     sequence: int  # The order of saving within a folder, which file times do not survive.
-    rotates_as: str  # Retention may delete the file while it has this name. Empty: never.
-    is_exact: bool  # It was saved at an update, so a run can continue from it to the bit.
+    saved_as: str  # Under any other name the file is a user's copy: neither resumed nor deleted.
+    is_periodic: bool  # Retention may delete it.
+    auto_resumes: bool
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,9 @@ def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
         "format_version": str(VERSION),
         "written_by": f"neutral_train {__version__}",
         "sequence": str(header.sequence),
-        "rotates_as": header.rotates_as,
-        "exact": json.dumps(header.is_exact),
+        "saved_as": header.saved_as,
+        "periodic": json.dumps(header.is_periodic),
+        "auto_resume": json.dumps(header.auto_resumes),
         "state": json.dumps(tree, separators=(",", ":"), allow_nan=False),
     }
     metadata["crc32"] = _checksum(metadata, arrays)
@@ -82,7 +84,8 @@ def read_header(path: Path) -> Header:
 
 
 def _header(metadata: Mapping[str, str]) -> Header:
-    return Header(int(metadata["sequence"]), metadata["rotates_as"], metadata["exact"] == "true")
+    flags = (metadata[key] == "true" for key in ("periodic", "auto_resume"))
+    return Header(int(metadata["sequence"]), metadata["saved_as"], *flags)
 
 
 def read(path: Path) -> Checkpoint:

@@ -37,6 +37,12 @@ class CheckpointFolder:
                 self._unreadable[file] = error
         self._headers = dict(sorted(found.items(), key=lambda entry: entry[1].sequence))
 
+    def _own(self) -> dict[Path, Header]:
+        return {path: each for path, each in self._headers.items() if each.saved_as == path.name}
+
+    def header_of(self, name: str) -> Header | None:
+        return self._headers.get(self.path / name)
+
     def newest(self) -> Checkpoint | None:
         """Read the newest file that is whole. Return None if the folder has no checkpoints."""
         for error in self._unreadable.values():
@@ -44,7 +50,7 @@ class CheckpointFolder:
                 raise error  # It may be the newest, and falling back would overwrite it.
         for error in self._unreadable.values():
             _log.warning("%s Passing over it.", error)
-        for path in reversed([path for path, each in self._headers.items() if each.is_exact]):
+        for path in reversed([path for path, each in self._own().items() if each.auto_resumes]):
             try:
                 return _file.read(path)
             except DamagedCheckpoint as error:
@@ -57,6 +63,11 @@ class CheckpointFolder:
                 f"{listing([path.name for path in self._unreadable])}. Restore one from a backup, "
                 "or start again with auto_resume=False."
             )
+        if copies := [path.name for path in self._headers if path not in self._own()]:
+            _log.warning(
+                "Starting afresh: %s in %s was renamed. To use it, pass resume_from_checkpoint.",
+                *(listing(copies), self.path),
+            )
         if foreign := sorted(path.name for path in self.path.glob("*.pth")):
             _log.warning(
                 "Starting afresh: %s in %s came from another trainer. nt.load_weights reads it.",
@@ -64,10 +75,12 @@ class CheckpointFolder:
             )
         return None
 
-    def save(self, name: str, state: Mapping[str, Any], rotates: bool, is_exact: bool) -> None:
+    def save(
+        self, name: str, state: Mapping[str, Any], is_periodic: bool, auto_resumes: bool
+    ) -> None:
         path = self.path / name
         last = next(reversed(self._headers.values()), None)
-        header = Header(last.sequence + 1 if last else 0, name if rotates else "", is_exact)
+        header = Header(last.sequence + 1 if last else 0, path.name, is_periodic, auto_resumes)
         _file.write(path, state, header)
         self._unreadable.pop(path, None)
         self._headers.pop(path, None)
@@ -75,10 +88,8 @@ class CheckpointFolder:
 
     def keep_newest(self, count: int) -> None:
         """Delete older periodic checkpoints. A renamed or replaced file is the user's own."""
-        rotating = [
-            path for path, header in self._headers.items() if header.rotates_as == path.name
-        ]
-        for path in rotating[:-count]:
+        periodic = [path for path, header in self._own().items() if header.is_periodic]
+        for path in periodic[:-count]:
             header = self._headers.pop(path)
             with suppress(CheckpointError):
                 if _file.read_header(path) == header:

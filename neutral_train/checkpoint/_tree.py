@@ -52,7 +52,7 @@ def _encode(node: Any, path: str, arrays: FlatArrays) -> Any:
     if (backend := backend_of_array(node)) is not None:
         native = backend.arrays
         on_host = native.device_of(node) == native.resolve_device("cpu")
-        tag = _store(native.to_numpy(node), path, arrays)
+        tag = _store(native.to_numpy_briefly(node), path, arrays)
         return {**tag, "native": backend.name, "on_host": on_host}
     raise _unsupported(path, type_name(node))
 

@@ -37,4 +37,5 @@ def optimizer_problems(optimizer: Optimizer, saved: Mapping[str, Any]) -> list[s
     lacking = [
         name for name in [*saved["parameters"], *saved.get("outside", ())] if name not in known
     ]
-    return [f"the optimizer lacks {listing(lacking)}"] if lacking else []
+    hint = "(a group that the run added later must be there before it resumes)"
+    return [f"the optimizer lacks {listing(lacking)} {hint}"] if lacking else []

@@ -125,7 +125,8 @@ class Stateful(Replayed):
             next(self.reopen(mark, 0), END)
 
     def caveat(self) -> str | None:
-        return None
+        has_workers = getattr(self._loader, "num_workers", 0)
+        return "the loader's state may leave out its workers' generators." if has_workers else None
 
 
 def _skip(iterator: Iterator[Any], count: int) -> None:

@@ -73,12 +73,7 @@ class Progress(Counters):
             return self.is_last_iter
         return self.cur_iter - self.inner_iter + self.epoch_len >= self.max_iters
 
-    def cancel_iter(self) -> None:
-        """Point at the last completed iteration again."""
-        self.cur_iter, self.cur_epoch, self.inner_iter, self.ends_epoch = self._previous
-
     def begin_iter(self) -> None:
-        self._previous = (self.cur_iter, self.cur_epoch, self.inner_iter, self.ends_epoch)
         self.cur_iter = self.num_iters_completed
         self.cur_epoch = self.num_epochs_completed
         self.inner_iter = self.num_iters_completed_in_epoch

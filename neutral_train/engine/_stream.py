@@ -38,6 +38,8 @@ class BatchStream:
         self.length = length_of(loader)
         self.is_fetching = False  # Still true after the loader has raised.
         self._passes = passes_of(loader)
+        can_restart = hasattr(loader, "reset") or hasattr(loader, "state_dict")
+        self._runs_once = isinstance(loader, Iterator) and not can_restart
         self._on_unexpected_end = on_unexpected_end
         self._iterator: Iterator[Any] | None = None
         self.position = 0  # Batches taken from the open pass. With no iterator, it is to reopen.
@@ -127,7 +129,7 @@ class BatchStream:
 
     def release(self) -> None:
         """Let go of the open pass and its workers. The place is kept."""
-        if self._iterator is not None and self._iterator is not self.loader:
+        if self._iterator is not None and not self._runs_once:
             self._mark = self._present_mark()
             self._iterator, self._ahead = None, []
 
@@ -137,6 +139,8 @@ class BatchStream:
         self.position = position if position <= self.position else 0
 
     def caveat(self) -> str | None:
+        if self._runs_once:
+            return "a generator cannot go back, or say where it stands."
         return self._passes.caveat()
 
     def state_dict(self) -> dict[str, Any]:
@@ -146,5 +150,6 @@ class BatchStream:
         if not state["position"]:
             with _random_state.preserved(imported_backends()):
                 self._passes.load_between_passes(state["mark"])
-        self._iterator, self._ahead = None, []
+        if not (self._runs_once and self.position >= state["position"]):  # Else it is past there.
+            self._iterator, self._ahead = None, []
         self.position, self._mark = state["position"], state["mark"]

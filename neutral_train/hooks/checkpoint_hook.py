@@ -29,12 +29,17 @@ class CheckpointHook(PeriodicHook):
         is_unsaved = completed not in (self._saved_at, trainer.start_iter)
         if not (self._is_due or (trainer._loop.is_stopping and is_unsaved)):
             return
-        self._is_due, self._saved_at = False, completed
         if trainer.train_by_epoch and self.is_last_inner_iter():
             name = f"epoch_{trainer.cur_epoch}.safetensors"
         else:
             name = f"iter_{trainer.cur_iter}.safetensors"
-        trainer._checkpointer.save_periodic(name, trainer.save_checkpoint)
+        self._is_due = False  # As the file must record it.
+        try:
+            trainer._checkpointer.save_periodic(name, trainer.save_checkpoint)
+        except BaseException:
+            self._is_due = True  # Calling train() again tries again.
+            raise
+        self._saved_at = completed
         self._prune()
 
     def _after_everything(self) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import numpy as np
+
 from neutral_train._checks import check_number
 from neutral_train.errors import UsageError
 from neutral_train.hooks.base import HookBase
@@ -22,6 +24,7 @@ class EMAHook(HookBase):
     def __init__(self, decay: float) -> None:
         self._decay = check_number("decay", decay, below=1)
         self._averages: dict[str, Any] = {}
+        self._masks: set[str] = set()  # Constants with infinities, whose average would be NaN.
         self._set_aside: dict[str, Any] = {}
 
     def before_train(self) -> None:
@@ -36,8 +39,9 @@ class EMAHook(HookBase):
     def _after_update(self) -> None:
         weights = self._weights()
         self._start_averages(weights)
-        averages = [self._averages[name] for name in weights]
-        self.trainer._backend.arrays.move_towards(averages, list(weights.values()), 1 - self._decay)
+        names = [name for name in weights if name in self._averages]
+        averages, sources = ([each[name] for name in names] for each in (self._averages, weights))
+        self.trainer._backend.arrays.move_towards(averages, sources, 1 - self._decay)
 
     def _weights(self) -> dict[str, Any]:
         arrays, state = self.trainer._backend.arrays, self.trainer._model.state()
@@ -46,8 +50,12 @@ class EMAHook(HookBase):
     def _start_averages(self, weights: Mapping[str, Any]) -> None:
         arrays = self.trainer._backend.arrays
         for name, weight in weights.items():
-            if name not in self._averages:
+            if name in self._averages or name in self._masks:
+                continue
+            if np.isfinite(arrays.to_numpy_briefly(weight)).all():
                 self._averages[name] = arrays.widen(arrays.copy(weight))
+            else:
+                self._masks.add(name)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

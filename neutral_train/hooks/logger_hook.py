@@ -156,7 +156,7 @@ class LoggerHook(HookBase):
         by_iter: dict[int, dict[str, float]] = {}
         for name in names:
             at, value = latest[name]
-            if at != self._last_written.get(name):
+            if name not in self._last_written or at > self._last_written[name]:
                 self._last_written[name] = at
                 by_iter.setdefault(at, {})[name] = value
                 self._writer.add_scalar(name, value, at)

@@ -12,6 +12,7 @@ from neutral_train.weights._renaming import common_name
 _log = logging.getLogger("neutral_train")
 
 MARKS = ("arg:", "aux:")
+_NUMBERED = re.compile(r"([^_]*?)(\d+)(_.*)")
 _LAST_PART = re.compile(r"(.*?)_?((?:running|moving)_(?:mean|var)|[^_]*)")
 
 
@@ -30,23 +31,29 @@ def structural_names(
 def _by_own_name(names: Collection[str], own_names: Mapping[str, str]) -> dict[str, str]:
     """Gluon numbers layers as they are created, so one net's numbers vary between processes."""
     structural = {own: name for name, own in own_names.items()}
-    ours, theirs = _renumbered(structural), _renumbered(names)
-    by_new_name = {new: structural[own] for own, new in ours.items()}
     if all(name in structural for name in names):
         return {name: structural[name] for name in names}
-    return {name: by_new_name[new] for name, new in theirs.items() if new in by_new_name}
+    ours, theirs = _numbers_by_kind(structural), _numbers_by_kind(names)
+    places = {}
+    for name in names:
+        match = _NUMBERED.fullmatch(name)
+        own = name
+        if match is not None:
+            kind, number, rest = match.groups()
+            if len(theirs[kind]) != len(ours[kind]):  # Any pairing could be off by one.
+                continue
+            own = f"{kind}{ours[kind][theirs[kind].index(int(number))]}{rest}"
+        if own in structural:
+            places[name] = structural[own]
+    return places
 
 
-def _renumbered(names: Collection[str]) -> dict[str, str]:
-    """Count from the lowest number of each kind at the top. Inside a block, they start at 0."""
-    parts = {name: re.fullmatch(r"([^_]*?)(\d+)(_.*)", name) for name in names}
-    lowest: dict[str, int] = {}
-    for match in filter(None, parts.values()):
-        lowest[match[1]] = min(int(match[2]), lowest.get(match[1], int(match[2])))
-    return {
-        name: f"{match[1]}{int(match[2]) - lowest[match[1]]}{match[3]}" if match else name
-        for name, match in parts.items()
-    }
+def _numbers_by_kind(names: Collection[str]) -> dict[str, list[int]]:
+    """Only a name's first number varies. Inside a block, the counts start at 0."""
+    numbers: dict[str, set[int]] = defaultdict(set)
+    for match in filter(None, map(_NUMBERED.fullmatch, names)):
+        numbers[match[1]].add(int(match[2]))
+    return defaultdict(list, {kind: sorted(found) for kind, found in numbers.items()})
 
 
 def _dotted(name: str) -> str:

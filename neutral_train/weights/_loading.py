@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from neutral_train._checks import listing
 from neutral_train.backend.contracts import Model, Shape
 from neutral_train.backend.registry import backend_of_model
@@ -60,10 +62,12 @@ def load_weights(
         weights = {name.partition(":")[2]: values for name, values in weights.items()}
     new_names = renamed(weights, rename)
     places = _places(new_names, shapes)
-    if is_exported:
-        rest = {name: weights[name] for name in new_names if name not in places}
-        found = _exported_names.structural_names(rest, shapes, wrapped.exported_names())
-        places |= {name: place for name, place in found.items() if place not in places.values()}
+    # `collect_params().save` uses the same names as an export, without the marks.
+    if is_exported or not (places or any("." in name for name in weights)):
+        rest = {new: name for name, new in new_names.items() if name not in places}
+        arrays = {new: weights[name] for new, name in rest.items()}
+        found = _exported_names.structural_names(arrays, shapes, wrapped.exported_names())
+        places |= {rest[new]: place for new, place in found.items() if place not in places.values()}
     fitting = {
         place: weights[name]
         for name, place in places.items()
@@ -78,7 +82,11 @@ def load_weights(
                 f"{origin} does not fit the model, so nothing was loaded.{advice}"
             )
         _log.warning("%s: %d arrays were loaded.%s", origin, len(fitting), advice)
-    wrapped.load_state(fitting)
+    if conflict := _conflict_between_tied(wrapped, fitting):
+        if strict:
+            raise CheckpointError(f"{conflict} Nothing was loaded. Leave one out with rename.")
+        _log.warning("%s The second is used.", conflict)
+    wrapped.load_state({name: fitting[name] for name in shapes if name in fitting})
     return report
 
 
@@ -92,6 +100,15 @@ def _places(new_names: Mapping[str, str], shapes: Mapping[str, Shape | None]) ->
             if name not in places and spelling in free:
                 places[name] = free.pop(spelling)
     return places
+
+
+def _conflict_between_tied(model: Model, fitting: Weights) -> str | None:
+    first_names: dict[int, str] = {}
+    for name, array in model.state().items():
+        first = first_names.setdefault(id(array), name) if name in fitting else name
+        if first != name and not np.array_equal(fitting[first], fitting[name], equal_nan=True):
+            return f"The model ties {first} to {name}, but the source gives them different values."
+    return None
 
 
 def _report(

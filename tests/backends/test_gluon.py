@@ -168,3 +168,15 @@ def test_an_old_data_iterator_trains_and_evaluates_without_its_padding(kit, trai
     plain.train()
     assert_same_bits(kit.weights(old.model), kit.weights(plain.model))
     assert nt.evaluate(old.model, old.data_loader, "mse") == nt.evaluate(old.model, batches, "mse")
+
+
+def test_unfreezing_gives_a_layer_its_own_setting_back(gluon_kit):
+    from mxnet import gluon
+
+    norm = gluon.nn.BatchNorm(use_global_stats=True, scale=False, in_channels=4)
+    norm.initialize()
+    nt.freeze_module(norm)
+    nt.unfreeze_module(norm)
+    before = gluon_kit.weights(norm)
+    train(gluon_kit.sequential(norm, gluon_kit.mlp()), gluon_kit.batches())
+    assert [n for n, a in gluon_kit.weights(norm).items() if (a != before[n]).any()] == ["bias"]

@@ -73,3 +73,26 @@ def test_the_losss_own_parameters_and_a_group_added_later_are_trained_and_saved(
     resumed.load_checkpoint(auto_resume=True)
     assert resumed_scale.item() == scale.item() != 1
     assert scale.grad is None
+
+
+def test_a_skipped_batch_does_not_poison_an_observer():
+    import torch
+
+    kit = kit_for("torch")
+
+    class Peak(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("peak", torch.ones(1))
+
+        def forward(self, x):
+            self.peak = torch.maximum(self.peak, x.detach().abs().amax(0))
+            return x / self.peak
+
+    good = kit.batches(1)
+    models = [kit.sequential(Peak(), kit.mlp()) for _ in range(2)]
+    for model, batches in zip(
+        models, ([(good[0][0] * float("inf"), good[0][1]), *good], good), strict=True
+    ):
+        build(model, batches, on_nonfinite="skip").train(auto_resume=False)
+    assert_same_bits(*map(kit.weights, models))

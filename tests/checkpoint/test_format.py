@@ -55,7 +55,7 @@ def described(node):
 
 
 def write(state):
-    _file.write(Path("file"), {"state": state}, _file.Header(0, "", True))
+    _file.write(Path("file"), {"state": state}, _file.Header(0, "file", False, True))
 
 
 @given(TREES)

@@ -212,3 +212,86 @@ def test_a_fresh_start_sets_its_own_old_logs_aside_but_not_another_runs(trainer_
     assert [step for step, _ in jsonl_points("a")["lr"]] == [2, 5]
     assert [step for step, _ in jsonl_points("a/superseded/1")["lr"]] == [2, 5]
     assert [step for step, _ in tensorboard_points("shared_board")["lr"]] == [2, 5, 2, 5]
+
+
+def test_a_failed_last_save_is_tried_again(trainer_for):
+    obstacle = Path("work_dir/checkpoints/epoch_1.safetensors")
+    obstacle.mkdir(parents=True)
+    trainer = trainer_for(checkpoint_period=0)
+    with pytest.raises(CheckpointError, match="Cannot write"):
+        trainer.train()
+    obstacle.rmdir()
+    trainer.train()
+    assert obstacle.is_file()
+
+
+@pytest.mark.parametrize("through_a_file", [False, True])
+def test_a_failure_inside_a_window_loses_no_batch(
+    kit, trainer_for, warnings_logged, through_a_file
+):
+    calls = []
+
+    def fails_once(output, target):
+        calls.append(None)
+        return ((output - target) ** 2).mean() * (1 / (len(calls) != 7))
+
+    options = {"loader": kit.batches(8), "accumulate": 4, "loss_fn": fails_once}
+    trainer = trainer_for(kit.mlp(norm=True), **options)
+    if through_a_file:
+        trainer.register_hook(hook(on_exception=lambda t, error: t.save_checkpoint("rescued")))
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    trainer = trainer_for(kit.mlp(norm=True), **options) if through_a_file else trainer
+    trainer.train()
+    whole = trainer_for(kit.mlp(norm=True), work_dir="whole", **options)
+    whole.train()
+    assert trainer.start_iter == 4
+    assert_same_bits(kit.weights(trainer.model), kit.weights(whole.model))
+    assert ["after a failure" in text for text in warnings_logged()] == [True] * through_a_file
+
+
+def test_a_live_generator_is_not_skipped_on_a_second_attempt(kit, trainer_for):
+    taken = []
+    generator = (taken.append(n) or kit.batches()[0] for n in range(99))
+    trainer = trainer_for(loader=generator, max_iters=10, checkpoint_period=5)
+    trainer.register_hook(hook(after_iter=lambda t: 1 / (len(taken) != 8)))
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    trainer.train()
+    assert (trainer.start_iter, len(taken)) == (5, 13)
+
+
+def test_another_runs_files_are_never_adopted(trainer_for):
+    trainer_for(max_epochs=9, work_dir="teacher").train()
+    trainer_for(max_epochs=1).train()
+    shutil.copy(
+        "teacher/checkpoints/epoch_8.safetensors", "work_dir/checkpoints/teacher.safetensors"
+    )
+    resumed = trainer_for()
+    resumed.train()
+    assert resumed.start_iter == 3
+    fresh, failures = trainer_for(), [0]
+    fresh.register_hook(hook(before_iter=lambda t: t.cur_iter and failures and 1 / failures.pop()))
+    with pytest.raises(ZeroDivisionError):
+        fresh.train(auto_resume=False)
+    fresh.train()
+    assert fresh.start_iter == 1
+
+
+def test_going_back_keeps_the_best_of_the_abandoned_attempt(trainer_for):
+    for scores, start in ([0.1, 0.9, 0.5], None), ([0.1, 0.2, 0.15], "epoch_0.safetensors"):
+        trainer = trainer_for(max_epochs=3)
+        evaluation = nt.EvalHook(1, lambda t=trainer, s=scores: {"score": s[t.cur_epoch]})
+        trainer.register_hooks([evaluation, nt.BestCheckpointHook("score", "max")])
+        trainer.train(start and f"work_dir/checkpoints/{start}")
+    for path, score in {"superseded/best.1": 0.9, "checkpoints/best": 0.2}.items():
+        trainer.load_checkpoint(f"work_dir/{path}.safetensors")
+        assert trainer.metric_storage["score"].latest == score
+
+
+def test_momentum_can_be_switched_on_at_a_resume(kit, trainer_for):
+    for momentum, epochs in ((0.0, 1), (0.9, 2)):
+        model = kit.mlp()
+        trainer = trainer_for(model, kit.native_sgd(model, 0.1, momentum), max_epochs=epochs)
+        trainer.train()
+    assert (trainer.start_iter, trainer.cur_iter) == (3, 5)

@@ -101,3 +101,13 @@ def test_a_save_or_a_stop_inside_a_window_waits_for_its_update(kit, trainer_for)
     resumed.train("work_dir/checkpoints/mine")
     assert resumed.start_iter == 3
     assert_same_bits(kit.weights(resumed.model), kit.weights(whole.model))
+
+
+def test_automatic_warmup_aims_at_the_rate_after_so_many_updates(kit, trainer_for):
+    options = {"warmup_t": 4, "warmup_mode": "auto", "warmup_factor": 0, "max_epochs": 3}
+    trainer = trainer_for(
+        None, None, nt.schedules.Step(1, 0.5), kit.batches(4), accumulate=2, **options
+    )
+    rates = rates_used(trainer)
+    trainer.train()
+    assert rates[::2] == pytest.approx([0, 0.025 / 4, 0.025 / 2, 0.025 * 3 / 4, 0.025, 0.025])

@@ -21,7 +21,7 @@ def fits_in(low_type, values):
 
 
 @pytest.mark.parametrize("low_type", LOW_TYPES)
-@pytest.mark.parametrize("layer", ["linear", "conv"])
+@pytest.mark.parametrize("layer", ["linear", "conv", "deconv"])
 @pytest.mark.parametrize("hybridize", [False, True])
 def test_outputs_and_gradients_really_are_in_the_low_type(
     kit, trainer_for, low_type, layer, hybridize

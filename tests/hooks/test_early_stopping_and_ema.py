@@ -97,3 +97,15 @@ def test_the_average_of_a_deferred_layer_starts_at_its_initial_weights(kit, trai
     expected = {name: (initial[0][name] + end) / 2 for name, end in kit.weights(model).items()}
     with ema.averaged():
         assert_close(kit.weights(model), expected, 1e-6)
+
+
+def test_a_mask_with_infinities_is_left_alone(kit, trainer_for):
+    mask = kit.linear(1, 2)
+    nt.set_value(mask.bias, [0, -np.inf])
+    nt.freeze_module(mask)
+    model = kit.module(lambda self, x: self.net(x), net=kit.mlp(), mask=mask)
+    trainer, ema = trainer_for(model), nt.EMAHook(0.9)
+    trainer.register_hook(ema)
+    trainer.train()
+    with ema.averaged():
+        assert kit.weights(mask)["bias"].tolist() == [0, -np.inf]

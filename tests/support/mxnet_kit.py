@@ -42,6 +42,9 @@ class Kit(BaseKit):
     def conv(self, inputs, outputs, dtype="float32", seed=0):
         return self._filled(nn.Conv2D(outputs, 3, in_channels=inputs), seed, dtype)
 
+    def deconv(self, inputs, outputs, dtype="float32", seed=0):
+        return self._filled(nn.Conv2DTranspose(outputs, 4, 2, 1, in_channels=inputs), seed, dtype)
+
     def deferred_linear(self, outputs):
         layer = nn.Dense(outputs)
         layer.initialize()

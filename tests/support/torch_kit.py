@@ -35,6 +35,9 @@ class Kit(BaseKit):
     def conv(self, inputs, outputs, dtype="float32", seed=0):
         return self._filled(nn.Conv2d(inputs, outputs, 3), seed, dtype)
 
+    def deconv(self, inputs, outputs, dtype="float32", seed=0):
+        return self._filled(nn.ConvTranspose2d(inputs, outputs, 4, 2, 1), seed, dtype)
+
     def deferred_linear(self, outputs):
         return nn.LazyLinear(outputs)
 

@@ -175,3 +175,13 @@ def test_the_hub_through_its_real_client_and_a_local_cache(kit):
     output = run_python(script, kit.name, HF_HUB_CACHE="cache", HF_HUB_OFFLINE="1").splitlines()
     both, bias = f"['weight', 'bias'] {weights['bias']}", f"['bias'] {weights['bias']}"
     assert output == [both, both, bias, "Cannot fetch model.safetensors"]
+
+
+def test_two_values_for_one_tied_weight_are_reported(kit, warnings_logged):
+    shared = kit.linear(1, 1, bias=False)
+    model = kit.module(None, first=shared, second=shared)
+    weights = {"second.weight": np.zeros((1, 1)), "first.weight": np.ones((1, 1))}
+    with pytest.raises(CheckpointError, match=r"ties first\.weight to second\.weight"):
+        nt.load_weights(model, weights, strict=True)
+    nt.load_weights(model, weights)
+    assert (kit.weights(shared)["weight"].item(), len(warnings_logged())) == (0, 1)

@@ -181,3 +181,23 @@ def test_a_zoo_models_export_fills_a_new_uninitialised_net_with_another_head(mx)
         [],
     )
     np.testing.assert_allclose(new.features(x).asnumpy(), old.features(x).asnumpy(), rtol=1e-5)
+
+
+@pytest.mark.needs("mxnet")
+def test_gluons_own_names_without_marks_with_another_prefix_or_with_a_gap(mx):
+    gluon_kit = kit_for("mxnet")
+
+    def scoped(prefix):
+        net = mx.gluon.nn.HybridSequential(prefix=prefix)
+        with net.name_scope():
+            net.add(mx.gluon.nn.Dense(2, in_units=2), mx.gluon.nn.Dense(2, in_units=2))
+        net.initialize()
+        return net
+
+    old, new, unscoped = scoped("old_"), scoped("new_"), [gluon_kit.mlp((2, 2, 2)) for _ in "ab"]
+    old.collect_params().save(str(FILE))
+    nt.load_weights(new, FILE, strict=True, rename={"old_": "new_"})
+    assert_same_bits(gluon_kit.weights(new), gluon_kit.weights(old))
+    unscoped[0][2].collect_params().save(str(FILE))  # Either of the two layers would fit.
+    with pytest.raises(CheckpointError, match="nothing was loaded"):
+        nt.load_weights(unscoped[1], FILE)
