@@ -64,11 +64,28 @@ def log_file_path(folder: Path, rank: int) -> Path:
     return folder / f"log_rank{rank}.txt"
 
 
-def _users_handlers() -> Iterator[logging.Handler]:
+def _users_handlers() -> Iterator[tuple[logging.Logger, logging.Handler]]:
     logger: logging.Logger | None = _log
     while logger is not None:
-        yield from (h for h in logger.handlers if not hasattr(h, "serves_one_run"))
+        yield from ((logger, h) for h in logger.handlers if not hasattr(h, "serves_one_run"))
         logger = logger.parent if logger.propagate else None
+
+
+def _is_console(handler: logging.Handler) -> bool:
+    return getattr(handler, "stream", 0) in (sys.stdout, sys.stderr)
+
+
+def _is_not_shown(record: logging.LogRecord) -> bool:
+    return not hasattr(record, "neutral_train_shown")
+
+
+def _claim_for_own_console(record: logging.LogRecord) -> bool:
+    """MXNet logs to the root logger, which then gives itself a console, perhaps in mid-run."""
+    record.neutral_train_shown = True
+    for _, handler in _users_handlers():
+        if _is_console(handler):
+            handler.addFilter(_is_not_shown)
+    return True
 
 
 @contextmanager
@@ -76,10 +93,12 @@ def run_log(work_dir: Path) -> Iterator[None]:
     """Send the library's messages to the console and to this run's file, each once."""
     path, existing = log_file_path(work_dir, 0), list(_users_handlers())
     handlers: list[logging.Handler] = []
-    if not any(getattr(h, "baseFilename", None) == os.path.abspath(path) for h in existing):
+    if not any(getattr(h, "baseFilename", None) == os.path.abspath(path) for _, h in existing):
         handlers.append(LogFileHandler(path))
-    if not any(getattr(h, "stream", 0) in (sys.stdout, sys.stderr) for h in existing):
-        handlers.append(ConsoleHandler())
+    # A console that the user has set up for such messages is theirs to format.
+    if not any(_is_console(h) and (at is _log or at.level <= logging.INFO) for at, h in existing):
+        handlers.append(console := ConsoleHandler())
+        console.filters.insert(0, _claim_for_own_console)
     if _log.level == logging.NOTSET:
         _log.setLevel(logging.INFO)
     run = object()
@@ -87,7 +106,7 @@ def run_log(work_dir: Path) -> Iterator[None]:
     for handler in handlers:
         vars(handler)["serves_one_run"] = True
         # Another Trainer may be running in a thread, or inside one of this run's hooks.
-        handler.addFilter(lambda record: _current_run.get() is run)
+        handler.filters.insert(0, lambda record: _current_run.get() is run)
         _log.addHandler(handler)
     try:
         yield

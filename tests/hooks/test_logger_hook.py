@@ -19,6 +19,7 @@ from support import (
     hook,
     jsonl_points,
     python_command,
+    run,
     tensorboard_events,
     tensorboard_points,
 )
@@ -135,3 +136,22 @@ def test_grey_batched_and_normalised_images(trainer_for):
     assert logged_pixels("batch")[..., 2].tolist() == [[0, 128, 1], [128] * 3, [2, 128, 128]]
     with pytest.raises(UsageError, match="layout='NHW'"):
         trainer.log_image("maps", np.zeros((5, 6, 7)))
+
+
+@pytest.mark.parametrize("level", ["WARNING", "INFO"])
+def test_the_root_loggers_console_doubles_nothing(kit, level):
+    script = """
+        import logging, sys, neutral_train as nt, support
+        kit = support.kit_for(sys.argv[1])
+        if sys.argv[2] == "INFO":
+            logging.basicConfig(level="INFO", format="mine %(message)s")
+        for name in "ab":
+            parts = kit.mlp(), nt.optim.SGD(0.1), None, kit.batches()
+            trainer = nt.Trainer(*parts, max_epochs=1, loss_fn="mse", work_dir=name)
+            # As MXNet's schedulers do.
+            trainer.register_hook(support.hook(before_iter=lambda t: logging.info("new rate")))
+            trainer.train()
+    """
+    result = run(python_command(script, kit.name, level))
+    counts = result.stdout.count("Epoch: [0]"), result.stderr.count("Epoch: [0]")
+    assert counts == ((0, 2) if level == "INFO" else (2, 0))
