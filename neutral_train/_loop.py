@@ -35,10 +35,8 @@ class Loop:
         self._metrics = metrics
         self.is_stopping = False
         self._is_inside_iter = False
-        self._at_last_update: tuple[dict[str, Any], int] = (
-            {},
-            0,
-        )  # Progress, and the stream's place.
+        self._counters_at_update: dict[str, Any] = {}
+        self._position_at_update = 0
         self._caveat: str | None = None  # Why going on from here would not be exact.
         self._postponed: list[Callable[[], None]] = []
         # From a checkpoint that a hook saved: the stage, and the hooks that had already run in it.
@@ -70,6 +68,8 @@ class Loop:
             if not (can_still_save and isinstance(error, Exception)):
                 raise
             self._caveat = None  # Nothing was drawn or computed.
+            for name in ("cur_iter", "cur_epoch", "inner_iter", "ends_epoch"):
+                setattr(progress, name, self._counters_at_update[name])
             _log.warning("The loader failed during the stop (%s). Saving the last update.", error)
         # A stop may have been asked for after the last boundary, or an earlier save have failed.
         self._hooks.call("_after_boundary")
@@ -77,7 +77,8 @@ class Loop:
     def _run_iter(self, train_one_iter: Callable[[], None], step: Step, rates: Rates) -> None:
         progress, hooks, record = self.progress, self._hooks, self._metrics._record
         if not progress.num_iters_in_window:
-            self._at_last_update = (vars(progress).copy(), self.stream.position)
+            self._counters_at_update = vars(progress).copy()
+            self._position_at_update = self.stream.position
             self._caveat = None
         progress.begin_iter()
         self.seeding.begin_iter(progress.cur_iter)
@@ -108,10 +109,13 @@ class Loop:
         self._unfinished = self._cursor(running_hook_is_done=False)
         if self._is_inside_iter or self.progress.num_iters_in_window:
             # The gradients are gone, so their batches are offered again.
-            counters, position = self._at_last_update
+            counters = self._counters_at_update
             if counters["num_epochs_completed"] == self.progress.num_epochs_completed:
-                vars(self.progress).update(counters)
-                self.stream.go_back_to(position)
+                # `cur_iter` stays on the iteration that failed.
+                vars(self.progress).update(
+                    {k: v for k, v in counters.items() if k.startswith("num_")}
+                )
+                self.stream.go_back_to(self._position_at_update)
             else:  # A pass has ended since, and its batches are out of reach.
                 self.stream.go_back_to(self.progress.num_iters_completed_in_epoch)
             self._unfinished = None

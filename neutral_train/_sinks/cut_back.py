@@ -4,6 +4,7 @@ What is cut moves to work_dir/superseded/N. It is written there before it is rem
 """
 
 import json
+import logging
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,6 +14,8 @@ from pathlib import Path
 
 from neutral_train._files import atomic_write
 from neutral_train._sinks import console, jsonl, lines
+
+_log = logging.getLogger("neutral_train")
 
 Split = tuple[list[bytes], list[bytes]]  # What stays, and what goes.
 
@@ -38,6 +41,10 @@ class CutBack:
     def event_files(self, paths: Iterable[Path]) -> None:
         for path in paths:
             self._rewrite(path, self._split_events)
+
+    def report(self) -> None:
+        if "_folder" in vars(self):
+            _log.info("Log entries that are outdated or unreadable have moved to %s.", self._folder)
 
     def _keeps(self, name: str, step: int) -> bool:
         if self.last_written is None:

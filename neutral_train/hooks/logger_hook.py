@@ -75,6 +75,7 @@ class LoggerHook(HookBase):
         if is_first:
             cut_back.metrics_file()
             cut_back.log_file()
+        cut_back.report()
 
     def after_iter(self) -> None:
         progress, storage = self.trainer._progress, self.metric_storage

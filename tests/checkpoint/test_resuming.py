@@ -201,6 +201,7 @@ def test_logs_are_cut_back_to_one_value_per_tag_and_step(trainer_for):
     assert "ZeroDivisionError" in Path("work_dir/log_rank0.txt").read_text()
     cut = Path("work_dir/superseded/1/metrics.jsonl").read_text().splitlines()
     assert [json.loads(line)["iter"] for line in cut[:-1]] == [10, 11, 12, 13, 14]
+    assert "moved to work_dir/superseded/1" in Path("work_dir/log_rank0.txt").read_text()
     assert others.stat().st_size == size_of_others
 
 
@@ -241,6 +242,7 @@ def test_a_failure_inside_a_window_loses_no_batch(
         trainer.register_hook(hook(on_exception=lambda t, error: t.save_checkpoint("rescued")))
     with pytest.raises(ZeroDivisionError):
         trainer.train()
+    assert trainer.cur_iter == 6
     trainer = trainer_for(kit.mlp(norm=True), **options) if through_a_file else trainer
     trainer.train()
     whole = trainer_for(kit.mlp(norm=True), work_dir="whole", **options)
