@@ -109,6 +109,8 @@ class LoggerHook(HookBase):
         self._close()
 
     def on_exception(self, error: BaseException) -> None:
+        if self._bar is not None:  # It stays on the screen, so it should show where the run ended.
+            self._draw(self._bar)
         self._close()
 
     def _before_save(self) -> None:
