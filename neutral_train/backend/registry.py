@@ -4,7 +4,7 @@ import sys
 from functools import cache
 
 from neutral_train._checks import check_choice, type_name
-from neutral_train.backend.contracts import Backend, Framework
+from neutral_train.backend.contracts import Backend, Framework, Model
 from neutral_train.errors import MissingDependencyError, NeutralTrainError, UsageError
 
 __all__ = ["frameworks", "get_backend", "register_framework"]
@@ -95,3 +95,7 @@ def backend_of_model(model: object) -> Backend:
         got = f"the class {model.__name__} itself" if isinstance(model, type) else type_name(model)
         raise UsageError(f"Expected a {titles} model, but got {got}.")
     return backend
+
+
+def wrap_model(model: object) -> Model:
+    return backend_of_model(model).model(model)

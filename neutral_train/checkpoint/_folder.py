@@ -50,7 +50,8 @@ class CheckpointFolder:
                 raise error  # It may be the newest, and falling back would overwrite it.
         for error in self._unreadable.values():
             _log.warning("%s Passing over it.", error)
-        for path in reversed([path for path, each in self._own().items() if each.auto_resumes]):
+        own = self._own()
+        for path in reversed([path for path, header in own.items() if header.auto_resumes]):
             try:
                 return _file.read(path)
             except DamagedCheckpoint as error:
@@ -63,7 +64,7 @@ class CheckpointFolder:
                 f"{listing([path.name for path in self._unreadable])}. Restore one from a backup, "
                 "or start again with auto_resume=False."
             )
-        if copies := [path.name for path in self._headers if path not in self._own()]:
+        if copies := [path.name for path in self._headers if path not in own]:
             _log.warning(
                 "Starting afresh: %s in %s was renamed. To use it, pass resume_from_checkpoint.",
                 *(listing(copies), self.path),

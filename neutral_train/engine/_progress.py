@@ -54,6 +54,10 @@ class Progress(Counters):
         return at_epoch_start + (self.max_epochs - self.num_epochs_completed) * self.epoch_len
 
     @property
+    def position(self) -> tuple[int, int, int]:
+        return self.cur_iter, self.cur_epoch, self.inner_iter
+
+    @property
     def is_finished(self) -> bool:
         if self.by_epoch:
             return self.num_epochs_completed >= self.max_epochs

@@ -57,13 +57,13 @@ class LoggerHook(HookBase):
         self._started_at = time.perf_counter()
 
     def _cut_logs_back(self, is_first: bool) -> None:
-        trainer, progress = self.trainer, self.trainer._progress
+        trainer = self.trainer
         cut_back = CutBack(
             Path(trainer.work_dir), trainer.start_iter, self._last_written, self._last_line
         )
         if trainer.start_iter and not self._knows_its_past:  # It was not in the checkpoint.
             cut_back.last_written = None
-            cut_back.last_line = (progress.cur_iter, progress.cur_epoch, progress.inner_iter)
+            cut_back.last_line = trainer._progress.position
         elif not trainer.start_iter:
             self._last_written.clear()
             self._last_line = cut_back.last_line = None
@@ -170,8 +170,7 @@ class LoggerHook(HookBase):
 
     def _say(self, line: str, routine: bool = False) -> None:
         if self._metrics_file is not None:
-            progress = self.trainer._progress
-            self._last_line = (progress.cur_iter, progress.cur_epoch, progress.inner_iter)
+            self._last_line = self.trainer._progress.position
             _log.info(line, extra={console.FILE_ONLY: routine and self._bar is not None})
 
     def _eta(self) -> float | None:

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from neutral_train import optim, schedules
 from neutral_train.backend._convert import to_numpy
-from neutral_train.backend.registry import backend_of_model
+from neutral_train.backend.registry import backend_of_model, wrap_model
 from neutral_train.engine._evaluation import evaluate
 from neutral_train.errors import NonFiniteError
 from neutral_train.testing import _reference
@@ -187,7 +187,7 @@ def _train(model: Any, spec: Any, batches: Any, schedule: Any = None, **options:
 
 
 def _state(model: Any) -> list[Values]:
-    return [to_numpy(a).copy() for a in backend_of_model(model).model(model).state().values()]
+    return [to_numpy(a).copy() for a in wrap_model(model).state().values()]
 
 
 def _assert_close(

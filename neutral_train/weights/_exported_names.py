@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from neutral_train.backend.contracts import Shape
-from neutral_train.weights._renaming import common_name
+from neutral_train.weights._renaming import BATCH_COUNTER, common_name
 
 _log = logging.getLogger("neutral_train")
 
@@ -81,7 +81,7 @@ def _by_order(weights: Mapping[str, Any], shapes: Mapping[str, Shape | None]) ->
         theirs[layer][part] = name
     for name in shapes:
         layer, _, part = common_name(name).rpartition(".")
-        if part != "num_batches_tracked":
+        if part != BATCH_COUNTER:
             ours[layer][part] = name
     signatures = [{part: weights[n].shape for part, n in each.items()} for each in theirs.values()]
     if signatures != [{part: shapes[n] for part, n in each.items()} for each in ours.values()]:

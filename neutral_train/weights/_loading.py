@@ -10,11 +10,12 @@ import numpy as np
 
 from neutral_train._checks import listing
 from neutral_train.backend.contracts import Model, Shape
-from neutral_train.backend.registry import backend_of_model
+from neutral_train.backend.registry import wrap_model
 from neutral_train.checkpoint._validate import shape_fits
 from neutral_train.errors import CheckpointError
 from neutral_train.weights import _exported_names
 from neutral_train.weights._renaming import (
+    BATCH_COUNTER,
     Rename,
     common_name,
     likeliest_renaming,
@@ -24,8 +25,6 @@ from neutral_train.weights._renaming import (
 from neutral_train.weights._sources import Weights, read_weights
 
 _log = logging.getLogger("neutral_train")
-
-_BATCH_COUNTER = "num_batches_tracked"  # Only PyTorch has one, and it is no weight.
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def load_weights(
             name to a name. None as a result leaves the array out.
         averaged: Take an EMAHook's weights from a checkpoint.
     """
-    wrapped = backend_of_model(model).model(model)
+    wrapped = wrap_model(model)
     weights, shapes = read_weights(source, averaged), wrapped.state_shapes()
     is_exported = any(name.startswith(_exported_names.MARKS) for name in weights)
     if is_exported:
@@ -125,8 +124,8 @@ def _report(
     accounted_for = placed.union(loaded)
     return LoadReport(
         loaded=loaded,
-        missing=[n for n in shapes if n not in accounted_for and not n.endswith(_BATCH_COUNTER)],
-        unused=[name for name in unused if not name.endswith(_BATCH_COUNTER)],
+        missing=[n for n in shapes if n not in accounted_for and not n.endswith(BATCH_COUNTER)],
+        unused=[name for name in unused if not name.endswith(BATCH_COUNTER)],
         mismatched=[name for name in shapes if name in placed and name not in fitting],
     )
 

@@ -6,28 +6,23 @@ import numpy as np
 
 from neutral_train._checks import type_name
 from neutral_train.backend._convert import to_numpy
-from neutral_train.backend.contracts import Model
-from neutral_train.backend.registry import backend_of, backend_of_model
+from neutral_train.backend.registry import backend_of, wrap_model
 from neutral_train.errors import UsageError
-
-
-def _wrap(module: Any) -> Model:
-    return backend_of_model(module).model(module)
 
 
 def freeze_module(module: Any) -> None:
     """Stop `module`'s gradients and its normalisation statistics, whatever the mode."""
-    _wrap(module).set_frozen(True)
+    wrap_model(module).set_frozen(True)
 
 
 def unfreeze_module(module: Any) -> None:
     """Make all of `module` trainable, normalisation statistics included."""
-    _wrap(module).set_frozen(False)
+    wrap_model(module).set_frozen(False)
 
 
 def get_trainable_parameters(module: Any, with_name: bool = False) -> list[Any]:
     """Return the native parameters that get gradients, or with `with_name` (name, parameter)."""
-    named = _wrap(module).parameters().items()
+    named = wrap_model(module).parameters().items()
     return [(name, p.native) if with_name else p.native for name, p in named if p.is_trainable]
 
 

@@ -9,6 +9,8 @@ from neutral_train.errors import UsageError
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
+BATCH_COUNTER = "num_batches_tracked"  # Only PyTorch has one, and it is no weight.
+
 _WRAPPERS = ("module.", "_orig_mod.")
 _COMMON_NAME = {
     "gamma": "weight",
