@@ -3,9 +3,20 @@
 import importlib as _importlib
 import typing as _typing
 
-from neutral_train import data, errors, gpickle, hooks, optim, schedules, weights
+from neutral_train import data, distributed, errors, gpickle, hooks, optim, schedules, weights
 from neutral_train._version import __version__
 from neutral_train.config_parser import ConfigArgumentParser, save_args
+from neutral_train.distributed import (
+    all_gather,
+    barrier,
+    gather,
+    get_rank,
+    get_world_size,
+    init_distributed,
+    is_main_process,
+    reduce_dict,
+    setup_print_for_distributed,
+)
 from neutral_train.engine._evaluation import evaluate
 from neutral_train.engine._out_of_memory import safe_run, torch_safe_run
 from neutral_train.engine._placement import get_device, to_device
@@ -54,24 +65,34 @@ __all__ = [
     "MetricStorage",
     "Trainer",
     "__version__",
+    "all_gather",
+    "barrier",
     "collect_env",
     "data",
+    "distributed",
     "errors",
     "evaluate",
     "export_weights",
     "freeze_module",
+    "gather",
     "get_device",
+    "get_rank",
     "get_trainable_parameters",
+    "get_world_size",
     "gpickle",
     "hooks",
+    "init_distributed",
+    "is_main_process",
     "load_weights",
     "optim",
+    "reduce_dict",
     "safe_run",
     "save_args",
     "schedules",
     "set_random_seed",
     "set_value",
     "setup_logger",
+    "setup_print_for_distributed",
     "symlink",
     "testing",
     "to_device",

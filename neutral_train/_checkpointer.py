@@ -11,12 +11,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 from neutral_train import _random_state
-from neutral_train._files import atomic_write, unused_path
+from neutral_train._files import StrPath, atomic_write, unused_path
+from neutral_train._launch import Launch
 from neutral_train._loop import Loop
 from neutral_train._metrics import MetricStorage
 from neutral_train.backend.contracts import Backend, Model, Optimizer
 from neutral_train.backend.registry import imported_backends
-from neutral_train.checkpoint import _tree
+from neutral_train.checkpoint import _file, _tree
 from neutral_train.checkpoint._file import Checkpoint
 from neutral_train.checkpoint._folder import CheckpointFolder
 from neutral_train.checkpoint._validate import model_problems, optimizer_problems
@@ -39,8 +40,10 @@ class Checkpointer:
     step: Step
     metrics: MetricStorage
     hooks: HookList
+    launch: Launch
     _folder: CheckpointFolder | None = None
     wrote_the_newest: bool = False  # Or resumed from it.
+    is_starting: bool = False  # `train` is looking for its checkpoint, on every rank.
     _loaded_sequence: int = -1
     _periodic_name: str | None = None
     _has_warned: bool = False
@@ -79,15 +82,21 @@ class Checkpointer:
         finally:
             self._periodic_name = None
 
+    def prune(self, count: int) -> None:
+        if self.launch.rank == 0:
+            self.folder().keep_newest(count)
+
     def check_hooks_can_be_saved(self) -> None:
         """Better to fail now than at the first checkpoint, hours in."""
         _tree.split({"hooks": self.hooks.state_dict()})
 
-    def _state(self) -> dict[str, Any]:
-        this_process = {
+    def _own_state(self) -> dict[str, Any]:
+        return {
             "random": _random_state.capture(imported_backends()),
             "data": self.loop.stream.state_dict(),
         }
+
+    def _state(self) -> dict[str, Any]:
         weights = self.model.state()
         for hook in reversed(list(self.hooks)):
             weights.update(hook._weights_set_aside())
@@ -101,32 +110,83 @@ class Checkpointer:
             "seeding": self.loop.seeding.state_dict(),
             "metrics": self.metrics.state_dict(),
             "hooks": self.hooks.state_dict(),
-            "processes": [this_process],
+            "processes": [self._own_state()],
+            "launch": {
+                "ranks": self.launch.world_size,
+                "job": self.launch.job,
+                "attempt": self.launch.attempt,
+            },
         }
+
+    def find(self, path: StrPath | None, auto_resume: bool, rescan: bool) -> Checkpoint | None:
+        if path is not None:
+            return _file.read(Path(path))
+        return self.folder(rescan).newest() if auto_resume else None
+
+    def was_restarted(self) -> bool:
+        """Whether an earlier attempt of this very job left the folder's newest checkpoint."""
+        if not self.launch.attempt or self.launch.rank or self.wrote_the_newest:
+            return False
+        newest = None
+        with suppress(CheckpointError):
+            newest = self.folder().newest()
+        saved = newest.tree.get("launch") if newest else None
+        return bool(
+            saved and saved["job"] == self.launch.job and saved["attempt"] < self.launch.attempt
+        )
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Either everything is loaded, or nothing has changed."""
         weights, optimizer_state = checkpoint.section("model"), checkpoint.section("optimizer")
         self._check_fit(checkpoint, weights, optimizer_state)
-        this_process = checkpoint.section("processes", self._to_native)[0]
-        progress, data = checkpoint.section("progress"), this_process["data"]
+        own = self._own_part(checkpoint)
+        progress, data = own["progress"], own["data"]
         self._restart_epoch_if_resized(progress, data)
         # These run the user's code, which may refuse. The parts after them cannot fail.
         self._load_or_undo(
             checkpoint,
-            (self.hooks, checkpoint.section("hooks", self._to_native)),
+            (self.hooks, own["hooks"]),
             (self.scheduler, checkpoint.section("scheduler")),
             (self.loop.stream, data),
         )
         self.model.load_state(weights)
         self.optimizer.load_state(optimizer_state)
         self.step.load_state_dict(checkpoint.section("step"))
-        self.metrics.load_state_dict(checkpoint.section("metrics"))
+        self.metrics.load_state_dict(own["metrics"])
         self.loop.load_state_dict(progress)
-        self.loop.seeding.load_state_dict(checkpoint.section("seeding"))
-        _random_state.restore(this_process["random"], imported_backends())
+        self.loop.seeding.load_state_dict(own["seeding"])
+        if own["random"] is None:
+            self.loop.seeding.join_run(progress["num_iters_completed"])
+        else:
+            _random_state.restore(own["random"], imported_backends())
         self._loaded_sequence = checkpoint.header.sequence
-        self._warn_if_inexact(progress["caveat"])
+        self._warn_if_inexact(self._caveat_of_ranks(checkpoint) or progress["caveat"])
+
+    def _own_part(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The top level is rank 0's. Another rank's entry holds what differs on that rank."""
+        entries, rank = checkpoint.tree["processes"], self.launch.rank
+        is_known = rank < len(entries) and _num_ranks(checkpoint) == self.launch.world_size
+        part = {name: checkpoint.section(name) for name in ("progress", "metrics", "seeding")}
+        part["hooks"] = checkpoint.section("hooks", self._to_native)
+        entry = _tree.join(entries[rank if is_known else 0], checkpoint.arrays, self._to_native)
+        part["progress"].update(entry.pop("counters", {}))
+        if "hooks" in entry:
+            shared = {key: part["hooks"][key] for key in entry.pop("hooks_like_rank_0")}
+            entry["hooks"].update(shared)
+        if rank and not is_known:
+            entry["random"], entry["data"]["mark"] = None, {}
+        return {**part, **entry}
+
+    def _caveat_of_ranks(self, checkpoint: Checkpoint) -> str | None:
+        saved, now = _num_ranks(checkpoint), self.launch.world_size
+        if saved != now:
+            return (
+                f"the number of ranks was {saved} and is now {now}. That changes the random "
+                "numbers, and the batch unless batch_size has been changed to make up for it."
+            )
+        if len(checkpoint.tree["processes"]) < saved:
+            return "rank 0 saved the file by itself, without the other ranks' random state."
+        return None
 
     def _load_or_undo(self, checkpoint: Checkpoint, *parts: tuple[Any, Any]) -> None:
         with ExitStack() as undo:
@@ -186,3 +246,7 @@ class Checkpointer:
         on_host = tag["on_host"] or backend is not self.backend
         device = backend.arrays.resolve_device("cpu") if on_host else self.model.device
         return backend.arrays.from_numpy(values, device)
+
+
+def _num_ranks(checkpoint: Checkpoint) -> int:
+    return int(checkpoint.tree.get("launch", {}).get("ranks", 1))

@@ -2,13 +2,14 @@
 
 import re
 
+from neutral_train import _launch
 from neutral_train._checks import BadArgument
 
 
 def parse_device(device: object, num_gpus: int) -> tuple[bool, int | None]:
-    """Return (is a GPU, index if one was given) for "auto", "cpu", "cuda:1" or "gpu:1"."""
+    """Return (is a GPU, its index) for "auto", "cpu" or "cuda:1". A rank defaults to its own."""
     if device == "auto":
-        return num_gpus > 0, None
+        return num_gpus > 0, _own_gpu(num_gpus)
     match = re.fullmatch(r"(cpu|cuda|gpu)(?::(\d+))?", str(device).strip().lower())
     if match is None:
         raise BadArgument(
@@ -23,4 +24,10 @@ def parse_device(device: object, num_gpus: int) -> tuple[bool, int | None]:
             "or 'cpu', or run `neutral-train doctor`.",
             "device",
         )
-    return is_gpu, index
+    return is_gpu, _own_gpu(num_gpus) if is_gpu and index is None else index
+
+
+def _own_gpu(num_gpus: int) -> int | None:
+    """A launcher that shows each rank only its own GPU gives it the index 0."""
+    launch = _launch.detect()
+    return launch.local_rank % num_gpus if num_gpus and launch.world_size > 1 else None

@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from neutral_train._metrics import MetricStorage
+from neutral_train._signals import StopSignals
 from neutral_train.backend.contracts import Rates
 from neutral_train.engine._progress import Progress
 from neutral_train.engine._seeding import Seeding
@@ -42,6 +43,23 @@ class Loop:
         # From a checkpoint that a hook saved: the stage, and the hooks that had already run in it.
         self._unfinished: dict[str, Any] | None = None
 
+    def request_stop(self) -> None:
+        self.is_stopping = True
+
+    def start(self, signals: StopSignals, rates: Rates) -> None:
+        """A run is about to call its hooks."""
+
+    def after_hooks(self) -> None:
+        """Every `after_train` has run."""
+
+    def after_failure(self) -> None:
+        """`on_exception` is about to be called."""
+
+    def end_run(self) -> None:
+        self.is_stopping, self._hooks.running = False, None
+        self.stream.release()
+        self.seeding.end_run()
+
     def when_updated(self, action: Callable[[], None]) -> None:
         """Do `action` now, or if an update is under way, as soon as the hooks have seen it."""
         if self._is_inside_iter or self.progress.num_iters_in_window:
@@ -61,7 +79,7 @@ class Loop:
         except BaseException as error:
             # The signal that asked for the stop may have killed the loader's workers too.
             only_lost_the_batch = self.stream.is_fetching and not progress.num_iters_in_window
-            can_still_save = self.is_stopping and only_lost_the_batch
+            can_still_save = self._can_stop_alone() and only_lost_the_batch
             self._give_up_iter()
             with suppress(Exception):  # A framework that has just failed may fail again.
                 step.give_up_window()
@@ -72,7 +90,19 @@ class Loop:
                 setattr(progress, name, self._counters_at_update[name])
             _log.warning("The loader failed during the stop (%s). Saving the last update.", error)
         # A stop may have been asked for after the last boundary, or an earlier save have failed.
+        self._close_run()
+
+    def _can_stop_alone(self) -> bool:
+        return self.is_stopping
+
+    def _close_run(self) -> None:
         self._hooks.call("_after_boundary")
+
+    def _has_pass_ended(self) -> bool:
+        return self.stream.end_pass_if_exhausted()
+
+    def _before_boundary(self) -> None:
+        """Every hook has seen this iteration."""
 
     def _run_iter(self, train_one_iter: Callable[[], None], step: Step, rates: Rates) -> None:
         progress, hooks, record = self.progress, self._hooks, self._metrics._record
@@ -91,9 +121,7 @@ class Loop:
         self.seeding.end_step()
         if progress.ends_epoch:
             self.stream.finish_epoch()
-        elif (
-            progress.epoch_len is None and progress.by_epoch and self.stream.end_pass_if_exhausted()
-        ):
+        elif progress.epoch_len is None and progress.by_epoch and self._has_pass_ended():
             progress.ends_epoch = progress.ends_window = True
             step.update_if_waiting()
         self._is_inside_iter = False
@@ -138,9 +166,10 @@ class Loop:
             hooks_done = ()
         if self.progress.ends_epoch and self.progress.by_epoch:
             hooks.call("after_epoch", hooks_done)
+        while self._postponed and self.progress.ends_window:
+            self._postponed.pop(0)()
+        self._before_boundary()
         if self.progress.ends_window:
-            while self._postponed:
-                self._postponed.pop(0)()
             hooks.call("_after_boundary")
 
     def _cursor(self, running_hook_is_done: bool) -> dict[str, Any] | None:

@@ -17,7 +17,7 @@ _NAMES = ("SIGTERM", "SIGUSR1", "SIGINT")
 class StopSignals:
     def __init__(self, request_stop: Callable[[], None]) -> None:
         self._request_stop = request_stop
-        self._received: int | None = None
+        self.received: int | None = None
         self._replaced: dict[int, Any] = {}
         self._pid = os.getpid()
 
@@ -36,9 +36,9 @@ class StopSignals:
         self.raise_if_received()
 
     def raise_if_received(self) -> None:
-        if self._received is not None:
+        if self.received is not None:
             _unjam_process_pools()
-            raise TrainingInterrupted(self._received)
+            raise TrainingInterrupted(self.received)
 
     def _replace(self, number: int, handler: Any) -> None:
         # An ignored signal is the launcher's choice, and a handler from C cannot be put back.
@@ -50,11 +50,11 @@ class StopSignals:
             if number == signal.SIGTERM:  # That is how its pool ends it.
                 os._exit(0)
             return
-        if self._received is not None:
+        if self.received is not None:
             if number == signal.SIGINT:
                 raise KeyboardInterrupt
             return
-        self._received = number
+        self.received = number
         self._request_stop()
         if hasattr(signal, "SIGCHLD"):
             # The same signal may kill a loader's workers, and PyTorch would raise in mid-update.

@@ -4,6 +4,7 @@ __all__ = [
     "CheckpointError",
     "ConfigError",
     "DataError",
+    "DistributedError",
     "MissingDependencyError",
     "NeutralTrainError",
     "NonFiniteError",
@@ -40,6 +41,12 @@ class MissingDependencyError(NeutralTrainError, ImportError):
 
 class NonFiniteError(NeutralTrainError, FloatingPointError):
     """A loss, gradient or statistic is NaN or infinite. The update was not made."""
+
+    _exit_status = 1
+
+
+class DistributedError(NeutralTrainError, RuntimeError):
+    """Another rank has failed, is lost or stuck, or is doing something else."""
 
     _exit_status = 1
 

@@ -3,7 +3,8 @@
 import logging
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from time import perf_counter
@@ -14,13 +15,16 @@ from neutral_train._checks import check_bool, check_int
 from neutral_train._files import StrPath, remove_partial_writes
 from neutral_train._loop import Loop
 from neutral_train._metrics import MetricStorage
+from neutral_train._parallel.checkpointer import ParallelCheckpointer
+from neutral_train._parallel.loop import ParallelLoop
+from neutral_train._parallel.step import ParallelStep
 from neutral_train._signals import StopSignals
 from neutral_train._sinks.console import run_log
 from neutral_train._sinks.images import to_pixels
 from neutral_train._wired import Wired
 from neutral_train.backend.registry import backend_of, backend_of_model
-from neutral_train.checkpoint import _file
 from neutral_train.checkpoint._lock import exclusive
+from neutral_train.distributed._world import alone, place, world
 from neutral_train.engine._guard import Guard
 from neutral_train.engine._mixed_precision import precision_for
 from neutral_train.engine._objective import LossFunction, Objective
@@ -109,9 +113,11 @@ class Trainer:
         self.start_iter = 0
         self._backend = backend_of_model(model)
         seed = None if seed is None else check_int("seed", seed)
-        self._seeding = Seeding(seed, [self._backend, backend_of(data_loader)])
+        self._ranks, self._launch = world(), place()
+        is_parallel = self._ranks.world_size > 1
+        self._seeding = Seeding(seed, [self._backend, backend_of(data_loader)], self._ranks.rank)
         self._hooks = HookList()
-        self._loop = Loop(
+        self._loop = (ParallelLoop if is_parallel else Loop)(
             data_loader,
             max_epochs,
             max_iters,
@@ -130,7 +136,7 @@ class Trainer:
         self._placement = self._new_placement()
         self._optimizer = self._backend.optimizer(optimizer, self._model)
         self._precision = precision_for(self._backend, self._model, enable_amp, amp_dtype)
-        self._step = Step(
+        self._step = (ParallelStep if is_parallel else Step)(
             Objective(self._backend, self._model, self._precision, loss_fn, unpack_batch_dict),
             self._optimizer,
             Guard(on_nonfinite, self._precision.low_type),
@@ -141,9 +147,11 @@ class Trainer:
         )
         if check_bool("compile", compile):
             self._model.compile()
+        if isinstance(self._loop, ParallelLoop):
+            self._loop.connect(self._ranks)  # Before the schedule, which needs an epoch's length.
         warmup = (warmup_t, warmup_by_epoch, warmup_mode, warmup_init_lr, warmup_factor)
         self.lr_scheduler = self._new_scheduler(lr_scheduler, by_epoch, *warmup)
-        self._checkpointer = Checkpointer(
+        self._checkpointer = (ParallelCheckpointer if is_parallel else Checkpointer)(
             lambda: Path(self.ckpt_dir),
             self._backend,
             self._model,
@@ -153,7 +161,10 @@ class Trainer:
             self._step,
             self.metric_storage,
             self._hooks,
+            self._launch,
         )
+        if is_parallel:
+            self._connect(self._loop, self._step, self._checkpointer)
         if max_num_checkpoints is not None:
             check_int("max_num_checkpoints", max_num_checkpoints, 1)
         for hook in (
@@ -163,6 +174,11 @@ class Trainer:
             LoggerHook(check_int("log_period", log_period), tb_log_dir=None),
         ):
             self._hooks.add(hook, self, is_default=True)
+
+    def _connect(self, loop: Any, step: Any, checkpointer: Any) -> None:
+        loop.checkpointer = checkpointer
+        checkpointer.connect(self._ranks)
+        step.connect(self._ranks, self._backend, self._model, loop.stream)
 
     def _move_to(self, device: Any, loss_fn: LossFunction) -> None:
         self._model.move_to(device)
@@ -282,6 +298,8 @@ class Trainer:
         given. Values outside both ranges are stretched from their least to their greatest.
         """
         pixels = to_pixels(image, layout, value_range)
+        if self._ranks.rank:
+            return
         logger = self._hooks.first(LoggerHook)
         assert logger is not None  # A default hook can be replaced, but not removed.
         with logger._tensorboard() as writer:
@@ -301,9 +319,13 @@ class Trainer:
         """Train on one batch. Override this for a step of your own: the loop does the counting."""
         self._step.run(self.next_batch())
 
+    def average_gradients(self) -> None:
+        """In your own step, average the gradients over the ranks. `optimizer.step` does it too."""
+        self._step.average_gradients()
+
     def request_stop(self) -> None:
-        """Finish this update, save a checkpoint and return from `train`."""
-        self._loop.is_stopping = True
+        """Finish this update, save a checkpoint and return from `train`, on every rank."""
+        self._loop.request_stop()
 
     def train(
         self, resume_from_checkpoint: StrPath | None = None, auto_resume: bool = True
@@ -318,21 +340,39 @@ class Trainer:
         self._is_training = True
         try:
             signals, work_dir = StopSignals(self.request_stop), Path(self.work_dir)
-            with exclusive(work_dir), run_log(work_dir), signals.installed():
+            with self._among_ranks(work_dir), signals.installed():
                 self._prepare(resume_from_checkpoint, auto_resume)
                 self._run(signals)
         finally:
-            self._is_training = self._loop.is_stopping = False
-            self._hooks.running = None
-            self._loop.stream.release()
+            self._is_training = False
+            self._loop.end_run()
             self._optimizer.rates.hand_back()
-            self._seeding.end_run()
+
+    @contextmanager
+    def _among_ranks(self, work_dir: Path) -> Iterator[None]:
+        ranks = self._ranks
+        with ExitStack() as scopes:
+            if ranks.world_size == 1 and place().world_size > 1:  # It was built inside `alone`.
+                scopes.enter_context(alone())
+            scopes.enter_context(ranks.failing_together())
+            if ranks.rank == 0:
+                scopes.enter_context(exclusive(work_dir))
+            ranks.exchange(None, "the call of train()")  # No log is opened in another run's folder.
+            scopes.enter_context(run_log(work_dir, ranks.rank))
+            yield
 
     def _prepare(self, path: StrPath | None, auto_resume: bool) -> None:
-        for folder in (self.work_dir, self.ckpt_dir):
+        for folder in (self.work_dir, self.ckpt_dir) if self._ranks.rank == 0 else ():
             remove_partial_writes(Path(folder))
         self._checkpointer.folder(rescan=True)
-        self.load_checkpoint(path, auto_resume and not self._holds_a_run)
+        auto_resume = auto_resume and not self._holds_a_run
+        if (path is not None or not auto_resume) and self._checkpointer.was_restarted():
+            path, auto_resume = None, True  # The arguments were meant for the first attempt.
+        self._checkpointer.is_starting = True
+        try:
+            self.load_checkpoint(path, auto_resume)
+        finally:
+            self._checkpointer.is_starting = False
         self.start_iter = self._progress.num_iters_completed
         if self.start_iter == 0:
             self._seeding.start_run()
@@ -349,16 +389,19 @@ class Trainer:
     def _run(self, signals: StopSignals) -> None:
         self._holds_a_run = True
         try:
+            self._loop.start(signals, self._optimizer.rates)
             self._hooks.call("before_train")
             self._checkpointer.check_hooks_can_be_saved()
             self._loop.run(self.train_one_iter, self._step, self._optimizer.rates)
             signals.raise_if_received()
             self._hooks.call("after_train")
             self._hooks.call("_after_everything")
+            self._loop.after_hooks()
         except BaseException as error:
             if isinstance(error, TrainingInterrupted):
                 done = self._progress.num_iters_completed
                 _log.info("Stopped after %d iterations. Run it again to continue.", done)
+            self._loop.after_failure()
             self._hooks.report(error)
             # After a failure, this run's newest checkpoint is a safer start than its memory.
             has_one = self._checkpointer.wrote_the_newest
@@ -372,11 +415,7 @@ class Trainer:
 
     def load_checkpoint(self, path: StrPath | None = None, auto_resume: bool = False) -> None:
         """Load `path`; or with `auto_resume` the newest good checkpoint in `ckpt_dir`, if any."""
-        checkpoint = None
-        if path is not None:
-            checkpoint = _file.read(Path(path))
-        elif auto_resume:
-            checkpoint = self._checkpointer.folder(rescan=not self._is_training).newest()
+        checkpoint = self._checkpointer.find(path, auto_resume, rescan=not self._is_training)
         if checkpoint is not None:
             self._checkpointer.load(checkpoint)
             self._holds_a_run, self._checkpointer.wrote_the_newest = True, path is None

@@ -6,9 +6,18 @@ from typing import Any
 
 from mxnet import cpu, gluon, nd
 
-from neutral_train.backend.contracts import Array, Backend, Clock, Model, Rates
+from neutral_train.backend.contracts import (
+    Array,
+    Backend,
+    Clock,
+    Communicator,
+    GradSync,
+    Model,
+    Rates,
+)
 from neutral_train.optim import OptimizerSpec
 from neutral_train_mxnet._arrays import MXNetArrays
+from neutral_train_mxnet._grad_sync import MXNetGradSync
 from neutral_train_mxnet._losses import LOSSES
 from neutral_train_mxnet._model import MXNetModel
 from neutral_train_mxnet._native_optimizer import NativeOptimizer
@@ -36,6 +45,9 @@ class MXNetBackend(Backend):
 
     def precision(self, model: Model, low_type: str | None) -> MXNetPrecision:
         return MXNetPrecision(model, low_type)
+
+    def grad_sync(self, model: Model, optimizer: Any, ranks: Communicator) -> GradSync:
+        return MXNetGradSync(model, optimizer, ranks)
 
     def named_loss(self, name: str) -> Callable[..., Array]:
         return LOSSES[name]

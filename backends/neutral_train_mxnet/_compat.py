@@ -1,16 +1,15 @@
 """Lets MXNet 1.9 and GluonCV import today. Everything is patched in memory, nothing on disk."""
 
 import importlib.util
-import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from types import ModuleType
 
 import numpy as np
 
+from neutral_train._cores import cores_for_this_rank
 from neutral_train._imports import around_import, when_imported
 from neutral_train.errors import MissingDependencyError
 
@@ -47,7 +46,7 @@ def _importing_mxnet(module: ModuleType) -> Iterator[None]:
         raise MissingDependencyError(DISTUTILS_FIX)
     # Without this, loading MXNet halves OpenMP's threads, for PyTorch too.
     if not os.environ.get("OMP_NUM_THREADS"):
-        os.environ["OMP_NUM_THREADS"] = str(usable_cores())
+        os.environ["OMP_NUM_THREADS"] = str(cores_for_this_rank())
     _forget_failed_import("mxnet")
     yield
 
@@ -76,12 +75,3 @@ def _hide_torch_from_gluoncv(check: ModuleType) -> None:
         raise ImportError("GluonCV's PyTorch half needs PyTorch 1.")
 
     vars(check)["_require_pytorch_version"] = report_no_torch
-
-
-def usable_cores() -> int:
-    """Count the cores that this process may use, within a container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):  # No cgroup file, or no quota in it.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores or 1, math.ceil(quota / period))
-    return cores or 1

@@ -76,7 +76,8 @@ class MXNetModel(Model):
             if len(parameter.list_ctx()) > 1:
                 raise UsageError(
                     f"{name} lives on {parameter.list_ctx()}, but a Trainer drives one device. "
-                    "Initialise the net on one context."
+                    "Initialise the net on one context, drop split_and_load, and start one process "
+                    "for each device: `torchrun --nproc-per-node N script.py` or `mpiexec -n N`."
                 )
         trace_each_mode(self.native)  # Blocks may have been added since construction.
 

@@ -17,9 +17,21 @@ from neutral_train_mxnet._rates import MXNetRates
 _SHARED_STATE = ("num_update", "m_schedule")
 
 
+def _refuse_distributed_store(trainer: Any) -> None:
+    store = trainer._kvstore_params["kvstore"]
+    kind = str(getattr(store, "type", store)).lower()
+    if any(sign in kind for sign in ("dist", "horovod", "byteps")):
+        raise UsageError(
+            f"This gluon.Trainer uses the kvstore {kind!r}, but neutral_train averages gradients "
+            "itself. Leave kvstore out, and start one process for each device: "
+            "`torchrun --nproc-per-node N script.py` or `mpiexec -n N python script.py`."
+        )
+
+
 class NativeOptimizer(MXNetOptimizer):
     def __init__(self, trainer: Any, model: Model) -> None:
         self.rates = MXNetRates(trainer)
+        _refuse_distributed_store(trainer)
         self.native = trainer
         self.kind = f"mxnet.{type(trainer.optimizer).__name__}"
         names = {p: name for name, p in distinct_parameters(model.native).items()}

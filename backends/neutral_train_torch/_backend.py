@@ -1,15 +1,26 @@
 """The factory of PyTorch's roles."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from neutral_train.backend.contracts import Array, Backend, Clock, Model, Rates
+from neutral_train.backend.contracts import (
+    Array,
+    Backend,
+    Clock,
+    Communicator,
+    GradSync,
+    Model,
+    Optimizer,
+    Rates,
+)
 from neutral_train.optim import OptimizerSpec
 from neutral_train_torch import _loaders
 from neutral_train_torch._arrays import TorchArrays
+from neutral_train_torch._grad_sync import TorchGradSync
 from neutral_train_torch._losses import LOSSES
 from neutral_train_torch._model import TorchModel
 from neutral_train_torch._optimizer import TorchOptimizer
@@ -37,6 +48,9 @@ class TorchBackend(Backend):
     def precision(self, model: Model, low_type: str | None) -> TorchPrecision:
         return TorchPrecision(model, low_type)
 
+    def grad_sync(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> GradSync:
+        return TorchGradSync(model, optimizer, ranks)
+
     def named_loss(self, name: str) -> Callable[..., Array]:
         return LOSSES[name]
 
@@ -58,6 +72,9 @@ class TorchBackend(Backend):
 
     def loader_caveat(self, loader: object) -> str | None:
         return _loaders.caveat(loader)
+
+    def without_padding(self, loader: object) -> AbstractContextManager[object]:
+        return _loaders.without_padding(loader)
 
     def native_name(self, name: str, is_norm: bool) -> str:
         path, dot, last = name.rpartition(".")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from neutral_train._imports import install_command
 from neutral_train.backend.contracts import Backend, Framework
+from neutral_train_torch._engine import TorchEngine
 
 
 class TorchFramework(Framework):
@@ -23,6 +24,9 @@ class TorchFramework(Framework):
 
     def checks(self) -> dict[str, Callable[[], str]]:
         return {"PyTorch": _check_backward}
+
+    def _engine(self) -> TorchEngine:
+        return TorchEngine()
 
     def fix_for(self, error_text: str) -> str | None:
         if "_ARRAY_API" in error_text or "Numpy is not available" in error_text:

@@ -1,9 +1,11 @@
-"""What resuming needs to know about PyTorch's DataLoader."""
+"""What resuming and evaluating need to know about PyTorch's DataLoader."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 
 def parts(loader: object) -> list[Any]:
@@ -16,6 +18,21 @@ def parts(loader: object) -> list[Any]:
 def own_generators(loader: object) -> list[torch.Generator]:
     found = (getattr(part, "generator", None) for part in (loader, *parts(loader)))
     return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
+
+
+@contextmanager
+def without_padding(loader: object) -> Iterator[None]:
+    sampler: Any = next((part for part in parts(loader) if type(part) is DistributedSampler), None)
+    if sampler is None:
+        yield
+        return
+    sizes = sampler.total_size, sampler.num_samples
+    sampler.total_size = len(sampler.dataset)
+    sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))
+    try:
+        yield
+    finally:
+        sampler.total_size, sampler.num_samples = sizes
 
 
 def caveat(loader: object) -> str | None:

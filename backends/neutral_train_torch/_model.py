@@ -71,6 +71,11 @@ class TorchModel(Model):
                 module.training = training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if (
+            isinstance(self.native, nn.parallel.DistributedDataParallel)
+            and not torch.is_grad_enabled()
+        ):
+            return self.native.module(*args, **kwargs)  # The wrapper would wait for every rank.
         return self._call(*args, **kwargs)
 
     def compile(self) -> None:

@@ -89,16 +89,20 @@ def _claim_for_own_console(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def run_log(work_dir: Path) -> Iterator[None]:
-    """Send the library's messages to the console and to this run's file, each once."""
-    path, existing = log_file_path(work_dir, 0), list(_users_handlers())
+def run_log(work_dir: Path, rank: int) -> Iterator[None]:
+    """Send the library's messages to this rank's file, and rank 0's to the console, each once."""
+    path, existing = log_file_path(work_dir, rank), list(_users_handlers())
     handlers: list[logging.Handler] = []
     if not any(getattr(h, "baseFilename", None) == os.path.abspath(path) for _, h in existing):
         handlers.append(LogFileHandler(path))
     # A console that the user has set up for such messages is theirs to format.
-    if not any(_is_console(h) and (at is _log or at.level <= logging.INFO) for at, h in existing):
+    is_users = any(
+        _is_console(h) and (at is _log or at.level <= logging.INFO) for at, h in existing
+    )
+    if rank or not is_users:
         handlers.append(console := ConsoleHandler())
         console.filters.insert(0, _claim_for_own_console)
+        console.addFilter(lambda record: rank == 0 or record.levelno >= logging.ERROR)
     if _log.level == logging.NOTSET:
         _log.setLevel(logging.INFO)
     run = object()

@@ -30,8 +30,8 @@ class CutBack:
     def metrics_file(self) -> None:
         self._rewrite(self.work_dir / jsonl.FILE_NAME, self._split_metrics)
 
-    def log_file(self) -> None:
-        path = console.log_file_path(self.work_dir, 0)
+    def log_file(self, rank: int) -> None:
+        path = console.log_file_path(self.work_dir, rank)
         kept = self._set_aside(path, self._split_log)
         if kept is not None:
             with path.open("r+b") as file:  # In place, because a log handler has it open.

@@ -67,7 +67,7 @@ def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
         "auto_resume": json.dumps(header.auto_resumes),
         "state": json.dumps(tree, separators=(",", ":"), allow_nan=False),
     }
-    metadata["crc32"] = _checksum(metadata, arrays)
+    metadata["crc32"] = checksum(metadata, arrays)
     try:
         with atomic_write(path) as partial:
             save_file(arrays, partial, metadata)
@@ -91,7 +91,7 @@ def _header(metadata: Mapping[str, str]) -> Header:
 def read(path: Path) -> Checkpoint:
     with _opened(path) as (file, metadata):
         arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        if _checksum(metadata, arrays) != metadata["crc32"]:
+        if checksum(metadata, arrays) != metadata["crc32"]:
             raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match.")
         return Checkpoint(path, json.loads(metadata.pop("state")), arrays, metadata)
 
@@ -127,7 +127,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
         raise DamagedCheckpoint(message) from error
 
 
-def _checksum(metadata: Mapping[str, str], arrays: _tree.FlatArrays) -> str:
+def checksum(metadata: Mapping[str, str], arrays: _tree.FlatArrays) -> str:
     crc = 0
     for key in sorted(metadata.keys() - {"crc32"}):
         crc = zlib.crc32(f"{key}={metadata[key]}\n".encode(), crc)

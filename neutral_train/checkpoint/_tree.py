@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,18 @@ FlatArrays = dict[str, NDArray[Any]]
 ToNative = Callable[[NDArray[Any], dict[str, Any]], Any]
 
 
+class Encoded(NamedTuple):
+    """State that another process has split, to stand in a tree at the path that it was split at."""
+
+    tree: Any
+    arrays: FlatArrays
+
+
+def split_at(path: str, state: Any) -> Encoded:
+    arrays: FlatArrays = {}
+    return Encoded(_encode(state, path, arrays), arrays)
+
+
 def split(state: Mapping[str, Any]) -> tuple[Any, FlatArrays]:
     """An array's key is its path, such as "model/features.0.weight"."""
     arrays: FlatArrays = {}
@@ -25,6 +37,9 @@ def split(state: Mapping[str, Any]) -> tuple[Any, FlatArrays]:
 
 
 def _encode(node: Any, path: str, arrays: FlatArrays) -> Any:
+    if isinstance(node, Encoded):
+        arrays.update(node.arrays)
+        return node.tree
     if isinstance(node, np.generic) and not isinstance(node, np.str_):
         return {**_store(np.asarray(node), path, arrays), "scalar": True}
     if node is None or isinstance(node, (bool, int, str)):

@@ -26,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
     args, rest = parser.parse_known_args(argv)
+    args.argv = list(sys.argv[1:] if argv is None else argv)
     # argparse takes positionals in one go, but overrides may stand on both sides of an option.
     if hasattr(args, "overrides") and not any(word.startswith("-") for word in rest):
         args.overrides += rest

@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> int:
         ),
         ("Format", f"{about['format_version']}, written by {about['written_by']}"),
         ("Backend", tree["backend"]),
+        ("Ranks", str(tree.get("launch", {}).get("ranks", 1))),
         ("Completed", ", ".join(counts)),
         ("Model", f"{sum(array.size for array in weights):,} values in {len(weights)} arrays"),
         ("Optimizer", f"{tree['optimizer']['kind']}, with state for {_num_stateful(checkpoint)}"),

@@ -4,7 +4,11 @@ import argparse
 import json
 from pathlib import Path
 
-from neutral_train.errors import ConfigError
+from neutral_train._checks import check_int
+from neutral_train.cli._hand_over import hand_over
+from neutral_train.distributed import init_distributed
+from neutral_train.distributed._world import place
+from neutral_train.errors import ConfigError, UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--backend", help="torch or mxnet (default: the first that is installed)")
     parser.add_argument("--work-dir", metavar="DIR", help="default: work_dir/CONFIG-BACKEND")
+    parser.add_argument(
+        "--nproc",
+        type=int,
+        default=1,
+        metavar="N",
+        help="start N processes with torchrun or mpiexec",
+    )
     start = parser.add_mutually_exclusive_group()
     start.add_argument("--resume", metavar="FILE", help="continue from this checkpoint")
     start.add_argument(
@@ -32,6 +43,12 @@ def run(args: argparse.Namespace) -> int:
     if not document.data and not args.overrides:
         raise ConfigError(f"{args.config} holds no settings. See examples/digits.yaml for a start.")
     config = Config(document, [*args.overrides, *overrides])
+    if check_int("--nproc", args.nproc, 1) > 1 and place().launcher is None:
+        hand_over(args.nproc, args.argv)
+    if args.nproc not in (1, num_ranks := init_distributed()[2]):
+        raise UsageError(
+            f"--nproc is {args.nproc}, but the launcher started {num_ranks}. Leave it out."
+        )
     trainer = _classification.build(config, Path(args.config).stem)
     trainer.train(args.resume, auto_resume=not args.fresh)
     if accuracy := trainer.metric_storage.get(_classification.ACCURACY):

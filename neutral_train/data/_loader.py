@@ -1,5 +1,6 @@
 """The Loader."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,10 +9,13 @@ from numpy.typing import NDArray
 
 from neutral_train import _random_state
 from neutral_train._checks import check_bool, check_int, type_name
+from neutral_train._launch import Launch
 from neutral_train._seeds import derive_seed
 from neutral_train.backend.registry import imported_backends
 from neutral_train.data._array_dataset import ArrayDataset
 from neutral_train.data._collate import stack_samples
+from neutral_train.distributed._shares import note_share
+from neutral_train.distributed._world import place
 from neutral_train.errors import DataError
 
 __all__ = ["Loader"]
@@ -25,6 +29,9 @@ class Loader:
     backend, with any number of `workers`, and after a resume.
 
     Each pass is a new epoch. `collate` takes a list of samples and returns the batch.
+
+    Several ranks share each batch of `batch_size` times their number, unless `split` is false. No
+    sample is repeated, so a rank may get nothing of the last one. `len` is the same on all.
 
     >>> [batch.tolist() for batch in Loader(range(5), batch_size=2)]
     [[0, 1], [2, 3], [4]]
@@ -40,6 +47,7 @@ class Loader:
         drop_last: bool = False,
         workers: int = 0,
         collate: Callable[[list[Any]], Any] | None = None,
+        split: bool = True,
     ) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise DataError(
@@ -52,13 +60,22 @@ class Loader:
         self.seed = check_int("seed", seed)
         self.drop_last = check_bool("drop_last", drop_last)
         self.workers = check_int("workers", workers)
+        self.split = check_bool("split", split)
         self._collate = collate
+        self._fills_next_pass = False
         self._epoch = 0
         self._first_batch = 0
 
     def __len__(self) -> int:
-        full, left_over = divmod(len(self.dataset), self.batch_size)
+        full, left_over = divmod(len(self.dataset), self.batch_size * self._ranks()[1])
         return full + (left_over > 0 and not self.drop_last)
+
+    def _ranks(self) -> tuple[int, int]:
+        launch = place() if self.split else Launch()
+        return launch.rank, launch.world_size
+
+    def _share_of(self, position: int) -> range:
+        return _share(position, len(self.dataset), self.batch_size, *self._ranks())
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the augmentation of the next pass."""
@@ -75,12 +92,30 @@ class Loader:
         if self.shuffle:
             # RandomState, because NumPy promises to keep its stream across versions.
             np.random.RandomState(derive_seed(self.seed, "order", epoch)).shuffle(order)
+        fills, self._fills_next_pass = self._fills_next_pass, False
+        if not fills and positions and not self._share_of(positions[-1]):
+            positions = positions[:-1]
+        if self._ranks()[1] > 1 and positions:
+            note_share(self.batch_size * (len(positions) - 1) + len(self._share_of(positions[-1])))
         load = _BatchLoader(self, epoch, order)
         if not self.workers:
             return map(load, positions)
         from neutral_train.data._workers import map_in_workers
 
         return map_in_workers(load, positions, self.workers)
+
+
+def _share(position: int, num_samples: int, batch_size: int, rank: int, num_ranks: int) -> range:
+    """Return one rank's places in the epoch's order.
+
+    A short last batch goes to fewer ranks rather than a sample to each: BatchNorm needs two.
+    """
+    first = position * batch_size * num_ranks
+    count = max(0, min(batch_size * num_ranks, num_samples - first))
+    num_busy = max(1, math.ceil(count / batch_size), min(num_ranks, count // 2))
+    each, extra = divmod(count, num_busy)
+    start = first + rank * each + min(rank, extra)
+    return range(start, start + each + (rank < extra)) if rank < num_busy else range(0)
 
 
 class _BatchLoader:
@@ -90,13 +125,15 @@ class _BatchLoader:
         self._loader = loader
         self._epoch = epoch
         self._order = order
+        self._ranks = loader._ranks()
         self._draws_nothing = loader._collate is None and (
             type(loader.dataset) in (ArrayDataset, np.ndarray, list, tuple, range)
         )
 
     def __call__(self, position: int) -> Any:
         dataset, size = self._loader.dataset, self._loader.batch_size
-        indices = self._order[position * size : (position + 1) * size]
+        share = _share(position, len(self._order), size, *self._ranks)
+        indices = self._order[share.start : share.stop] if share else self._order[-min(size, 2) :]
         if self._draws_nothing:
             if isinstance(dataset, (ArrayDataset, np.ndarray)):
                 return dataset[indices]

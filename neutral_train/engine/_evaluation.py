@@ -1,7 +1,9 @@
 """Runs a loader through a model, and averages metrics by sample count."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +13,8 @@ from neutral_train._checks import check_choice, type_name
 from neutral_train._loss_shapes import IGNORED_LABEL, LOSS_NAMES, label_shape
 from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.contracts import Backend
-from neutral_train.backend.registry import backend_of_model
+from neutral_train.backend.registry import backend_of, backend_of_model
+from neutral_train.distributed._world import alone, world
 from neutral_train.engine._objective import call_model, split_batch, with_one_target
 from neutral_train.engine._passes import start_pass
 from neutral_train.engine._placement import Placement
@@ -41,14 +44,35 @@ def evaluate(
     It returns the batch's mean, one value per sample, or a dict of those, in any framework's
     arrays. Give one metric, a list, or a dict that names them. With none, `model(batch)` returns
     the values.
+
+    Where every rank makes this call, each evaluates its share and all get the whole result.
     """
+    ranks, caller = world(), sys._getframe(1)
+    purpose = f"evaluate() on line {caller.f_lineno}, in {caller.f_code.co_name}"
+    together = ranks.are_all_at(purpose)
+    with nullcontext() if together else alone():
+        own = _sum_up(model, data_loader, metrics, unpack_batch_dict)
+    sums: dict[str, float] = {}
+    counts: Counter[str] = Counter()
+    for totals in ranks.exchange(own, f"the end of {purpose}") if together else [own]:
+        for name, (total, count) in totals.items():
+            sums[name] = sums.get(name, 0.0) + total
+            counts[name] += count
+    if not sums:
+        raise DataError("The evaluation loader gave no batch. A generator runs only once.")
+    return {name: total / counts[name] if counts[name] else np.nan for name, total in sums.items()}
+
+
+def _sum_up(
+    model: Any, data_loader: Iterable[Any], metrics: Any, unpack_batch_dict: bool
+) -> dict[str, tuple[float, int]]:
     backend = backend_of_model(model)
     wrapped = backend.model(model)
     place = Placement(backend.arrays, wrapped.device, wrapped.float_type)
     functions = _by_name(metrics, backend)
-    sums: dict[str, float] = {}
-    counts: Counter[str] = Counter()
-    with wrapped.evaluating(), backend.arrays.no_gradients():
+    totals: dict[str, tuple[float, int]] = {}
+    unpadded = (backend_of(data_loader) or backend).without_padding(data_loader)
+    with wrapped.evaluating(), backend.arrays.no_gradients(), unpadded:
         for batch in map(place, start_pass(data_loader)):
             if functions:
                 inputs, targets = split_batch(batch)
@@ -57,11 +81,9 @@ def evaluate(
             else:
                 results = {"loss": call_model(wrapped, batch, unpack_batch_dict)}
             for name, total, count in _totals(results, count_samples(batch)):
-                sums[name] = sums.get(name, 0.0) + total
-                counts[name] += count
-    if not sums:
-        raise DataError("The evaluation loader gave no batch. A generator runs only once.")
-    return {name: total / counts[name] if counts[name] else np.nan for name, total in sums.items()}
+                so_far, counted = totals.get(name, (0.0, 0))
+                totals[name] = (so_far + total, counted + count)
+    return totals
 
 
 def _by_name(metrics: Any, backend: Backend) -> dict[str, Callable[..., Any]]:

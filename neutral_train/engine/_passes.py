@@ -64,6 +64,9 @@ class Replayed:
     def load_between_passes(self, mark: dict[str, Any]) -> None:
         self._load_own_state(mark)
 
+    def is_stand_in(self, position: int) -> bool:
+        return False
+
     def _own_state(self) -> dict[str, Any]:
         return {"own": self._backend.loader_state(self._loader)} if self._backend else {}
 
@@ -88,7 +91,11 @@ class Seeking(Replayed):
 
     def open(self) -> Iterator[Any]:
         self._at_start = {"epoch": self._loader._epoch}
+        self._loader._fills_next_pass = True  # Every rank must take every step.
         return start_pass(self._loader)
+
+    def is_stand_in(self, position: int) -> bool:
+        return not len(self._loader._share_of(position))
 
     def reopen(self, mark: dict[str, Any], num_taken: int) -> Iterator[Any]:
         self._loader.set_epoch(mark.get("epoch", self._loader._epoch))

@@ -8,8 +8,6 @@ from neutral_train._seeds import derive_seed
 from neutral_train.backend.contracts import Backend
 from neutral_train.backend.registry import imported_backends
 
-_RANK = 0  # Part of every derived seed, so that the streams of several processes will differ.
-
 
 class Seeding:
     """Seeds a run's start, and derives each iteration's seed for generators that cannot be read.
@@ -18,8 +16,9 @@ class Seeding:
     plain loop, and without a `seed` the user's own seeding still decides the run.
     """
 
-    def __init__(self, seed: int | None, backends: Iterable[Backend | None]) -> None:
+    def __init__(self, seed: int | None, backends: Iterable[Backend | None], rank: int) -> None:
         self._seed = seed
+        self._rank = rank
         in_use = {backend.name: backend.arrays for backend in backends if backend is not None}
         self._unreadable = [a for a in in_use.values() if not a.can_read_random_state]
         self._base: int | None = None
@@ -28,9 +27,11 @@ class Seeding:
     def start_run(self) -> None:
         self._base = None
         if self._seed is not None:
-            seed_python_and_numpy(self._seed)
-            for backend in imported_backends():
-                backend.arrays.seed(self._seed)
+            _seed_everything(derive_seed(self._seed, self._rank) if self._rank else self._seed)
+
+    def join_run(self, iteration: int) -> None:
+        """For a rank that the checkpoint does not know: rank 0's numbers must not be repeated."""
+        _seed_everything(derive_seed(self._seed or 0, "joined", self._rank, iteration))
 
     def begin_iter(self, iteration: int) -> None:
         self._iteration, self._num_derived = iteration, 0
@@ -40,7 +41,7 @@ class Seeding:
         """Make what follows independent of what was drawn before, say by a loader."""
         if self._base is not None:
             self._num_derived += 1
-            seed = derive_seed(self._base, _RANK, self._iteration, self._num_derived)
+            seed = derive_seed(self._base, self._rank, self._iteration, self._num_derived)
             for arrays in self._unreadable:
                 arrays.seed_next_draw(seed)
 
@@ -59,3 +60,9 @@ class Seeding:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._base = state["base"]
+
+
+def _seed_everything(seed: int) -> None:
+    seed_python_and_numpy(seed)
+    for backend in imported_backends():
+        backend.arrays.seed(seed)

@@ -9,7 +9,7 @@ from typing import Any
 
 from neutral_train._checks import check_number
 from neutral_train._metrics import MetricStorage
-from neutral_train.backend.contracts import Array, Optimizer, Statistics
+from neutral_train.backend.contracts import Array, Optimizer, Reading, Statistics
 from neutral_train.engine._guard import Guard, fault_in_losses
 from neutral_train.engine._objective import TOTAL_LOSS, Objective
 from neutral_train.engine._progress import Progress
@@ -60,21 +60,33 @@ class Step:
         if not self._is_open:
             self._statistics.remember()
             self._is_open = True
-        losses = self._objective.losses(batch)
-        window.append(count_samples(batch) if progress.accumulate > 1 else 1)
+        losses, weight, num_samples = self._forward(batch)
+        window.append(num_samples)
         # The window's total is not known yet. Assume equal batches, and correct at the update.
-        share = window[-1] / (window[0] * progress.accumulate)
+        share = weight / (window[0] * progress.accumulate)
         self._optimizer.backward(losses[TOTAL_LOSS], share * self._scale())
         if progress.ends_window:
             self._update(losses)
         else:
-            self._note(losses, self._optimizer.hold_gradients(_arrays(losses)))
+            values = self._optimizer.hold_gradients(_arrays(losses))
+            self._note(losses, Reading(values, 0.0, [], []))
             self._guard.check_part(self._loss_fault, progress.cur_iter)
+
+    def _forward(self, batch: Any) -> tuple[dict[str, Array], int, int]:
+        """Return the losses, the samples that they are to count for, and the batch's samples."""
+        count = count_samples(batch) if self._progress.accumulate > 1 else 1
+        return self._objective.losses(batch), count, count
+
+    def _settle(self, factor: float) -> None:
+        self._optimizer.settle_gradients(factor)
 
     def update_if_waiting(self) -> None:
         """Close a window that turned out to be a stream's last."""
         if self._window:
             self._update({})
+
+    def average_gradients(self) -> None:
+        """One process has nothing to average."""
 
     def give_up_window(self) -> None:
         """After a failure, undo what the batches since the last update have changed."""
@@ -88,11 +100,11 @@ class Step:
     def _update(self, losses: Mapping[str, Array]) -> None:
         optimizer, clipping, iteration = self._optimizer, self._clipping, self._progress.cur_iter
         assumed_samples = self._window[0] * self._progress.accumulate
-        optimizer.settle_gradients(assumed_samples / sum(self._window) / self._scale())
+        self._settle(assumed_samples / sum(self._window) / self._scale())
         self._after_backward()
         # The step's only transfer to the host. It also bounds an asynchronous framework's queue.
         reading = optimizer.read(_arrays(losses), self._statistics.watched(), clipping.norm > 0)
-        self._note(losses, reading.values)
+        reading = self._note(losses, reading)
         if self._guard.allows(self._loss_fault, reading, iteration):
             if clipping.norm:
                 self._metrics._record("grad_norm", reading.norm, iteration)
@@ -107,10 +119,14 @@ class Step:
             self._metrics._record("loss_scale", self._scale(), iteration, False)
         self._end_window()
 
-    def _note(self, losses: Mapping[str, Array], values: Sequence[float]) -> None:
-        read = iter(values)
-        numbers = {name: v if isinstance(v, float) else next(read) for name, v in losses.items()}
-        if fault := fault_in_losses(numbers):  # Not recorded: it would spoil every average.
+    def _note(self, losses: Mapping[str, Array], reading: Reading) -> Reading:
+        """Record the losses, and return the reading to judge the update by."""
+        numbers = as_numbers(losses, reading.values)
+        self._record(numbers, fault_in_losses(numbers))
+        return reading
+
+    def _record(self, numbers: Mapping[str, float], fault: str | None) -> None:
+        if fault:  # Not recorded: it would spoil every average.
             self._loss_fault = self._loss_fault or fault
             return
         for name, value in numbers.items():
@@ -132,3 +148,8 @@ class Step:
 
 def _arrays(losses: Mapping[str, Array]) -> list[Array]:
     return [loss for loss in losses.values() if not isinstance(loss, float)]
+
+
+def as_numbers(losses: Mapping[str, Array], values: Sequence[float]) -> dict[str, float]:
+    read = iter(values)
+    return {name: loss if isinstance(loss, float) else next(read) for name, loss in losses.items()}

@@ -48,6 +48,21 @@ class BatchStream:
         self._ahead: list[Any] = []  # A batch fetched only to see whether there is one.
         self._ever_gave_a_batch = False
         self._warned_of_length = False
+        self._is_shortened = False
+
+    def shorten(self, length: int | None) -> None:
+        """End each pass after `length` batches, or with None wherever it is told to."""
+        self._is_shortened, self.length = length != self.length, length
+
+    def drop_rest_of_pass(self) -> None:
+        self._mark = self._present_mark()
+        self._mark.pop("random_before_next", None)
+        self._iterator, self._ahead, self.position = None, [], 0
+
+    @property
+    def gave_a_stand_in(self) -> bool:
+        """The last batch only fills this rank's place, and must count for nothing."""
+        return self._passes.is_stand_in(self.position - 1)
 
     def next_batch(self) -> Any:
         batch = self._fetch()
@@ -84,7 +99,10 @@ class BatchStream:
 
     def finish_epoch(self) -> None:
         if self.position == self.length and self._iterator is not None and not self._ahead:
-            self.end_pass_if_exhausted()
+            if self._is_shortened:
+                self.drop_rest_of_pass()
+            else:
+                self.end_pass_if_exhausted()
 
     def _fetch(self) -> Any:
         self.is_fetching = True

@@ -35,6 +35,8 @@ class BestSoFar(HookBase):
             self._readings.warn_if_never_logged(self.metric_storage)
 
     def _judge(self) -> None:
+        if self.trainer._ranks.rank:  # Rank 0 decides for all.
+            return
         value = self._readings.take(self.metric_storage)
         if value is None:
             return

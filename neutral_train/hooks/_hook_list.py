@@ -92,6 +92,9 @@ class HookList:
         order = [id(hook) for hook in self]
         return [self._keys()[identity] for identity in order[: order.index(id(last)) + 1]]
 
+    def keys(self) -> list[str]:
+        return list(self._keys().values())
+
     def _keys(self) -> dict[int, str]:
         """Name the hooks "Name", "Name#2" and so on, by class and order of registration."""
         seen: Counter[str] = Counter()

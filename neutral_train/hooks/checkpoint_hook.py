@@ -47,7 +47,7 @@ class CheckpointHook(PeriodicHook):
 
     def _prune(self) -> None:
         if self._max_to_keep is not None:
-            self.trainer._checkpointer.folder().keep_newest(self._max_to_keep)
+            self.trainer._checkpointer.prune(self._max_to_keep)
 
     def state_dict(self) -> dict[str, bool]:
         """Another hook may save between this one's period and its turn."""

@@ -43,14 +43,17 @@ class LoggerHook(HookBase):
         self._resources = ExitStack()
         self._writer: Any = None
         self._metrics_file: MetricsFile | None = None
+        self._says_lines = False
         self._bar: ProgressBar | None = None
 
     def before_train(self) -> None:
         trainer, enter = self.trainer, self._resources.enter_context
         is_first = trainer._hooks.first(LoggerHook) is self  # Any other only adds a TensorBoard.
         self._cut_logs_back(is_first)
-        self._writer = enter(self._tensorboard())
-        if is_first:
+        self._says_lines, writes_points = is_first, trainer._ranks.rank == 0
+        if writes_points:
+            self._writer = enter(self._tensorboard())
+        if is_first and writes_points:
             self._metrics_file = enter(MetricsFile(Path(trainer.work_dir)))
             if console.wants_progress_bar():
                 self._bar = enter(ProgressBar())
@@ -68,13 +71,16 @@ class LoggerHook(HookBase):
             self._last_written.clear()
             self._last_line = cut_back.last_line = None
         self._knows_its_past = True
+        if is_first:
+            cut_back.log_file(trainer._ranks.rank)
+        if trainer._ranks.rank:
+            return
         remove_partial_writes(self._folder)
         files = sorted(self._folder.glob(f"events.out.tfevents.*{self._run_mark}*"))
         # Images that were logged just before a fresh start belong to it.
         cut_back.event_files(f for f in files if trainer.start_iter or self._own_mark not in f.name)
         if is_first:
             cut_back.metrics_file()
-            cut_back.log_file()
         cut_back.report()
 
     def after_iter(self) -> None:
@@ -142,6 +148,7 @@ class LoggerHook(HookBase):
 
     def _close(self) -> None:
         self._writer = self._metrics_file = self._bar = None
+        self._says_lines = False
         self._resources.close()
 
     def _write(self, routine: bool) -> None:
@@ -162,14 +169,15 @@ class LoggerHook(HookBase):
             if name not in self._last_written or at > self._last_written[name]:
                 self._last_written[name] = at
                 by_iter.setdefault(at, {})[name] = value
-                self._writer.add_scalar(name, value, at)
+                if self._writer is not None:
+                    self._writer.add_scalar(name, value, at)
         if self._metrics_file is not None:
             for at, values in sorted(by_iter.items()):
                 self._metrics_file.write(at, self.trainer.cur_epoch, values)
         return {name: value for values in by_iter.values() for name, value in values.items()}
 
     def _say(self, line: str, routine: bool = False) -> None:
-        if self._metrics_file is not None:
+        if self._says_lines:
             self._last_line = self.trainer._progress.position
             _log.info(line, extra={console.FILE_ONLY: routine and self._bar is not None})
 

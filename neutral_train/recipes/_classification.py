@@ -14,6 +14,7 @@ from neutral_train.backend.registry import (
     unavailable_reason,
 )
 from neutral_train.data import Loader
+from neutral_train.distributed import get_world_size
 from neutral_train.engine._evaluation import evaluate
 from neutral_train.errors import MissingDependencyError
 from neutral_train.misc import set_random_seed
@@ -56,7 +57,8 @@ def build(config: Config, default_name: str) -> Trainer:
 
     validation = None if val_loader is None else validate
     trainer = build_trainer(config, model, train_loader, loss, validation, "val_loss")
-    print(f"{frameworks()[backend].title} on {trainer.device}: {data.describe()}")
+    ranks = f" in {get_world_size()} processes" if get_world_size() > 1 else ""
+    print(f"{frameworks()[backend].title} on {trainer.device}{ranks}: {data.describe()}")
     return trainer
 
 
@@ -85,7 +87,8 @@ def _build_data(config: Config, seed: int) -> tuple[LabelledData, Loader, Loader
     data = config.build("data", reader, settings, also_known=("name", "batch_size", "workers"))
     data = data if isinstance(data, LabelledData) else from_user(data, name)
     # BatchNorm cannot train on a last batch of one small image.
-    lone_sample = len(data.train) % batch_size == 1 and len(data.train) > batch_size > 1
+    num_full, left_over = divmod(len(data.train), batch_size * get_world_size())
+    lone_sample = (left_over % 2 if batch_size == 2 else left_over) == 1 and num_full > 0
     train = Loader(data.train, batch_size, True, seed=seed, workers=workers, drop_last=lone_sample)
     val = None if data.val is None else Loader(data.val, batch_size, workers=workers)
     return data, train, val

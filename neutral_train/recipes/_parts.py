@@ -11,6 +11,7 @@ from neutral_train import optim, schedules
 from neutral_train._checks import BadArgument, check_choice, check_int, listing
 from neutral_train._files import unused_path, write_text
 from neutral_train._yaml import dump, read_document
+from neutral_train.distributed import is_main_process
 from neutral_train.errors import ConfigError
 from neutral_train.hooks import EvalHook, HookBase, LRUpdateHook
 from neutral_train.recipes._config import Config
@@ -117,6 +118,8 @@ class _ConfigSaver(HookBase):
         self._resolved = resolved
 
     def before_train(self) -> None:
+        if not is_main_process():
+            return
         path = Path(self.trainer.work_dir) / "config.yaml"
         text = dump(dict(self._resolved))
         if path.exists():

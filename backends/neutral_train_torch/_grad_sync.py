@@ -1,0 +1,141 @@
+"""DistributedDataParallel, and averaging for the gradients that it cannot take."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from neutral_train.backend._buckets import in_buckets
+from neutral_train.backend.contracts import Communicator, GradSync, Model, Optimizer
+from neutral_train.errors import UsageError
+
+Value = TypeVar("Value")
+
+
+class _Loss(nn.Module):
+    """What gets wrapped: the parameters, and the whole way to the loss.
+
+    So the user's model keeps its attributes and names, and the loss function may use parameters.
+    """
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.trained = nn.ParameterList(parameters)
+        # Without one that is never used, PyTorch warns against looking for unused parameters.
+        self.unused = nn.Parameter(parameters[0].new_zeros(1))
+
+    def forward(self, losses: Callable[[], Value]) -> Value:
+        return losses()
+
+
+class TorchGradSync(GradSync):
+    def __init__(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> None:
+        if not dist.is_initialized():
+            raise UsageError("PyTorch models need torch.distributed: unset NEUTRAL_TRAIN_ENGINE.")
+        layers = list(model.native.modules())
+        if any("fsdp" in kind.__module__ for layer in layers for kind in type(layer).__mro__):
+            raise UsageError("Sharded models (FSDP) are not supported: pass the plain model.")
+        self._model, self._optimizer, self._ranks = model, optimizer, ranks
+        self._users = [layer for layer in layers if isinstance(layer, DistributedDataParallel)]
+        self.is_users_own = bool(self._users)
+        self.start()
+
+    def start(self) -> None:
+        self._ddp: DistributedDataParallel | None = None
+        self._wrapped: Sequence[torch.Tensor] = []
+        self._reduces = True  # The last backward went through DistributedDataParallel's reduction.
+        self._is_wrapped_backward = False
+        self._sparse = {
+            layer.weight
+            for layer in self._model.native.modules()
+            if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.sparse
+        }
+
+    def _trainable(self) -> list[torch.Tensor]:
+        held = (p for group in self._optimizer.native.param_groups for p in group["params"])
+        parameters = dict.fromkeys([*self._model.native.parameters(), *held])
+        return [p for p in parameters if p.requires_grad and not is_lazy(p)]
+
+    def _rewrap_if_changed(self) -> None:
+        """A parameter that is unfrozen or born after wrapping would never be reduced."""
+        wanted = [p for p in self._trainable() if isinstance(p, nn.Parameter)]
+        wanted = [p for p in wanted if p not in self._sparse and p.device == wanted[0].device]
+        if list(map(id, wanted)) == list(map(id, self._wrapped)):
+            return
+        shapes = self._ranks.exchange([p.shape for p in wanted], "wrapping the model")
+        if any(theirs != shapes[0] for theirs in shapes):
+            raise UsageError("The ranks train different parameters. Freeze the same on each.")
+        self._ddp, self._wrapped = None, wanted
+        if wanted:
+            # Looking for unused parameters also keeps the buckets, and so the order of each sum,
+            # the same at every step. An exact resume needs that.
+            self._ddp = DistributedDataParallel(_Loss(wanted), find_unused_parameters=True)
+
+    @contextmanager
+    def batch_scope(self, ends_window: bool) -> Iterator[None]:
+        if not self._users and self._reduces:  # Never inside a window: it tracks what was used.
+            self._rewrap_if_changed()
+        self._reduces, self._is_wrapped_backward = ends_window, True
+        with ExitStack() as scopes:
+            for ddp in () if ends_window else filter(None, (*self._users, self._ddp)):
+                scopes.enter_context(ddp.no_sync())
+            yield
+
+    def forward(self, losses: Callable[[], Value]) -> Value:
+        if self._ddp is None:
+            return losses()
+        with torch.enable_grad():
+            result: Value = self._ddp(losses)
+        return result
+
+    def average(self) -> None:
+        done: set[torch.Tensor] = set()
+        if self._reduces:
+            done.update(p for ddp in self._users for p in ddp.parameters())
+            done.update(self._wrapped if self._is_wrapped_backward else ())
+        self._reduces, self._is_wrapped_backward = True, False
+        if rest := [p for p in self._trainable() if p not in done]:
+            self._average(rest)
+
+    def _average(self, parameters: list[torch.Tensor]) -> None:
+        own = {n: p.grad.is_sparse for n, p in enumerate(parameters) if p.grad is not None}
+        everyone = self._ranks.exchange(own, "averaging the gradients")
+        is_sparse = {n: sparse for theirs in everyone for n, sparse in theirs.items()}
+        reached = [parameters[n] for n in sorted(is_sparse)]
+        dense = {p: torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in reached}
+        with self._ranks.waiting_for("averaging the gradients"):
+            _in_flat_buckets(list(dense.values()), self._mean)
+        for n, sparse in is_sparse.items():
+            parameter = parameters[n]
+            parameter.grad = dense[parameter].to_sparse(1) if sparse else dense[parameter]
+
+    def _mean(self, flat: torch.Tensor) -> None:
+        dist.all_reduce(flat.div_(self._ranks.world_size))
+
+    def share_statistics(self) -> None:
+        if self._users:  # Their own setting decides, at each forward.
+            return
+        buffers = (b for b in self._model.native.buffers() if not is_lazy(b))
+        if dense := [buffer for buffer in buffers if buffer.layout is torch.strided]:
+            with self._ranks.waiting_for("sharing the running statistics"):
+                _in_flat_buckets(dense, lambda flat: dist.broadcast(flat.view(torch.uint8), 0))
+
+    @contextmanager
+    def before_each_step(self, callback: Callable[[], None]) -> Iterator[None]:
+        with self._optimizer.native.register_step_pre_hook(lambda *_: callback()):
+            yield
+
+
+@torch.no_grad()
+def _in_flat_buckets(tensors: list[torch.Tensor], collective: Callable[[Any], Any]) -> None:
+    for bucket in in_buckets((t, (t.dtype, t.device), t.numel()) for t in tensors):
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        collective(flat)
+        for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+            if 0 not in tensor.stride() or tensor.numel() == 1:  # An expanded one is a constant.
+                tensor.copy_(part.view(tensor.shape))

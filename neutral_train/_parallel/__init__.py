@@ -1,0 +1,1 @@
+"""What the step, the loop and the checkpointer add when there are several ranks."""

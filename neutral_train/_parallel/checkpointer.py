@@ -1,0 +1,88 @@
+"""Checkpoints of several ranks: all contribute, and only rank 0 touches the folder."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from neutral_train._checkpointer import Checkpointer
+from neutral_train._files import StrPath
+from neutral_train.checkpoint import _file, _tree
+from neutral_train.checkpoint._file import Checkpoint
+from neutral_train.distributed._communicator import Serial
+
+
+class ParallelCheckpointer(Checkpointer):
+    def connect(self, ranks: Serial) -> None:
+        self._ranks = ranks
+        self.requested: list[str] = []
+        # In a run, a hook may ask on one rank only. So a save waits for the ranks' next meeting.
+        self.waits_for_meeting = False
+        self._others: list[_tree.Encoded] = []
+        self._gathered_at = -1
+
+    def save(self, name: str) -> None:
+        if self.waits_for_meeting and name != self._periodic_name:
+            self.requested.append(name)
+        elif self._ranks.rank == 0:
+            super().save(name)
+
+    def serve(self, names: list[str]) -> None:
+        self.requested = []
+        for name in names if self._ranks.rank == 0 else ():
+            super().save(name)
+
+    def gather_states(self) -> None:
+        ranks, hooks = self._ranks, self.hooks.state_dict()
+        digests = {key: _digest(state) for key, state in hooks.items()}
+        of_rank_0 = ranks.exchange(digests, "collecting each rank's state")[0]
+        own = None
+        if ranks.rank:  # A hook's state may be as large as the model, and is mostly the same.
+            alike = [key for key in hooks if digests[key] == of_rank_0.get(key)]
+            state = {
+                **self._own_state(),
+                "counters": self.loop.progress.state_dict(),
+                "seeding": self.loop.seeding.state_dict(),
+                "metrics": self.metrics.state_dict(),
+                "hooks": {key: state for key, state in hooks.items() if key not in alike},
+                "hooks_like_rank_0": alike,
+            }
+            own = _tree.split_at(f"processes/{ranks.rank}", state)
+        self._others = list(filter(None, ranks.gather(own, 0, "collecting each rank's state")))
+        self._gathered_at = self.loop.progress.num_iters_completed
+
+    def _state(self) -> dict[str, Any]:
+        state = super()._state()
+        if self._gathered_at == self.loop.progress.num_iters_completed:
+            state["processes"] += self._others
+        return state
+
+    def set_aside_if_abandoned(self, name: str, work_dir: Path) -> None:
+        if self._ranks.rank == 0:
+            super().set_aside_if_abandoned(name, work_dir)
+
+    def find(self, path: StrPath | None, auto_resume: bool, rescan: bool) -> Checkpoint | None:
+        """At the start of a run rank 0 reads for all, so the hosts need not share a disk."""
+        if not self.is_starting:
+            return super().find(path, auto_resume, rescan)
+        ranks, purpose = self._ranks, "reading the checkpoint"
+        found = super().find(path, auto_resume, rescan) if ranks.rank == 0 else None
+        outline = None
+        if found is not None:
+            forms = {key: (array.shape, array.dtype) for key, array in found.arrays.items()}
+            outline = (replace(found, arrays={}), forms)
+        if (outline := ranks.exchange(outline, purpose)[0]) is None:
+            return None
+        found = found or replace(
+            outline[0], arrays={k: np.empty(*f) for k, f in outline[1].items()}
+        )
+        for array in found.arrays.values():
+            ranks.broadcast(array, 0, purpose)
+        return found
+
+
+def _digest(state: Any) -> str:
+    tree, arrays = _tree.split_at("", state)
+    return _file.checksum({"state": json.dumps(tree)}, arrays)

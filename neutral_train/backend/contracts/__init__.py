@@ -1,0 +1,30 @@
+"""What a backend provides. Each role is documented here, once.
+
+A backend knows its framework and nothing else: the core owns the order of a step, the walk over
+batches and every policy. "Native" means an object of the framework's own, such as a tensor.
+"""
+
+from neutral_train.backend.contracts._arrays import Array as Array
+from neutral_train.backend.contracts._arrays import Arrays
+from neutral_train.backend.contracts._arrays import Device as Device
+from neutral_train.backend.contracts._arrays import Shape as Shape
+from neutral_train.backend.contracts._backend import Backend, Framework
+from neutral_train.backend.contracts._model import Model, Parameter, Precision, Statistics
+from neutral_train.backend.contracts._optimizer import Clock, Optimizer, Rates, Reading
+from neutral_train.backend.contracts._parallel import Communicator, GradSync
+
+__all__ = [
+    "Arrays",
+    "Backend",
+    "Clock",
+    "Communicator",
+    "Framework",
+    "GradSync",
+    "Model",
+    "Optimizer",
+    "Parameter",
+    "Precision",
+    "Rates",
+    "Reading",
+    "Statistics",
+]

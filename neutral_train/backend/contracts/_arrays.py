@@ -1,0 +1,122 @@
+"""The role that handles arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = Any  # A native array.
+Device = Any  # A native device.
+Shape = tuple[int, ...]
+
+
+class Arrays(ABC):
+    """Recognises, places and converts arrays, and owns the framework's random numbers."""
+
+    # If False, the core derives a seed for each step instead of saving the generators' state.
+    can_read_random_state = True
+
+    @abstractmethod
+    def is_array(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def resolve_device(self, device: object) -> Device:
+        """Turn "auto", "cpu", "cuda:1", "gpu:1" or a native device into a usable native one."""
+
+    @abstractmethod
+    def device_of(self, array: Array) -> Device: ...
+
+    @abstractmethod
+    def move(self, array: Array, device: Device) -> Array:
+        """Return `array` on `device`, without a copy if it is there already."""
+
+    @abstractmethod
+    def from_numpy(self, values: NDArray[Any], device: Device) -> Array:
+        """Copy `values` to `device`, keeping their type or widening it without loss."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        """Return the values, perhaps without a copy. bfloat16 widens to float32."""
+
+    def to_numpy_briefly(self, array: Array) -> NDArray[Any]:
+        """Like `to_numpy`, for a reader that is done before `array` is next used."""
+        return self.to_numpy(array)
+
+    @abstractmethod
+    def mean(self, array: Array) -> Array:
+        """Return the differentiable mean of all elements, in float32 or wider."""
+
+    @abstractmethod
+    def is_float(self, array: Array) -> bool: ...
+
+    @abstractmethod
+    def widen(self, array: Array) -> Array:
+        """Return a float array in float32 or wider, differentiably."""
+
+    @abstractmethod
+    def copy(self, array: Array) -> Array:
+        """Return a copy that has no part in any gradient."""
+
+    @abstractmethod
+    def assign(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
+        """Copy each source into its target, in the target's type."""
+
+    @abstractmethod
+    def move_towards(self, targets: Sequence[Array], sources: Sequence[Array], by: float) -> None:
+        """target += by * (source - target), in place."""
+
+    def unpack_batch(self, batch: object) -> tuple[Any, ...] | None:
+        """Turn a batch class of the framework's own into (inputs, *targets). Else None."""
+        return None
+
+    def array_of(self, parameter: Any) -> Array:
+        """Return the array that a native parameter holds."""
+        return parameter
+
+    @abstractmethod
+    def no_gradients(self) -> AbstractContextManager[object]: ...
+
+    @abstractmethod
+    def seed(self, seed: int) -> None:
+        """Seed the generators of every device."""
+
+    def seed_host(self, seed: int) -> None:
+        """Seed the CPU's generator, as cheaply as possible."""
+        self.seed(seed)
+
+    @abstractmethod
+    def random_state(self) -> Any:
+        """Return as much of the generators' state as can be read, as plain data."""
+
+    @abstractmethod
+    def set_random_state(self, state: Any) -> None: ...
+
+    def seed_next_draw(self, seed: int | None) -> None:
+        """Seed, at the latest when a random number is next needed. None withdraws such a seed."""
+        if seed is not None:
+            self.seed(seed)
+
+    def draw_seed(self) -> int:
+        """Draw a random integer. Needed only where the state cannot be read."""
+        return 0
+
+    def use_deterministic_kernels(self) -> None:  # noqa: B027
+        """Prefer reproducible kernels to fast ones, where there is a choice."""
+
+    def prepare_worker(self) -> None:  # noqa: B027
+        """Make the framework safe to use in a freshly forked data worker."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for queued work, and raise its errors."""
+
+    def peak_memory(self, device: Device) -> int | None:
+        """Return the most bytes used on an accelerator, or None for the CPU."""
+        return None
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return False
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Hand cached memory back after running out of it."""

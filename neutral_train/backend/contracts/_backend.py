@@ -1,0 +1,119 @@
+"""The factory of the roles, and the framework behind it."""
+
+import importlib.util
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from neutral_train.backend._transport import Engine
+from neutral_train.backend.contracts._arrays import Array, Arrays
+from neutral_train.backend.contracts._model import Model, Precision
+from neutral_train.backend.contracts._optimizer import Clock, Optimizer, Rates
+from neutral_train.backend.contracts._parallel import Communicator, GradSync
+from neutral_train.errors import UsageError
+
+
+class Backend(ABC):
+    """The factory of one framework's roles."""
+
+    name: str
+    arrays: Arrays
+
+    @abstractmethod
+    def is_model(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def model(self, native: Any) -> Model: ...
+
+    @abstractmethod
+    def optimizer(self, optimizer: Any, model: Model) -> Optimizer:
+        """Wrap a native optimizer, or build one from an `nt.optim` spec."""
+
+    @abstractmethod
+    def precision(self, model: Model, low_type: str | None) -> Precision:
+        """`low_type` is None, "float16", "bfloat16", or "auto" for the device's best."""
+
+    @abstractmethod
+    def named_loss(self, name: str) -> Callable[..., Array]:
+        """Return "cross_entropy", "mse", "l1" or "bce_with_logits", as PyTorch defines it."""
+
+    def grad_sync(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> GradSync:
+        """Asked for only where there are several ranks."""
+        raise UsageError(f"The {self.name} backend cannot train in several processes.")
+
+    def rates(self, native_optimizer: Any) -> Rates:
+        raise UsageError(f"The {self.name} backend has no optimizers of its own: use nt.optim.")
+
+    def clock(self, native_scheduler: Any, rates: Rates | None) -> Clock:
+        """Wrap a native scheduler that is to drive `rates`, if there are any."""
+        raise UsageError(f"The {self.name} backend has no schedulers of its own: use nt.schedules.")
+
+    def samplers(self, loader: object) -> list[Any]:
+        """Return the parts of a native loader that may want `set_epoch`."""
+        return []
+
+    def loader_state(self, loader: object) -> Any:
+        """Return what a native loader's next pass depends on, beside the global generators."""
+        return None
+
+    def load_loader_state(self, loader: object, state: Any) -> None:  # noqa: B027
+        """Take what `loader_state` returned."""
+
+    def loader_caveat(self, loader: object) -> str | None:
+        """Say why running a native loader's pass again would not give the same batches."""
+        return None
+
+    def without_padding(self, loader: object) -> AbstractContextManager[object]:
+        """Inside, a native loader repeats no sample to make the ranks' shares equal."""
+        return nullcontext()
+
+    def native_name(self, name: str, is_norm: bool) -> str | None:
+        """Return this framework's name for another's weight, or None if it has no use for it."""
+        return name
+
+    def save_weights(self, state: Mapping[str, Array], path: Path) -> None:
+        """Write the framework's own kind of weights file."""
+        raise UsageError(f"The {self.name} backend has no file format of its own.")
+
+    def builtin_model(self, name: str) -> Callable[..., Any] | None:
+        """Return the factory of a model that configs may name, such as "cnn"."""
+        return None
+
+
+class Framework(ABC):
+    """What is known about a framework without importing it. Entry points refer to one of these.
+
+    `name` is also the framework's top-level module: that is how a model finds its backend.
+    """
+
+    name: str
+    title: str
+    weights_suffixes: tuple[str, ...] = ()  # Of the files that `Backend.save_weights` writes.
+
+    @abstractmethod
+    def load(self) -> Backend:
+        """Import the framework."""
+
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(self.name) is not None
+
+    def unsupported_reason(self) -> str | None:
+        """Say why the framework cannot work on this interpreter, if so."""
+        return None
+
+    def install_hint(self) -> str:
+        return f"install {self.name}"
+
+    def checks(self) -> dict[str, Callable[[], str]]:
+        """Return what `neutral-train doctor` runs: each returns a finding, or raises."""
+        return {}
+
+    def fix_for(self, error_text: str) -> str | None:
+        """Return the remedy for a known failure of `load` or of a check."""
+        return None
+
+    def _engine(self) -> Engine | None:
+        """Return the framework's own means of connecting processes, if it has one."""
+        return None

@@ -1,0 +1,67 @@
+"""The roles of training in several processes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+Value = TypeVar("Value")
+
+
+class Communicator(ABC):
+    """The ranks of a job. The core provides it, and every rank makes the same calls in order.
+
+    `purpose` completes the sentence "rank 0 waited for the other ranks at ...".
+    """
+
+    rank: int
+    world_size: int
+    takes_dlpack = False
+
+    @abstractmethod
+    def exchange(self, value: Value, purpose: str) -> list[Value]:
+        """Return every rank's picklable value. A rank's failure, or other purpose, raises here."""
+
+    @abstractmethod
+    def broadcast(self, buffer: NDArray[Any], source: int, purpose: str) -> None:
+        """Fill a contiguous buffer from `source`'s."""
+
+    @abstractmethod
+    def sum(self, buffer: Any, purpose: str) -> None:
+        """Add up in place: contiguous NumPy floats, or with `takes_dlpack` a DLPack capsule."""
+
+    @abstractmethod
+    def waiting_for(self, purpose: str) -> AbstractContextManager[object]:
+        """Explain a timeout or a lost rank in the framework's own collectives."""
+
+
+class GradSync(ABC):
+    """Keeps the ranks' copies of a model alike. The core gives them the same weights to start."""
+
+    # The user has set parallelism up, and may keep different values on each rank on purpose.
+    is_users_own = False
+
+    def start(self) -> None:  # noqa: B027
+        """A run begins."""
+
+    def batch_scope(self, ends_window: bool) -> AbstractContextManager[object]:
+        """Around one batch's forward and backward. Nothing is reduced unless it `ends_window`."""
+        return nullcontext()
+
+    def forward(self, losses: Callable[[], Value]) -> Value:
+        """Call `losses`, for a framework that reduces during backward to see what it reaches."""
+        return losses()
+
+    @abstractmethod
+    def average(self) -> None:
+        """Average the gradients that backward has not. One that no rank has stays absent."""
+
+    @abstractmethod
+    def share_statistics(self) -> None:
+        """Give every rank the running statistics of rank 0."""
+
+    @abstractmethod
+    def before_each_step(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
+        """Inside, the native optimizer calls `callback` before it updates."""
