@@ -102,9 +102,8 @@ def main():
         for backend in args.backends:
             cases = [(hosts[:1], False), (hosts, True), (hosts, False)]
             rounds = [[images_a_second(backend, *c) for c in cases] for _ in range(args.rounds)]
-            print(
-                f"{backend}: one rank, {statistics.median(r[0] for r in rounds):.0f} images a second"
-            )
+            alone = statistics.median(each[0] for each in rounds)
+            print(f"{backend}: one rank, {alone:.0f} images a second")
             for column, label in ((1, "two ranks"), (2, "two unconnected runs")):
                 ratios = [each[column] / each[0] for each in rounds]
                 spread = f"{min(ratios):.2f} to {max(ratios):.2f}"

@@ -45,6 +45,7 @@ class GanTrainer(nt.Trainer):
         critic_loss = (softplus(-self.critic(real)) + softplus(self.critic(fake.detach()))).mean()
         self.critic_optimizer.zero_grad()
         critic_loss.backward()
+        self.average_gradients()  # Over the ranks. Only `self.optimizer` does this by itself.
         self.critic_optimizer.step()
 
         generator_loss = softplus(-self.critic(fake)).mean()
@@ -84,6 +85,7 @@ def main() -> None:
         checkpoint_period=1000,
         log_period=500,
         device="auto",
+        seed=0,
     )
     noise = torch.randn(64, NOISE_SIZE, device=trainer.device)
 

@@ -46,7 +46,7 @@ from neutral_train.weights import (
 )
 
 if _typing.TYPE_CHECKING:
-    from neutral_train import testing
+    from neutral_train import debug, testing
 
 __all__ = [
     "BestCheckpointHook",
@@ -69,6 +69,7 @@ __all__ = [
     "barrier",
     "collect_env",
     "data",
+    "debug",
     "distributed",
     "errors",
     "evaluate",
@@ -104,6 +105,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name == "testing":  # Training has no use for it, so it loads on demand.
+    if name in ("debug", "testing"):  # Training has no use for these, so they load on demand.
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

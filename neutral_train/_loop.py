@@ -77,23 +77,27 @@ class Loop:
                 self._run_iter(train_one_iter, step, rates)
                 self._close_iter()
         except BaseException as error:
-            # The signal that asked for the stop may have killed the loader's workers too.
-            only_lost_the_batch = self.stream.is_fetching and not progress.num_iters_in_window
-            can_still_save = self._can_stop_alone() and only_lost_the_batch
+            can_still_save, is_exact = self._after_losing_iter(error)
             self._give_up_iter()
             with suppress(Exception):  # A framework that has just failed may fail again.
                 step.give_up_window()
-            if not (can_still_save and isinstance(error, Exception)):
+            if not can_still_save:
                 raise
-            self._caveat = None  # Nothing was drawn or computed.
+            if is_exact:
+                self._caveat = None
             for name in ("cur_iter", "cur_epoch", "inner_iter", "ends_epoch"):
                 setattr(progress, name, self._counters_at_update[name])
             _log.warning("The loader failed during the stop (%s). Saving the last update.", error)
         # A stop may have been asked for after the last boundary, or an earlier save have failed.
         self._close_run()
 
-    def _can_stop_alone(self) -> bool:
-        return self.is_stopping
+    def _after_losing_iter(self, error: BaseException) -> tuple[bool, bool]:
+        """Say whether the stop can go on, and whether nothing has been drawn or computed.
+
+        The signal that asked for the stop may have killed the loader's workers too.
+        """
+        only_lost_the_batch = self.stream.is_fetching and not self.progress.num_iters_in_window
+        return self.is_stopping and only_lost_the_batch and isinstance(error, Exception), True
 
     def _close_run(self) -> None:
         self._hooks.call("_after_boundary")

@@ -66,3 +66,17 @@ def leaves(node: Any) -> Iterator[Any]:
         yield node
     for _, child in pairs or ():
         yield from leaves(child)
+
+
+def leaves_with_paths(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Name each leaf as Python would reach it, such as `batch[0]['image']`."""
+    pairs = children(node)
+    if pairs is None:
+        yield path, node
+    is_indexed = isinstance(node, (list, tuple, deque, Mapping))
+    for key, child in pairs or ():
+        if hasattr(node, "_fields"):
+            step = f".{node._fields[key]}"
+        else:
+            step = f"[{key!r}]" if is_indexed else f".{key}"
+        yield from leaves_with_paths(child, path + step)

@@ -8,6 +8,7 @@ __all__ = [
     "MissingDependencyError",
     "NeutralTrainError",
     "NonFiniteError",
+    "ShapeError",
     "TrainingInterrupted",
     "UsageError",
 ]
@@ -29,6 +30,10 @@ class ConfigError(UsageError):
 
 class DataError(UsageError):
     """A dataset, loader or batch that cannot be used."""
+
+
+class ShapeError(UsageError):
+    """A layer cannot take the shape that it is given."""
 
 
 class CheckpointError(UsageError):

@@ -312,12 +312,17 @@ class Trainer:
         started = perf_counter()
         batch = self._placement(self._loop.stream.next_batch())
         self._seeding.derive_next()
+        self._step.note_batch(batch)
         self.metric_storage._record("data_time", perf_counter() - started, self._progress.cur_iter)
         return batch
 
     def train_one_iter(self) -> None:
         """Train on one batch. Override this for a step of your own: the loop does the counting."""
         self._step.run(self.next_batch())
+
+    @property
+    def _has_own_step(self) -> bool:
+        return getattr(self.train_one_iter, "__func__", None) is not Trainer.train_one_iter
 
     def average_gradients(self) -> None:
         """In your own step, average the gradients over the ranks. `optimizer.step` does it too."""
@@ -401,12 +406,20 @@ class Trainer:
             if isinstance(error, TrainingInterrupted):
                 done = self._progress.num_iters_completed
                 _log.info("Stopped after %d iterations. Run it again to continue.", done)
+            self._explain(error)
             self._loop.after_failure()
             self._hooks.report(error)
             # After a failure, this run's newest checkpoint is a safer start than its memory.
             has_one = self._checkpointer.wrote_the_newest
             self._holds_a_run = self._progress.is_finished or not has_one
             raise
+
+    def _explain(self, error: BaseException) -> None:
+        batches, self._step.failed_batches = self._step.failed_batches, []
+        if batches and isinstance(error, Exception):
+            from neutral_train.debug._post_mortem import explain
+
+            explain(self, error, batches)
 
     def save_checkpoint(self, file_name: StrPath) -> None:
         """Save the whole run as `ckpt_dir/file_name`. Inside an update, the save waits for it."""

@@ -1,7 +1,11 @@
 """NDArrays, contexts and random numbers."""
 
 import ctypes
+import gc
+import itertools
+import math
 import os
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -198,6 +202,21 @@ class MXNetArrays(Arrays):
             nd.waitall()
         for index in range(mx.context.num_gpus()):
             mx.gpu(index).empty_cache()
+
+    def memory_in_use(self) -> dict[str, tuple[int, int | None]]:
+        # MXNet keeps no count, and its arrays cannot be listed: only those that Python holds.
+        holders = gc.get_objects()
+        found = itertools.chain(holders, gc.get_referents(*holders))
+        arrays = {id(each): each for each in found if type(each) is nd.NDArray}
+        allocated = Counter({mx.cpu(): 0})
+        for array in arrays.values():
+            allocated[array.context] += math.prod(array.shape) * np.dtype(array.dtype).itemsize
+        in_use: dict[str, tuple[int, int | None]] = {}
+        for device, size in allocated.items():
+            is_gpu = device.device_type == "gpu"
+            free, total = mx.context.gpu_memory_info(device.device_id) if is_gpu else (0, 0)
+            in_use[str(device)] = (size, total - free if is_gpu else None)
+        return in_use
 
     def peak_memory(self, device: Device) -> int | None:
         if device.device_type != "gpu":

@@ -18,6 +18,7 @@ from neutral_train.backend.contracts import (
 from neutral_train.optim import OptimizerSpec
 from neutral_train_mxnet._arrays import MXNetArrays
 from neutral_train_mxnet._grad_sync import MXNetGradSync
+from neutral_train_mxnet._inspector import MXNetInspector
 from neutral_train_mxnet._losses import LOSSES
 from neutral_train_mxnet._model import MXNetModel
 from neutral_train_mxnet._native_optimizer import NativeOptimizer
@@ -48,6 +49,9 @@ class MXNetBackend(Backend):
 
     def grad_sync(self, model: Model, optimizer: Any, ranks: Communicator) -> GradSync:
         return MXNetGradSync(model, optimizer, ranks)
+
+    def inspector(self, model: Model) -> MXNetInspector:
+        return MXNetInspector(model)
 
     def named_loss(self, name: str) -> Callable[..., Array]:
         return LOSSES[name]

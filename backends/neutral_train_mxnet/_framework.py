@@ -2,7 +2,9 @@
 
 import importlib.util
 import os
+import sys
 from collections.abc import Callable
+from typing import Any
 
 from neutral_train._imports import install_command
 from neutral_train.backend.contracts import Backend, Framework
@@ -51,6 +53,18 @@ class MXNetFramework(Framework):
         if importlib.util.find_spec("gluoncv") is not None:
             checks["GluonCV"] = _check_gluoncv
         return checks
+
+    def zoo_model(self, name: str) -> Any:
+        from neutral_train_mxnet._zoo import build
+
+        return build(name)
+
+    def make_synchronous(self) -> str | None:
+        was_set = os.environ.get("MXNET_ENGINE_TYPE") == "NaiveEngine"
+        os.environ["MXNET_ENGINE_TYPE"] = "NaiveEngine"
+        if not was_set and sys.modules.get("mxnet") is not None:
+            return "MXNet is imported already, and chooses its engine only once."
+        return None
 
     def fix_for(self, error_text: str) -> str | None:
         return next((fix for sign, fix in _FIXES.items() if sign in error_text), None)

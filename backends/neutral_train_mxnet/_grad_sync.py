@@ -73,7 +73,7 @@ class MXNetGradSync(GradSync):
             self._layouts[use] = (list(arrays), buckets)
         return self._layouts[use][1]
 
-    def average(self) -> None:
+    def average(self, weight: float = 1.0) -> None:
         parameters = list(self._parameters.values())
         own = [p._grad is not None and bool(p._data[0]._fresh_grad) for p in parameters]
         nd.waitall()  # A failure in backward must surface before the others wait in a sum.
@@ -88,6 +88,8 @@ class MXNetGradSync(GradSync):
         with autograd.pause():
             for bucket, names in self._buckets("gradients", gradients):
                 bucket.fill([gradients[name] if is_fresh[name] else None for name in names])
+                if weight != 1:
+                    bucket.flat *= weight
                 self._sum(bucket)
                 bucket.flat /= self._ranks.world_size
                 bucket.empty_into([gradients[name] for name in names])

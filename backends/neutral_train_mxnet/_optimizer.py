@@ -17,6 +17,10 @@ from neutral_train_mxnet._reading import read_with_squares
 _SIGNS_OF_NO_GRADIENT = ("not in a computational graph", "no inputs in computation graph")
 
 
+def has_no_gradient(error: MXNetError) -> bool:
+    return any(sign in str(error) for sign in _SIGNS_OF_NO_GRADIENT)
+
+
 class MXNetOptimizer(Optimizer):
     def __init__(self, parameters: dict[str, Parameter]) -> None:
         self._parameters = parameters
@@ -31,7 +35,7 @@ class MXNetOptimizer(Optimizer):
         try:
             loss.backward(None if factor == 1 else nd.full((1,), factor, loss.context, loss.dtype))
         except MXNetError as error:
-            if not any(sign in str(error) for sign in _SIGNS_OF_NO_GRADIENT):
+            if not has_no_gradient(error):
                 raise
             raise UsageError(
                 "The loss does not depend on any trainable parameter. Look for detach(), "

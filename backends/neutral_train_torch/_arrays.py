@@ -1,5 +1,6 @@
 """Tensors, devices and random numbers."""
 
+import gc
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -110,6 +111,19 @@ class TorchArrays(Arrays):
 
     def peak_memory(self, device: torch.device) -> int | None:
         return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+
+    def memory_in_use(self) -> dict[str, tuple[int, int | None]]:
+        # The CPU's allocator keeps no count. `type`, because `isinstance` wakes lazy objects.
+        tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+        plain = [t for t in tensors if type(t) in (torch.Tensor, torch.nn.Parameter)]
+        plain += [t.grad for t in plain if t.is_leaf and t.grad is not None]
+        storages = [t.untyped_storage() for t in plain if t.is_cpu and t.layout is torch.strided]
+        sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
+        in_use: dict[str, tuple[int, int | None]] = {"cpu": (sum(sizes.values()), None)}
+        for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            counts = torch.cuda.memory_allocated(index), torch.cuda.memory_reserved(index)
+            in_use[f"cuda:{index}"] = counts
+        return in_use
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         # The CPU's allocator and CUDA's libraries raise a plain RuntimeError.

@@ -21,6 +21,7 @@ from neutral_train.optim import OptimizerSpec
 from neutral_train_torch import _loaders
 from neutral_train_torch._arrays import TorchArrays
 from neutral_train_torch._grad_sync import TorchGradSync
+from neutral_train_torch._inspector import TorchInspector
 from neutral_train_torch._losses import LOSSES
 from neutral_train_torch._model import TorchModel
 from neutral_train_torch._optimizer import TorchOptimizer
@@ -50,6 +51,9 @@ class TorchBackend(Backend):
 
     def grad_sync(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> GradSync:
         return TorchGradSync(model, optimizer, ranks)
+
+    def inspector(self, model: Model) -> TorchInspector:
+        return TorchInspector(model)
 
     def named_loss(self, name: str) -> Callable[..., Array]:
         return LOSSES[name]

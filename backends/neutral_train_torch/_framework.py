@@ -1,5 +1,7 @@
 """What is known about PyTorch before importing it."""
 
+import os
+import sys
 from collections.abc import Callable
 
 from neutral_train._imports import install_command
@@ -24,6 +26,14 @@ class TorchFramework(Framework):
 
     def checks(self) -> dict[str, Callable[[], str]]:
         return {"PyTorch": _check_backward}
+
+    def make_synchronous(self) -> str | None:
+        was_set = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+        os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+        torch = sys.modules.get("torch")
+        if not was_set and torch is not None and torch.cuda.is_initialized():
+            return "CUDA has started already, and reads CUDA_LAUNCH_BLOCKING only then."
+        return None
 
     def _engine(self) -> TorchEngine:
         return TorchEngine()

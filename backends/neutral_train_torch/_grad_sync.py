@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
+from neutral_train._nested import leaves
 from neutral_train.backend._buckets import in_buckets
 from neutral_train.backend.contracts import Communicator, GradSync, Model, Optimizer
 from neutral_train.errors import UsageError
@@ -33,6 +34,20 @@ class _Loss(nn.Module):
         return losses()
 
 
+class _CannotWrap(Exception):
+    """Leaves the wrapper's forward before it prepares a reduction. It carries the losses."""
+
+
+def _has_nested_backward(losses: Any) -> bool:
+    """Reentrant checkpointing hides its parameters from the search for unused ones."""
+    nodes, seen = [getattr(loss, "grad_fn", None) for loss in leaves(losses)], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return any("CheckpointFunction" in type(node).__name__ for node in seen)
+
+
 class TorchGradSync(GradSync):
     def __init__(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> None:
         if not dist.is_initialized():
@@ -42,8 +57,12 @@ class TorchGradSync(GradSync):
             raise UsageError("Sharded models (FSDP) are not supported: pass the plain model.")
         self._model, self._optimizer, self._ranks = model, optimizer, ranks
         self._users = [layer for layer in layers if isinstance(layer, DistributedDataParallel)]
-        self.is_users_own = bool(self._users)
+        self._can_wrap = not self._users
         self.start()
+
+    def users_own(self) -> set[str]:
+        held = {id(t) for ddp in self._users for t in (*ddp.parameters(), *ddp.buffers())}
+        return {name for name, value in self._model.state().items() if id(value) in held}
 
     def start(self) -> None:
         self._ddp: DistributedDataParallel | None = None
@@ -70,7 +89,7 @@ class TorchGradSync(GradSync):
         shapes = self._ranks.exchange([p.shape for p in wanted], "wrapping the model")
         if any(theirs != shapes[0] for theirs in shapes):
             raise UsageError("The ranks train different parameters. Freeze the same on each.")
-        self._ddp, self._wrapped = None, wanted
+        self._ddp, self._wrapped, self._has_seen_the_graph = None, wanted, False
         if wanted:
             # Looking for unused parameters also keeps the buckets, and so the order of each sum,
             # the same at every step. An exact resume needs that.
@@ -78,7 +97,7 @@ class TorchGradSync(GradSync):
 
     @contextmanager
     def batch_scope(self, ends_window: bool) -> Iterator[None]:
-        if not self._users and self._reduces:  # Never inside a window: it tracks what was used.
+        if self._can_wrap and self._reduces:  # Never inside a window: it tracks what was used.
             self._rewrap_if_changed()
         self._reduces, self._is_wrapped_backward = ends_window, True
         with ExitStack() as scopes:
@@ -89,38 +108,59 @@ class TorchGradSync(GradSync):
     def forward(self, losses: Callable[[], Value]) -> Value:
         if self._ddp is None:
             return losses()
-        with torch.enable_grad():
-            result: Value = self._ddp(losses)
+
+        def checked() -> Value:
+            result = losses()
+            if not self._has_seen_the_graph and _has_nested_backward(result):
+                raise _CannotWrap(result)
+            self._has_seen_the_graph = True
+            return result
+
+        try:
+            with torch.enable_grad():
+                result: Value = self._ddp(checked)
+        except _CannotWrap as refusal:
+            self._ddp, self._wrapped, self._can_wrap = None, (), False
+            result = refusal.args[0]
         return result
 
-    def average(self) -> None:
+    def average(self, weight: float = 1.0) -> None:
         done: set[torch.Tensor] = set()
         if self._reduces:
             done.update(p for ddp in self._users for p in ddp.parameters())
             done.update(self._wrapped if self._is_wrapped_backward else ())
         self._reduces, self._is_wrapped_backward = True, False
         if rest := [p for p in self._trainable() if p not in done]:
-            self._average(rest)
+            self._average(rest, weight / self._ranks.world_size)
 
-    def _average(self, parameters: list[torch.Tensor]) -> None:
+    def _average(self, parameters: list[torch.Tensor], share: float) -> None:
         own = {n: p.grad.is_sparse for n, p in enumerate(parameters) if p.grad is not None}
         everyone = self._ranks.exchange(own, "averaging the gradients")
         is_sparse = {n: sparse for theirs in everyone for n, sparse in theirs.items()}
         reached = [parameters[n] for n in sorted(is_sparse)]
         dense = {p: torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in reached}
         with self._ranks.waiting_for("averaging the gradients"):
-            _in_flat_buckets(list(dense.values()), self._mean)
+            _in_flat_buckets(list(dense.values()), lambda flat: dist.all_reduce(flat.mul_(share)))
         for n, sparse in is_sparse.items():
             parameter = parameters[n]
             parameter.grad = dense[parameter].to_sparse(1) if sparse else dense[parameter]
 
-    def _mean(self, flat: torch.Tensor) -> None:
-        dist.all_reduce(flat.div_(self._ranks.world_size))
-
     def share_statistics(self) -> None:
-        if self._users:  # Their own setting decides, at each forward.
-            return
-        buffers = (b for b in self._model.native.buffers() if not is_lazy(b))
+        # A buffer that is not saved may be a cache, whose size follows each rank's own inputs.
+        buffers = {
+            buffer: None
+            for layer in self._model.native.modules()
+            for name, buffer in layer._buffers.items()
+            if buffer is not None
+            and not is_lazy(buffer)
+            and name not in getattr(layer, "_non_persistent_buffers_set", ())
+        }
+        for ddp in self._users:
+            if getattr(ddp, "forward_sync_buffers", ddp.broadcast_buffers):
+                # Its next forward would wait for every rank, even in one rank's evaluation.
+                ddp.require_forward_param_sync = False
+            else:
+                buffers = {b: None for b in buffers if b not in set(ddp.buffers())}
         if dense := [buffer for buffer in buffers if buffer.layout is torch.strided]:
             with self._ranks.waiting_for("sharing the running statistics"):
                 _in_flat_buckets(dense, lambda flat: dist.broadcast(flat.view(torch.uint8), 0))

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from neutral_train._loop import Loop
 from neutral_train._parallel.step import ParallelStep
 from neutral_train._signals import StopSignals
-from neutral_train.backend.contracts import Communicator, Rates
+from neutral_train.backend.contracts import Rates
+from neutral_train.distributed._communicator import Serial, StopWithoutBatch
 from neutral_train.errors import UsageError
 from neutral_train.hooks import CheckpointHook
 
@@ -21,7 +22,7 @@ _log = logging.getLogger("neutral_train")
 class ParallelLoop(Loop):
     checkpointer: "ParallelCheckpointer"
 
-    def connect(self, ranks: Communicator) -> None:
+    def connect(self, ranks: Serial) -> None:
         self._ranks = ranks
         self._wants_to_stop = False  # `is_stopping` is what the ranks have agreed.
         self._has_warned_of_lengths = False
@@ -37,8 +38,15 @@ class ParallelLoop(Loop):
         self._wants_to_stop = self.checkpointer.waits_for_meeting = False
         super().end_run()
 
-    def _can_stop_alone(self) -> bool:
-        return False
+    def _after_losing_iter(self, error: BaseException) -> tuple[bool, bool]:
+        if not isinstance(error, StopWithoutBatch):
+            if not (
+                self._wants_to_stop and self.stream.is_fetching and isinstance(error, Exception)
+            ):
+                return False, False
+            self._ranks.interrupt()
+        is_exact = self.stream.is_fetching and not self.progress.num_iters_in_window
+        return True, all(self._ranks.exchange(is_exact, "the stop"))
 
     def start(self, signals: StopSignals, rates: Rates) -> None:
         super().start(signals, rates)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from neutral_train._checks import listing
+from neutral_train._loss_shapes import IGNORED_LABEL
 from neutral_train._nested import leaves
 from neutral_train._parallel.weights import SharedWeights
 from neutral_train.backend.contracts import Array, Backend, Communicator, Model, Reading, Statistics
@@ -26,14 +27,15 @@ class ParallelStep(Step):
         self._ranks, self._arrays, self._model, self._stream = ranks, backend.arrays, model, stream
         self._sync = backend.grad_sync(model, self._optimizer, ranks)
         self._weights = SharedWeights(ranks, backend.arrays, model, self._optimizer)
-        self._is_stepping = False
+        self._is_stepping, self._own_samples = False, 1
 
     def start(self, statistics: Statistics) -> None:
         self._sync.start()
-        if not self._sync.is_users_own:
-            self._weights.start_from_rank_0()
+        self._weights.left_alone = self._sync.users_own()
+        self._weights.start_from_rank_0()
         self._deferred = self._model.deferred_names()
-        self._has_compared_batches = self._has_compared_weights = False
+        self._has_compared_batches = self._has_warned_of_drift = False
+        self._num_own_steps = 0
         super().start(statistics)
 
     def _at(self, what: str) -> str:
@@ -41,52 +43,69 @@ class ParallelStep(Step):
 
     def iterate(self, train_one_iter: Callable[[], None]) -> None:
         """Run the Trainer's method, which may be a step of the user's own."""
-        self._has_run = False
+        self._has_run, self._own_samples = False, 1
         with self._sync.before_each_step(self._before_optimizer_step):
             train_one_iter()
         if self._has_run:
             return
         self._share_newborn(self._ranks.exchange(self._newborn(), self._at("the end")))
         self._sync.share_statistics()
-        if not self._has_compared_weights and self._progress.ends_window:
-            self._has_compared_weights = True
-            if not self._sync.is_users_own and (names := self._weights.differing()):
-                _log.warning(
-                    "After your train_one_iter, %s differ between the ranks. Call "
-                    "self.average_gradients() before each step of another optimizer.",
-                    listing(names),
-                )
+        self._num_own_steps += 1
+        # Ever more seldom: another optimizer may begin late.
+        is_due = self._num_own_steps.bit_count() == 1 and not self._has_warned_of_drift
+        if is_due and (names := self._weights.differing()):
+            self._has_warned_of_drift = True
+            _log.warning(
+                "After your train_one_iter, %s differ between the ranks. Call "
+                "self.average_gradients() before each step of another optimizer.",
+                listing(names),
+            )
 
     def _before_optimizer_step(self) -> None:
         if not self._is_stepping:
             self.average_gradients()
 
+    def note_batch(self, batch: Any) -> None:
+        self._own_samples = 0 if self._stream.gave_a_stand_in else count_samples(batch)
+
     def average_gradients(self) -> None:
-        self._sync.average()
+        counts = self._ranks.exchange(self._own_samples, "average_gradients()")
+        self._sync.average(self._own_samples * len(counts) / sum(counts))
 
     def run(self, batch: Any) -> None:
         self._has_run = True
+        if self._weights.left_alone:  # The user's wrapper may wait in forward, without our timeout.
+            self._ranks.exchange(None, self._at("the start"))
         scope = self._sync.batch_scope(self._progress.ends_window)
         with self._ranks.waiting_for(self._at("the gradients")), scope:
             super().run(batch)
 
-    def _forward(self, batch: Any) -> tuple[dict[str, Array], int, int]:
+    def _forward(self, batch: Any) -> tuple[dict[str, Array], float, int]:
         count = 0 if self._stream.gave_a_stand_in else count_samples(batch)
+        terms = count and self._num_terms(batch, count)
         fingerprint = None if self._has_compared_batches else self._fingerprint(batch)
         while True:
-            losses = self._sync.forward(lambda: self._objective.losses(batch))
+            losses = self._sync.forward(lambda: self.objective.losses(batch))
             # Before backward, where a rank that has failed would leave the others waiting.
             everyone = self._ranks.exchange(
-                (count, self._newborn(), fingerprint), self._at("the forward pass")
+                (count, terms, self._newborn(), fingerprint), self._at("the forward pass")
             )
-            counts, newborn, fingerprints = map(list, zip(*everyone, strict=True))
+            counts, all_terms, newborn, fingerprints = map(list, zip(*everyone, strict=True))
             if not self._share_newborn(newborn):
                 break
             if not self._window:  # That pass used weights that no longer exist.
                 self._statistics.restore()
         self._warn_if_alike(fingerprints)
-        self._counts = counts
-        return losses, count * self._ranks.world_size, sum(counts)
+        self._shares = all_terms if any(all_terms) else counts
+        weight = len(counts) * sum(counts) * self._shares[self._ranks.rank] / sum(self._shares)
+        return losses, weight, sum(counts)
+
+    def _num_terms(self, batch: Any, num_samples: int) -> int:
+        """Count what this rank's loss is a mean of. Cross-entropy leaves ignored labels out."""
+        has_labels = self.objective.loss_fn == "cross_entropy" and isinstance(batch, (list, tuple))
+        if not (has_labels and len(batch) == 2 and self._arrays.is_array(batch[1])):
+            return num_samples
+        return int((self._arrays.to_numpy(batch[1]) != IGNORED_LABEL).sum())
 
     def _newborn(self) -> list[str]:
         return sorted(self._deferred - self._model.deferred_names()) if self._deferred else []
@@ -129,10 +148,10 @@ class ParallelStep(Step):
         faults = (
             f"{fault} on rank {rank}"
             for rank, (numbers, _) in enumerate(everyone)
-            if (fault := fault_in_losses(numbers))
+            if self._shares[rank] and (fault := fault_in_losses(numbers))
         )
         self._record(
-            weighted_means([each for each, _ in everyone], self._counts), next(faults, None)
+            weighted_means([each for each, _ in everyone], self._shares), next(faults, None)
         )
         # The gradients are alike unless a hook has touched them. Any rank's fault counts.
         readings = [theirs for _, theirs in everyone]

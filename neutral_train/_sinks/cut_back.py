@@ -6,14 +6,14 @@ What is cut moves to work_dir/superseded/N. It is written there before it is rem
 import json
 import logging
 import os
-import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from neutral_train._files import atomic_write
 from neutral_train._sinks import console, jsonl, lines
+from neutral_train._sinks.records import records
 
 _log = logging.getLogger("neutral_train")
 
@@ -85,7 +85,7 @@ class CutBack:
         names = {tag_of(name): name for name in self.last_written or ()}
         kept: list[bytes] = []
         cut: list[bytes] = []
-        for record, payload in _records(content):
+        for record, payload in records(content):
             try:
                 event = Event.FromString(payload) if payload else None
             except DecodeError:
@@ -122,13 +122,3 @@ class CutBack:
             [int(name) for name in os.listdir(parent) if name.isdigit()] if parent.is_dir() else []
         )
         return parent / str(max(taken, default=0) + 1)
-
-
-def _records(content: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Yield each record of an event file, and its payload: empty if a crash cut it short."""
-    start = 0
-    while start < len(content):
-        header = content[start : start + 8]
-        end = start + 16 + (struct.unpack("<Q", header)[0] if len(header) == 8 else 0)
-        yield content[start:end], content[start + 12 : end - 4] if end <= len(content) else b""
-        start = end

@@ -2,9 +2,9 @@
 
 import datetime
 import re
-import sys
 from collections.abc import Iterable, Mapping
 
+from neutral_train import _process_memory
 from neutral_train._metrics import MetricStorage
 from neutral_train.engine._objective import TOTAL_LOSS
 from neutral_train.engine._progress import Progress
@@ -41,7 +41,7 @@ def progress_line(
     parts += [f"{name}: {values[name]:.4g}" for name in losses]
     parts += [f"{name}: {values[name]:.4f}" for name in _TIMES if name in values]
     parts.append(f"lr: {values['lr']:.5g}")
-    if peak := peak_memory if peak_memory is not None else _peak_process_memory():
+    if peak := peak_memory if peak_memory is not None else _process_memory.peak():
         parts.append(f"max_mem: {peak / 2**20:.0f}M")
     return "  ".join(parts + [f"{name}: {values[name]:.4g}" for name in others])
 
@@ -76,12 +76,3 @@ def _position(progress: Progress) -> str:
 
 def _duration(seconds: float | None) -> str:
     return "?" if seconds is None else str(datetime.timedelta(seconds=round(seconds)))
-
-
-def _peak_process_memory() -> int | None:
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024

@@ -6,12 +6,22 @@ import sys
 from collections.abc import Sequence
 
 from neutral_train._version import __version__
-from neutral_train.cli import _demo, _doctor, _inspect, _run, _train
+from neutral_train.cli import _board, _demo, _doctor, _inspect, _plot, _run, _summary, _train
 from neutral_train.errors import NeutralTrainError
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": _demo, "train": _train, "inspect": _inspect, "doctor": _doctor, "run": _run}
+_COMMANDS = {
+    "demo": _demo,
+    "train": _train,
+    "summary": _summary,
+    "inspect": _inspect,
+    "plot": _plot,
+    "board": _board,
+    "doctor": _doctor,
+    "run": _run,
+}
+_SYNC_HELP = "make errors surface in the call that causes them (slower)"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,13 +35,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
+        if name in ("demo", "train", "run"):
+            command.add_argument("--sync", action="store_true", help=_SYNC_HELP)
     args, rest = parser.parse_known_args(argv)
     args.argv = list(sys.argv[1:] if argv is None else argv)
-    # argparse takes positionals in one go, but overrides may stand on both sides of an option.
-    if hasattr(args, "overrides") and not any(word.startswith("-") for word in rest):
-        args.overrides += rest
+    # argparse takes positionals in one go, but they may stand on both sides of an option.
+    more = vars(args).get("overrides", vars(args).get("shapes"))
+    if more is not None and not any(word.startswith("-") for word in rest):
+        setattr(args, "overrides" if "overrides" in args else "shapes", [*more, *rest])
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if getattr(args, "sync", False):
+        from neutral_train.debug import synchronous_mode
+
+        synchronous_mode()
     try:
         return int(_COMMANDS[args.command].run(args))
     except NeutralTrainError as error:

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from neutral_train._metrics import MetricStorage
+from neutral_train._text import table
 from neutral_train.checkpoint import _file
 
 _UNITS = {"epochs": "epochs", "iters": "iterations", "updates": "updates"}
@@ -37,20 +38,12 @@ def run(args: argparse.Namespace) -> int:
     ]
     for name, (iteration, value) in metrics.values_maybe_smooth.items():
         rows.append((f"  {name}", f"{value:.5g} at iteration {iteration}"))
-    _print_rows(rows)
+    print(table(rows))
     if args.arrays:
         print()
-        _print_rows([(key, f"{a.dtype} {list(a.shape)}") for key, a in arrays.items()])
+        print(table((key, f"{a.dtype} {list(a.shape)}") for key, a in arrays.items()))
     return 0
 
 
 def _num_stateful(checkpoint: _file.Checkpoint) -> str:
     return f"{len(checkpoint.section('optimizer')['parameters'])} parameters"
-
-
-def _print_rows(rows: list[tuple[str, str]]) -> None:
-    width = max((len(label) for label, _ in rows), default=0)
-    for label, text in rows:
-        line = f"{label:<{width}}  {text}".rstrip()
-        # Names come from the file, and must not steer the terminal.
-        print("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from neutral_train._checks import check_int
@@ -44,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"{args.config} holds no settings. See examples/digits.yaml for a start.")
     config = Config(document, [*args.overrides, *overrides])
     if check_int("--nproc", args.nproc, 1) > 1 and place().launcher is None:
+        with redirect_stdout(None):  # A bad config gets one message, not one from each rank.
+            _classification.build(config, Path(args.config).stem)
         hand_over(args.nproc, args.argv)
     if args.nproc not in (1, num_ranks := init_distributed()[2]):
         raise UsageError(

@@ -34,6 +34,7 @@ class _Kind(IntEnum):
     ROLL_CALL = 1
     FAILURE = 2
     GOODBYE = 3
+    INTERRUPTION = 4
 
 
 class _Frame(NamedTuple):
@@ -45,6 +46,10 @@ class _Frame(NamedTuple):
 
 class LostRankError(DistributedError):
     """Its process has ended, which is no fault if nothing is needed from it."""
+
+
+class StopWithoutBatch(DistributedError):
+    """A rank has lost its loader during a stop, so all give this iteration up."""
 
 
 class Serial(Communicator):
@@ -73,6 +78,9 @@ class Serial(Communicator):
     def are_all_at(self, purpose: str) -> bool:
         """Ask whether every rank has come here. Those that wait at an exchange go on waiting."""
         return True
+
+    def interrupt(self) -> None:
+        """Make the other ranks raise `StopWithoutBatch` at their next exchange."""
 
     def failing_together(self) -> AbstractContextManager[object]:
         """An exception inside makes the other ranks raise at their next exchange."""
@@ -143,7 +151,12 @@ class Connected(Serial):
                 raise _shared(DistributedError(f"Rank {rank} failed with {text}"))
             if frame.kind == _Kind.GOODBYE:
                 raise _shared(LostRankError(f"Rank {rank} has ended, and is needed at {purpose}."))
+        if kind != _Kind.INTERRUPTION and any(f.kind == _Kind.INTERRUPTION for f in frames):
+            raise StopWithoutBatch("another rank's loader has failed")
         return frames
+
+    def interrupt(self) -> None:
+        self._meet(_Kind.INTERRUPTION, "the stop")
 
     def _swap(self, kind: _Kind, purpose: str, payload: bytes, timeout: float) -> list[_Frame]:
         header = _HEADER.pack(kind, len(payload), purpose.encode(errors="replace"))

@@ -1,6 +1,7 @@
 """Runs a loader through a model, and averages metrics by sample count."""
 
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
@@ -11,9 +12,11 @@ import numpy as np
 
 from neutral_train._checks import check_choice, type_name
 from neutral_train._loss_shapes import IGNORED_LABEL, LOSS_NAMES, label_shape
+from neutral_train._seeds import derive_seed
 from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.contracts import Backend
 from neutral_train.backend.registry import backend_of, backend_of_model
+from neutral_train.data import Loader
 from neutral_train.distributed._world import alone, world
 from neutral_train.engine._objective import call_model, split_batch, with_one_target
 from neutral_train.engine._passes import start_pass
@@ -47,8 +50,8 @@ def evaluate(
 
     Where every rank makes this call, each evaluates its share and all get the whole result.
     """
-    ranks, caller = world(), sys._getframe(1)
-    purpose = f"evaluate() on line {caller.f_lineno}, in {caller.f_code.co_name}"
+    ranks = world()
+    purpose = _name_the_call(data_loader) if ranks.world_size > 1 else ""
     together = ranks.are_all_at(purpose)
     with nullcontext() if together else alone():
         own = _sum_up(model, data_loader, metrics, unpack_batch_dict)
@@ -61,6 +64,16 @@ def evaluate(
     if not sums:
         raise DataError("The evaluation loader gave no batch. A generator runs only once.")
     return {name: total / counts[name] if counts[name] else np.nan for name, total in sums.items()}
+
+
+def _name_the_call(data_loader: Any) -> str:
+    """An evaluation that only some ranks make must not be taken for the others' next one."""
+    callers = [
+        (frame.f_code.co_name, line) for frame, line in traceback.walk_stack(sys._getframe(2))
+    ]
+    is_shared = isinstance(data_loader, Loader) and data_loader.split
+    mark = derive_seed(str(callers), len(data_loader.dataset) if is_shared else "")
+    return f"evaluate() #{mark:08x} on line {callers[0][1]}, in {callers[0][0]}"
 
 
 def _sum_up(

@@ -45,9 +45,10 @@ class Objective:
         unpack_batch_dict: bool,
     ) -> None:
         self._precision = precision
-        self._arrays = backend.arrays
+        self.arrays = backend.arrays
         self._model = model
-        self._unpack = check_bool("unpack_batch_dict", unpack_batch_dict)
+        self.unpack = check_bool("unpack_batch_dict", unpack_batch_dict)
+        self.loss_fn = loss_fn  # As it was given.
         if isinstance(loss_fn, str):
             loss_fn = with_one_target(
                 backend.named_loss(check_choice("loss_fn", loss_fn, LOSS_NAMES))
@@ -60,24 +61,30 @@ class Objective:
     def losses(self, batch: Any) -> dict[str, Array]:
         """Return scalars by name, `TOTAL_LOSS` first. A term may also be a plain number."""
         with self._precision.training_scope():
-            if self._loss_fn is None:
-                return self._reduce(self._forward(batch))
-            inputs, targets = split_batch(batch)
-            return self._reduce(self._loss_fn(self._forward(inputs), *targets))
+            return self.losses_in_present_mode(batch)
+
+    def losses_in_present_mode(self, batch: Any) -> dict[str, Array]:
+        if self._loss_fn is None:
+            return self._reduce(self._forward(batch))
+        inputs, targets = split_batch(batch)
+        return self.losses_of(self._forward(inputs), targets)
+
+    def losses_of(self, output: Any, targets: Any) -> dict[str, Array]:
+        return self._reduce(output if self._loss_fn is None else self._loss_fn(output, *targets))
 
     def _forward(self, inputs: Any) -> Any:
         if self._precision.low_type is None:
-            return call_model(self._model, inputs, self._unpack)
+            return call_model(self._model, inputs, self.unpack)
         with self._precision.low_precision_scope():
-            output = call_model(self._model, inputs, self._unpack)
+            output = call_model(self._model, inputs, self.unpack)
         return map_leaves(self._widen, output)  # The loss is computed in float32.
 
     def _widen(self, leaf: Any) -> Any:
-        is_float = self._arrays.is_array(leaf) and self._arrays.is_float(leaf)
-        return self._arrays.widen(leaf) if is_float else leaf
+        is_float = self.arrays.is_array(leaf) and self.arrays.is_float(leaf)
+        return self.arrays.widen(leaf) if is_float else leaf
 
     def _reduce(self, loss: Any) -> dict[str, Array]:
-        if self._arrays.is_array(loss) or not isinstance(loss, Mapping):
+        if self.arrays.is_array(loss) or not isinstance(loss, Mapping):
             return {TOTAL_LOSS: self._scalar("The loss", loss)}
         for name in loss:
             if name in RESERVED_NAMES or (name == TOTAL_LOSS and len(loss) > 1):
@@ -97,9 +104,9 @@ class Objective:
         return {TOTAL_LOSS: sum(others, first), **terms}
 
     def _scalar(self, what: str, loss: Any) -> Array:
-        is_array = self._arrays.is_array(loss)
+        is_array = self.arrays.is_array(loss)
         if is_array and all(length == 1 for length in loss.shape[1:]):
-            return self._arrays.mean(loss)
+            return self.arrays.mean(loss)
         got = f"has shape {tuple(loss.shape)}" if is_array else f"is {type_name(loss)}"
         fix = "If the model returns predictions, pass loss_fn." if self._loss_fn is None else ""
         raise UsageError(

@@ -4,6 +4,7 @@ import copy
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from neutral_train import _random_state
@@ -66,6 +67,19 @@ class Replayed:
 
     def is_stand_in(self, position: int) -> bool:
         return False
+
+    @contextmanager
+    def unchanged(self) -> Iterator[Any]:
+        """Lend the loader for a pass that does not count."""
+        before = self._own_state()
+        try:
+            # An iterator shuffles its order in place, and any other loader may count its passes.
+            loader = self._loader
+            with suppress(Exception):  # One that holds a file or a handle cannot be copied.
+                loader = (copy.deepcopy if isinstance(loader, Iterator) else copy.copy)(loader)
+            yield loader
+        finally:
+            self._load_own_state(before)
 
     def _own_state(self) -> dict[str, Any]:
         return {"own": self._backend.loader_state(self._loader)} if self._backend else {}

@@ -35,7 +35,7 @@ class Step:
         clipping: Clipping,
         after_backward: Callable[[], None],
     ) -> None:
-        self._objective = objective
+        self.objective = objective
         self._optimizer = optimizer
         self._guard = guard
         self._progress = progress
@@ -44,6 +44,9 @@ class Step:
         self._after_backward = after_backward
         self._is_open = False
         self._window: list[int] = []  # The sample count of each batch since the last update.
+        # For a replay: each batch's iteration, itself, and the framework's generators before it.
+        self._batches: list[tuple[int, Any, Any]] = []
+        self.failed_batches: list[tuple[int, Any, Any]] = []
         self._loss_fault: str | None = None  # The first in the window.
 
     @property
@@ -60,6 +63,7 @@ class Step:
         if not self._is_open:
             self._statistics.remember()
             self._is_open = True
+        self._batches.append((progress.cur_iter, batch, self.objective.arrays.random_state()))
         losses, weight, num_samples = self._forward(batch)
         window.append(num_samples)
         # The window's total is not known yet. Assume equal batches, and correct at the update.
@@ -72,10 +76,10 @@ class Step:
             self._note(losses, Reading(values, 0.0, [], []))
             self._guard.check_part(self._loss_fault, progress.cur_iter)
 
-    def _forward(self, batch: Any) -> tuple[dict[str, Array], int, int]:
+    def _forward(self, batch: Any) -> tuple[dict[str, Array], float, int]:
         """Return the losses, the samples that they are to count for, and the batch's samples."""
         count = count_samples(batch) if self._progress.accumulate > 1 else 1
-        return self._objective.losses(batch), count, count
+        return self.objective.losses(batch), count, count
 
     def _settle(self, factor: float) -> None:
         self._optimizer.settle_gradients(factor)
@@ -85,12 +89,16 @@ class Step:
         if self._window:
             self._update({})
 
+    def note_batch(self, batch: Any) -> None:
+        """A step of the user's own may be about to train on it."""
+
     def average_gradients(self) -> None:
         """One process has nothing to average."""
 
     def give_up_window(self) -> None:
         """After a failure, undo what the batches since the last update have changed."""
         if self._is_open:
+            self.failed_batches = self._batches
             self._statistics.restore()
             self._end_window()
 
@@ -137,6 +145,7 @@ class Step:
         self._optimizer.zero_gradients()
         self._is_open = False
         self._window.clear()
+        self._batches = []
         self._loss_fault = None
 
     def state_dict(self) -> dict[str, Any]:

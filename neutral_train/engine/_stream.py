@@ -1,5 +1,6 @@
 """The batches of a run: pass after pass over the loader, from a position that can be saved."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from neutral_train import _random_state
 from neutral_train._checks import type_name
 from neutral_train.backend.registry import imported_backends
-from neutral_train.engine._passes import END, passes_of
+from neutral_train.engine._passes import END, passes_of, start_pass
 from neutral_train.errors import DataError
 
 _log = logging.getLogger("neutral_train")
@@ -78,6 +79,19 @@ class BatchStream:
         self.position += 1
         self._ever_gave_a_batch = True
         return batch
+
+    def peek(self, count: int) -> list[Any]:
+        """Return a pass's first batches, leaving the run's own as they would have been."""
+        if self._runs_once:  # Its batches are borrowed, and put back in front.
+            source = self._passes.open() if self._iterator is None else self._iterator
+            batches = list(itertools.islice(source, count))
+            self._iterator = itertools.chain(batches, source)
+        else:
+            with self._passes.unchanged() as loader:
+                batches = list(itertools.islice(start_pass(loader), count))
+        if not batches:
+            raise self._no_batches_error()
+        return batches
 
     def end_pass_if_exhausted(self) -> bool:
         """Look one batch ahead. That also lets a finished iterator run its clean-up."""

@@ -1,6 +1,7 @@
 """What happens on one rank only. The pool fails any test that hangs."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -65,6 +66,7 @@ def test_a_nan_on_rank_1_raises_on_all_and_names_the_rank(ranks):
     for failure in ranks.outcomes(train_with_nan, "batch", "raise"):
         assert failure.kind == "NonFiniteError"
         assert "At iteration 1, total_loss is nan on rank 1" in failure.message
+        assert "On rank 1: It is in the input: batch[0] has 1 NaN" in failure.message
 
 
 def stop_on_rank_1(kit, by_signal):
@@ -257,3 +259,46 @@ def train_alone(kit):
 
 def test_each_rank_can_train_by_itself(ranks):
     assert ranks.run(train_alone) == [6, 12]
+
+
+def lose_the_loader_in_a_stop(kit, on_ranks):
+    class Dying(list):
+        def __iter__(self):
+            for number, batch in enumerate(own_batches(kit)):
+                if number == 2 and nt.get_rank() in on_ranks:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    raise RuntimeError("a worker was killed")
+                yield batch
+
+    trainer = build(kit, Dying(range(4)))
+    trainer.train()
+    return trainer.start_iter, kit.weights(trainer.model)
+
+
+@pytest.mark.parametrize("on_ranks", [[1], [0, 1]], ids=str)
+def test_a_signal_that_also_kills_the_loaders_workers_still_saves(ranks, on_ranks):
+    kinds = [failure.kind for failure in ranks.outcomes(lose_the_loader_in_a_stop, on_ranks)]
+    assert kinds == ["TrainingInterrupted"] * 2 and checkpoint_names() == ["iter_1.safetensors"]
+    (start, resumed), _ = ranks.run(lose_the_loader_in_a_stop, [])
+    assert start == 2 and ("may not be exact" in log_of()) == (on_ranks == [1])
+    shutil.rmtree("work_dir")
+    assert_same_bits(resumed, ranks.run(lose_the_loader_in_a_stop, [])[0][1])
+
+
+def evaluate_a_wrapped_model_on_rank_0(kit):
+    import torch
+
+    nt.barrier()
+    model = torch.nn.parallel.DistributedDataParallel(kit.mlp(norm=True))
+    trainer = build(kit, model=model)
+    trainer.register_hook(
+        nt.EvalHook(1, lambda: None if nt.get_rank() else {"y": model(torch.ones(1, 4)).sum()})
+    )
+    trainer.train()
+    return kit.weights(model)
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("ranks", [("torch", "torchrun")], indirect=True, ids="-".join)
+def test_rank_0_can_call_the_users_ddp_by_itself(ranks):
+    assert_same_bits(*ranks.run(evaluate_a_wrapped_model_on_rank_0))

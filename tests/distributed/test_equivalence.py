@@ -126,7 +126,7 @@ def train_by_own_step(kit, with_second_optimizer, averages=True):
                 self.average_gradients()
             optimizer.step(*[1] * (kit.name == "mxnet"))
 
-    fit(model, nt.optim.SGD(0.1), loader_of(kit, 24), Own)
+    fit(model, nt.optim.SGD(0.1), loader_of(kit, 25), Own)
     return kit.weights(model)
 
 
@@ -226,3 +226,47 @@ def train_a_loss_with_parameters(kit):
 
 def test_parameters_outside_the_model(ranks):
     assert_like_one_process(ranks, train_a_loss_with_parameters)
+
+
+def train_with_ignored_labels(kit):
+    model, labels = kit.mlp(dtype="float64"), np.arange(36) % 2
+    labels[[0, 1, 2, 8, *range(18, 24)]] = -100  # All that rank 1 gets of the second batch.
+    dataset = nt.data.ArrayDataset(kit.data(36)[0], labels)
+    loader = nt.data.Loader(dataset, 12 // nt.get_world_size())
+    fit(model, nt.optim.SGD(0.1), loader, loss_fn="cross_entropy", accumulate=2)
+    return kit.weights(model)
+
+
+def test_ignored_labels_count_for_nothing(ranks):
+    assert_like_one_process(ranks, train_with_ignored_labels)
+
+
+def train_something_awkward(kit, what):
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    def forward(net, inputs):
+        if what == "cache":
+            net.cache = torch.zeros(10 + nt.get_rank())
+        hidden = net.first(inputs)
+        return (
+            checkpoint(net.last, hidden, use_reentrant=True)
+            if what == "reentrant"
+            else net.last(hidden)
+        )
+
+    first, last = kit.linear(4, 3, "float64"), kit.linear(3, 2, "float64", nt.get_rank())
+    nt.barrier()
+    is_wrapped = what == "partly wrapped" and nt.get_world_size() > 1
+    wrapped = torch.nn.parallel.DistributedDataParallel(first) if is_wrapped else first
+    model = kit.module(forward, first=wrapped, last=last)
+    model.register_buffer("cache", torch.zeros(1), persistent=False)
+    fit(model, nt.optim.SGD(0.1), loader_of(kit, 36), accumulate=2)
+    return kit.weights(kit.sequential(first, last))
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("what", ["cache", "reentrant", "partly wrapped"])
+@pytest.mark.parametrize("ranks", [("torch", "torchrun")], indirect=True, ids="-".join)
+def test_models_that_ddp_alone_gets_wrong(ranks, what):
+    assert_like_one_process(ranks, train_something_awkward, what)

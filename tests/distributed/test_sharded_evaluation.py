@@ -104,3 +104,16 @@ def test_the_loaders_of_all_ranks_make_up_one_process_batches(count, size, num_r
             for position, batch in enumerate(own):
                 joined[position] += batch
     assert joined == whole
+
+
+def evaluate_through_a_helper(kit):
+    def score(count):
+        return nt.evaluate(kit.mlp(dtype="float64"), loader_of(kit, count, 2), "mse")["mse"]
+
+    own = score(7) if nt.is_main_process() else None
+    return own, score(5)
+
+
+def test_an_evaluation_on_one_rank_is_not_mixed_with_the_next(ranks):
+    seven, five = expected_error(ranks.kit, 7), expected_error(ranks.kit, 5)
+    assert ranks.run(evaluate_through_a_helper) == [(seven, five), (None, five)]

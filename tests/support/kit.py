@@ -27,3 +27,7 @@ class BaseKit:
     def batches(self, count=3, size=8, dtype="float32"):
         inputs, targets = self.data(count * size, dtype)
         return list(zip(np.split(inputs, count), np.split(targets, count), strict=True))
+
+    def layer(self, function):
+        """A layer without parameters."""
+        return self.module(lambda _, *inputs: function(*inputs))

@@ -28,6 +28,8 @@ class Kit(BaseKit):
     name = "mxnet"
     other_device = mx.cpu(1)
     dropout = nn.Dropout
+    flatten = nn.Flatten
+    ops = nd
 
     def _filled(self, layer, seed, dtype):
         layer.cast(dtype)
@@ -71,7 +73,8 @@ class Kit(BaseKit):
         return nn.Activation("relu")
 
     def sequential(self, *layers):
-        net = nn.HybridSequential()
+        is_hybrid = all(isinstance(layer, gluon.HybridBlock) for layer in layers)
+        net = nn.HybridSequential() if is_hybrid else nn.Sequential()
         net.add(*layers)
         return net
 
@@ -143,3 +146,30 @@ class Kit(BaseKit):
         with autograd.record():
             loss = compute()
         loss.backward()
+
+    def sigmoid(self):
+        return nn.Activation("sigmoid")
+
+    def embedding(self, count, width):
+        layer = nn.Embedding(count, width)
+        layer.initialize()
+        return layer
+
+    def softmax(self, array):
+        return array.softmax(axis=1)
+
+    def pick(self, array, labels):
+        return nd.pick(array, labels)
+
+    def cross_entropy_loss(self):
+        return gluon.loss.SoftmaxCrossEntropyLoss()
+
+    def log_likelihood_loss(self):
+        return gluon.loss.SoftmaxCrossEntropyLoss(from_logits=True)
+
+    def compiled(self, model):
+        model.hybridize(static_alloc=True)
+        return model
+
+    def place(self, layer, device):
+        layer.collect_params().reset_ctx(device)

@@ -22,6 +22,10 @@ class Kit(BaseKit):
     tanh = nn.Tanh
     relu = nn.ReLU
     dropout = nn.Dropout
+    sigmoid = nn.Sigmoid
+    flatten = nn.Flatten
+    embedding = nn.Embedding
+    ops = torch
 
     def _filled(self, layer, seed, dtype):
         layer = layer.to(getattr(torch, dtype))
@@ -112,3 +116,21 @@ class Kit(BaseKit):
 
     def backward(self, compute):
         compute().backward()
+
+    def softmax(self, array):
+        return array.softmax(1)
+
+    def pick(self, array, labels):
+        return array[range(len(array)), labels]
+
+    def cross_entropy_loss(self):
+        return nn.CrossEntropyLoss()
+
+    def log_likelihood_loss(self):
+        return nn.NLLLoss()
+
+    def compiled(self, model):
+        return model
+
+    def place(self, layer, device):
+        layer.to(device)

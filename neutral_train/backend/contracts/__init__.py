@@ -9,17 +9,23 @@ from neutral_train.backend.contracts._arrays import Arrays
 from neutral_train.backend.contracts._arrays import Device as Device
 from neutral_train.backend.contracts._arrays import Shape as Shape
 from neutral_train.backend.contracts._backend import Backend, Framework
+from neutral_train.backend.contracts._inspector import Abstraction, Description, Form, Inspector
+from neutral_train.backend.contracts._inspector import Around as Around
 from neutral_train.backend.contracts._model import Model, Parameter, Precision, Statistics
 from neutral_train.backend.contracts._optimizer import Clock, Optimizer, Rates, Reading
 from neutral_train.backend.contracts._parallel import Communicator, GradSync
 
 __all__ = [
+    "Abstraction",
     "Arrays",
     "Backend",
     "Clock",
     "Communicator",
+    "Description",
+    "Form",
     "Framework",
     "GradSync",
+    "Inspector",
     "Model",
     "Optimizer",
     "Parameter",

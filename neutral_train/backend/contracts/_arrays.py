@@ -115,6 +115,10 @@ class Arrays(ABC):
         """Return the most bytes used on an accelerator, or None for the CPU."""
         return None
 
+    def memory_in_use(self) -> dict[str, tuple[int, int | None]]:
+        """Map each device's name to the bytes in live arrays, and to those that are reserved."""
+        return {}
+
     def is_out_of_memory(self, error: BaseException) -> bool:
         return False
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from neutral_train.backend._transport import Engine
 from neutral_train.backend.contracts._arrays import Array, Arrays
+from neutral_train.backend.contracts._inspector import Inspector
 from neutral_train.backend.contracts._model import Model, Precision
 from neutral_train.backend.contracts._optimizer import Clock, Optimizer, Rates
 from neutral_train.backend.contracts._parallel import Communicator, GradSync
@@ -42,6 +43,9 @@ class Backend(ABC):
     def grad_sync(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> GradSync:
         """Asked for only where there are several ranks."""
         raise UsageError(f"The {self.name} backend cannot train in several processes.")
+
+    def inspector(self, model: Model) -> Inspector:
+        raise UsageError(f"The {self.name} backend cannot look inside a model.")
 
     def rates(self, native_optimizer: Any) -> Rates:
         raise UsageError(f"The {self.name} backend has no optimizers of its own: use nt.optim.")
@@ -112,6 +116,14 @@ class Framework(ABC):
 
     def fix_for(self, error_text: str) -> str | None:
         """Return the remedy for a known failure of `load` or of a check."""
+        return None
+
+    def zoo_model(self, name: str) -> Any:
+        """Build a model of the framework's zoo without its weights, or return None."""
+        return None
+
+    def make_synchronous(self) -> str | None:
+        """Make errors surface in the call that causes them. If it is too late, say why."""
         return None
 
     def _engine(self) -> Engine | None:

@@ -40,8 +40,9 @@ class Communicator(ABC):
 class GradSync(ABC):
     """Keeps the ranks' copies of a model alike. The core gives them the same weights to start."""
 
-    # The user has set parallelism up, and may keep different values on each rank on purpose.
-    is_users_own = False
+    def users_own(self) -> set[str]:
+        """Return the names in the model's state that the user's own parallelism looks after."""
+        return set()
 
     def start(self) -> None:  # noqa: B027
         """A run begins."""
@@ -55,8 +56,11 @@ class GradSync(ABC):
         return losses()
 
     @abstractmethod
-    def average(self) -> None:
-        """Average the gradients that backward has not. One that no rank has stays absent."""
+    def average(self, weight: float = 1.0) -> None:
+        """Average the gradients that backward has not, with this rank's times `weight`.
+
+        One that no rank has stays absent.
+        """
 
     @abstractmethod
     def share_statistics(self) -> None:

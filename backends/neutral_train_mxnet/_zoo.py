@@ -1,0 +1,31 @@
+"""GluonCV's models by name, with nothing downloaded."""
+
+import inspect
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+from neutral_train._checks import suggestion
+from neutral_train._imports import require
+from neutral_train.errors import UsageError
+
+
+def build(name: str) -> Any:
+    zoo = require("gluoncv.model_zoo.model_zoo", "gluoncv", "A zoo name")
+    if (builder := zoo._models.get(name.lower())) is None:
+        raise UsageError(
+            f"GluonCV's zoo has no model {name!r}.{suggestion(name, zoo._models)} For a model of "
+            "your own, give file.py:function or package.module:function."
+        )
+    takes_it = "pretrained_base" in inspect.signature(builder).parameters
+    with ExitStack() as patches:  # Many builders fetch a backbone, and offer no way to decline.
+        for store in ("gluoncv.model_zoo", "mxnet.gluon.model_zoo"):
+            patches.enter_context(mock.patch(f"{store}.model_store.get_model_file"))
+        patches.enter_context(mock.patch("mxnet.gluon.Block.load_parameters"))
+        try:
+            return builder(pretrained_base=False) if takes_it else builder()
+        except Exception as error:
+            raise UsageError(
+                f"GluonCV cannot build {name!r} from its name alone ({error}). Write a function "
+                "that builds it, and give file.py:function."
+            ) from error
