@@ -156,17 +156,22 @@ class TorchGradSync(GradSync):
             and name not in getattr(layer, "_non_persistent_buffers_set", ())
         }
         for ddp in self._users:
-            if getattr(ddp, "forward_sync_buffers", ddp.broadcast_buffers):
-                # Its next forward would wait for every rank, even in one rank's evaluation.
-                ddp.require_forward_param_sync = False
-            else:
-                buffers = {b: None for b in buffers if b not in set(ddp.buffers())}
+            if not getattr(ddp, "forward_sync_buffers", ddp.broadcast_buffers):
+                own = set(ddp.buffers())
+                buffers = {buffer: None for buffer in buffers if buffer not in own}
+        self._spare_the_users_broadcast()
         if dense := [buffer for buffer in buffers if buffer.layout is torch.strided]:
             with self._ranks.waiting_for("sharing the running statistics"):
                 _in_flat_buckets(dense, lambda flat: dist.broadcast(flat.view(torch.uint8), 0))
 
+    def _spare_the_users_broadcast(self) -> None:
+        """The buffers are alike already, and a forward on one rank would wait for the others."""
+        for ddp in self._users:
+            ddp.require_forward_param_sync = False
+
     @contextmanager
     def before_each_step(self, callback: Callable[[], None]) -> Iterator[None]:
+        self._spare_the_users_broadcast()
         with self._optimizer.native.register_step_pre_hook(lambda *_: callback()):
             yield
 

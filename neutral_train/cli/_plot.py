@@ -87,8 +87,9 @@ def _choose(known: list[str], patterns: list[str] | None) -> list[str]:
 def _draw(axes: Any, points: list[Any], window: int, index: int) -> Any:
     steps, values = np.array(sorted((p.step, p.value) for p in points)).T
     style = {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3]}
-    if window > 1:
+    is_sparse = len(steps) < 30  # Such as evaluations, which smoothing would only delay.
+    if window > 1 and not is_sparse:
         axes.plot(steps, values, alpha=0.2, **style)
         sums = np.convolve(values, np.ones(window))[: len(values)]
         values = sums / np.minimum(np.arange(len(values)) + 1, window)
-    return axes.plot(steps, values, marker="." if len(steps) < 30 else "", **style)[0]
+    return axes.plot(steps, values, marker="." if is_sparse else "", **style)[0]

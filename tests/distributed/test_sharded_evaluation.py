@@ -111,7 +111,9 @@ def evaluate_through_a_helper(kit):
         return nt.evaluate(kit.mlp(dtype="float64"), loader_of(kit, count, 2), "mse")["mse"]
 
     own = score(7) if nt.is_main_process() else None
-    return own, score(5)
+    shared = score(5)
+    nt.barrier()
+    return own, shared
 
 
 def test_an_evaluation_on_one_rank_is_not_mixed_with_the_next(ranks):

@@ -21,7 +21,7 @@ import neutral_train as nt
 from neutral_train._ports import free_port
 from support import environment, kit_for
 
-SECONDS = 90
+SECONDS = int(os.environ.get("RANKS_TIMEOUT", 90))
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or "mpiexec"
 
 
