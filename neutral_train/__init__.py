@@ -46,7 +46,7 @@ from neutral_train.weights import (
 )
 
 if _typing.TYPE_CHECKING:
-    from neutral_train import debug, testing
+    from neutral_train import debug, parity, testing
 
 __all__ = [
     "BestCheckpointHook",
@@ -86,6 +86,7 @@ __all__ = [
     "is_main_process",
     "load_weights",
     "optim",
+    "parity",
     "reduce_dict",
     "safe_run",
     "save_args",
@@ -105,6 +106,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name in ("debug", "testing"):  # Training has no use for these, so they load on demand.
+    if name in ("debug", "parity", "testing"):  # Training has no use for these.
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from neutral_train import _random_state
 from neutral_train._files import StrPath, atomic_write, unused_path
+from neutral_train._hand_over import HandOver
 from neutral_train._launch import Launch
 from neutral_train._loop import Loop
 from neutral_train._metrics import MetricStorage
@@ -20,11 +22,12 @@ from neutral_train.backend.registry import imported_backends
 from neutral_train.checkpoint import _file, _tree
 from neutral_train.checkpoint._file import Checkpoint
 from neutral_train.checkpoint._folder import CheckpointFolder
-from neutral_train.checkpoint._validate import model_problems, optimizer_problems
+from neutral_train.checkpoint._validate import model_problems, optimizer_problems, shape_problems
 from neutral_train.engine._step import Step
-from neutral_train.errors import CheckpointError
+from neutral_train.errors import CheckpointError, PairingError
 from neutral_train.hooks._hook_list import HookList
 from neutral_train.lr_scheduler import LRWarmupScheduler
+from neutral_train.weights._weight_map import as_weight_map
 
 _log = logging.getLogger("neutral_train")
 
@@ -44,6 +47,7 @@ class Checkpointer:
     _folder: CheckpointFolder | None = None
     wrote_the_newest: bool = False  # Or resumed from it.
     is_starting: bool = False  # `train` is looking for its checkpoint, on every rank.
+    _saved_by: str = ""  # The backend of the file that is being loaded.
     _loaded_sequence: int = -1
     _periodic_name: str | None = None
     _has_warned: bool = False
@@ -135,11 +139,17 @@ class Checkpointer:
             saved and saved["job"] == self.launch.job and saved["attempt"] < self.launch.attempt
         )
 
-    def load(self, checkpoint: Checkpoint) -> None:
+    def load(self, checkpoint: Checkpoint, weight_map: Any = None) -> None:
         """Either everything is loaded, or nothing has changed."""
-        weights, optimizer_state = checkpoint.section("model"), checkpoint.section("optimizer")
-        self._check_fit(checkpoint, weights, optimizer_state)
+        self._saved_by = checkpoint.tree["backend"]
         own = self._own_part(checkpoint)
+        if weight_map is None and self._saved_by == self.backend.name:
+            weights, optimizer_state = checkpoint.section("model"), checkpoint.section("optimizer")
+            self._refuse_if(checkpoint, model_problems(self.model, weights))
+            notices: list[str] = []
+        else:
+            weights, optimizer_state, notices = self._hand_over(checkpoint, weight_map, own)
+        self._refuse_if(checkpoint, optimizer_problems(self.optimizer, optimizer_state))
         progress, data = own["progress"], own["data"]
         self._restart_epoch_if_resized(progress, data)
         # These run the user's code, which may refuse. The parts after them cannot fail.
@@ -155,11 +165,13 @@ class Checkpointer:
         self.metrics.load_state_dict(own["metrics"])
         self.loop.load_state_dict(progress)
         self.loop.seeding.load_state_dict(own["seeding"])
-        if own["random"] is None:
+        if own["random"] is None or self._saved_by != self.backend.name:
             self.loop.seeding.join_run(progress["num_iters_completed"])
-        else:
+        if own["random"] is not None:
             _random_state.restore(own["random"], imported_backends())
         self._loaded_sequence = checkpoint.header.sequence
+        for notice in notices:
+            _log.warning("%s", notice)
         self._warn_if_inexact(self._caveat_of_ranks(checkpoint) or progress["caveat"])
 
     def _own_part(self, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -216,13 +228,40 @@ class Checkpointer:
             self._has_warned = True
             _log.warning("This resume may not be exact: %s", reason)
 
-    def _check_fit(self, checkpoint: Checkpoint, weights: Any, optimizer_state: Any) -> None:
-        saved_by = checkpoint.tree["backend"]
-        if saved_by != self.backend.name:
-            problems = [f"it was saved by the {saved_by} backend, and this is {self.backend.name}"]
-        else:
-            problems = model_problems(self.model, weights)
-            problems = problems or optimizer_problems(self.optimizer, optimizer_state)
+    def _hand_over(
+        self, checkpoint: Checkpoint, weight_map: Any, own: dict[str, Any]
+    ) -> tuple[Any, Any, list[str]]:
+        try:
+            hand_over = HandOver(checkpoint, self.backend, self.model, as_weight_map(weight_map))
+            weights = hand_over.weights()
+            optimizer_state = hand_over.optimizer_state(self.optimizer)
+        except (CheckpointError, PairingError) as error:
+            self._refuse_if(checkpoint, [str(error).removesuffix(".")])
+        self._refuse_if(checkpoint, shape_problems(self.model, weights))
+        for key, state in checkpoint.section("hooks").items():
+            if isinstance(state, dict) and state.keys() == {"averages"} and key in own["hooks"]:
+                averages = hand_over.renamed(state["averages"])  # Of an EMAHook.
+                place = partial(self.backend.arrays.from_numpy, device=self.model.device)
+                own["hooks"][key] = {
+                    "averages": {
+                        n: place(a.astype(self.model.float_type)) for n, a in averages.items()
+                    }
+                }
+        notices = hand_over.notices
+        if self._saved_by != self.backend.name:
+            _log.info(
+                "Taking over a run from the %s backend. Dropout draws other numbers here.",
+                self._saved_by,
+            )
+            if not self.loop.stream.can_continue(own["data"], self._saved_by):
+                own["data"]["mark"] = {}
+                notices.append(
+                    "The loader is of another kind than the run's, so the rest of this epoch may "
+                    "hold other samples. nt.data.Loader is the same on both backends."
+                )
+        return weights, optimizer_state, notices
+
+    def _refuse_if(self, checkpoint: Checkpoint, problems: list[str]) -> None:
         if problems:
             raise CheckpointError(
                 f"{checkpoint.path} does not fit this run: {'; '.join(problems)}. Nothing was "
@@ -243,6 +282,8 @@ class Checkpointer:
 
     def _to_native(self, values: NDArray[Any], tag: dict[str, Any]) -> Any:
         backend = next((b for b in imported_backends() if b.name == tag["native"]), self.backend)
+        if tag["native"] == self._saved_by:  # It was the model's framework, so it is again.
+            backend = self.backend
         on_host = tag["on_host"] or backend is not self.backend
         device = backend.arrays.resolve_device("cpu") if on_host else self.model.device
         return backend.arrays.from_numpy(values, device)

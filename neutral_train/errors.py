@@ -8,6 +8,7 @@ __all__ = [
     "MissingDependencyError",
     "NeutralTrainError",
     "NonFiniteError",
+    "PairingError",
     "ShapeError",
     "TrainingInterrupted",
     "UsageError",
@@ -34,6 +35,10 @@ class DataError(UsageError):
 
 class ShapeError(UsageError):
     """A layer cannot take the shape that it is given."""
+
+
+class PairingError(UsageError):
+    """Two models' weights cannot be paired, or can be in several ways."""
 
 
 class CheckpointError(UsageError):

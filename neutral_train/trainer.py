@@ -426,11 +426,17 @@ class Trainer:
         self._checkpointer.folder(rescan=not self._is_training)
         self._loop.when_updated(lambda: self._checkpointer.save(os.fspath(file_name)))
 
-    def load_checkpoint(self, path: StrPath | None = None, auto_resume: bool = False) -> None:
-        """Load `path`; or with `auto_resume` the newest good checkpoint in `ckpt_dir`, if any."""
+    def load_checkpoint(
+        self, path: StrPath | None = None, auto_resume: bool = False, *, weight_map: Any = None
+    ) -> None:
+        """Load `path`; or with `auto_resume` the newest good checkpoint in `ckpt_dir`, if any.
+
+        The file may come from a twin on the other backend. Names that do not pair by themselves
+        need a `weight_map`: a `nt.parity.WeightMap` in either direction, its file, or a dict.
+        """
         checkpoint = self._checkpointer.find(path, auto_resume, rescan=not self._is_training)
         if checkpoint is not None:
-            self._checkpointer.load(checkpoint)
+            self._checkpointer.load(checkpoint, weight_map)
             self._holds_a_run, self._checkpointer.wrote_the_newest = True, path is None
             self.start_iter = self._progress.num_iters_completed
             _log.info("Resuming from %s at iteration %d.", checkpoint.path, self.start_iter)

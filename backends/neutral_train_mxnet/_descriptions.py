@@ -96,8 +96,20 @@ def _normalisation(block: Block, kind: str) -> Description:
     else:
         settings["inputs"] = block.gamma.shape[0]
     if kind == "batch_norm":
-        settings |= {"momentum": 1 - own["momentum"], "ignores_scale": own["fix_gamma"]}
-    return Description(kind, settings)
+        settings |= {"momentum": 1 - own["momentum"], "biased_variance": True}
+        settings["ignores_scale"] = own["fix_gamma"]
+    # Such a parameter exists all the same, and keeps its first value.
+    fixed = [
+        role
+        for role, p in (("weight", block.gamma), ("bias", block.beta))
+        if _is_off(block, role, p)
+    ]
+    return Description(kind, settings | {"fixed": fixed})
+
+
+def _is_off(block: Block, role: str, parameter: Any) -> bool:
+    option = {"weight": "scale", "bias": "center"}[role]
+    return not parameter._differentiable or block._kwargs.get(option) is False
 
 
 def _activation(block: Block) -> dict[str, Any] | None:

@@ -3,12 +3,13 @@
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from neutral_train._imports import install_command
 from neutral_train.backend.contracts import Backend, Framework
 from neutral_train_mxnet import _compat
+from neutral_train_mxnet._native_slots import COMMON_KINDS, to_common
 
 _FIXES = {
     "needs NumPy 1": _compat.NUMPY_FIX,
@@ -33,6 +34,7 @@ _FIXES = {
 class MXNetFramework(Framework):
     name = "mxnet"
     title = "MXNet/Gluon"
+    _settings_type = "float32"
     weights_suffixes = (".params",)
 
     def load(self) -> Backend:
@@ -65,6 +67,14 @@ class MXNetFramework(Framework):
         if not was_set and sys.modules.get("mxnet") is not None:
             return "MXNet is imported already, and chooses its engine only once."
         return None
+
+    def _in_common_terms(self, state: Mapping[str, Any], rate: float) -> tuple[str, dict[str, Any]]:
+        kind, saved = state["kind"], state["parameters"]
+        if kind not in COMMON_KINDS:
+            return kind, saved
+        return COMMON_KINDS[kind], {
+            n: to_common(kind, n, slots, rate) for n, slots in saved.items()
+        }
 
     def fix_for(self, error_text: str) -> str | None:
         return next((fix for sign, fix in _FIXES.items() if sign in error_text), None)

@@ -3,7 +3,7 @@
 import contextvars
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
@@ -26,7 +26,7 @@ from neutral_train.backend.contracts import (
     Inspector,
     Model,
 )
-from neutral_train_mxnet._blocks import Block, Parameter, distinct_parameters, walk
+from neutral_train_mxnet._blocks import Block, Parameter, all_parameters, distinct_parameters, walk
 from neutral_train_mxnet._descriptions import describe
 from neutral_train_mxnet._optimizer import has_no_gradient
 from neutral_train_mxnet._symbols import Symbols
@@ -49,6 +49,8 @@ class MXNetInspector(Inspector):
     def __init__(self, model: Model) -> None:
         self._net = model.native
         self._is_abstract = False
+        layers = self.layers().items()
+        self._hybridized = [path for path, block in layers if getattr(block, "_active", False)]
 
     def layers(self) -> dict[str, Any]:
         first_paths: dict[Block, str] = {}
@@ -66,10 +68,13 @@ class MXNetInspector(Inspector):
             is_gluons = not self._is_abstract and any(
                 isinstance(leaf, mx.sym.Symbol) for leaf in leaves(args)
             )
+            if not (is_gluons or self._is_abstract) and layers[path] in hybridized:
+                _give_birth_as_when_hybridized(layers[path], args, hybridized)
             output = forward(*args) if is_gluons else around(path, forward, args, {})
             return output if then is None else then(output)
 
         layers = self.layers()
+        hybridized = {block for block in layers.values() if getattr(block, "_active", False)}
         hidden = set() if split else set(map(_built_in_activation, layers.values()))
         with ExitStack() as undo:
             for path, block in layers.items():
@@ -120,6 +125,41 @@ class MXNetInspector(Inspector):
         )
         return scope
 
+    def freeze(self, names: Collection[str]) -> None:
+        for name, parameter in all_parameters(self._net).items():
+            if name in names:
+                parameter.grad_req = "null"
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[list[float]]:
+        rates: list[float] = []
+
+        def passing(data: Any = None, p: float = 0.5, mode: str = "training", **_: Any) -> Any:
+            rates.extend([p] if p and (autograd.is_training() or mode == "always") else [])
+            return data
+
+        with ExitStack() as undo:
+            for namespace in (nd, mx.sym):
+                undo.enter_context(attribute(namespace, "Dropout", passing))
+            for block in self.layers().values():
+                if isinstance(block, gluon.rnn.rnn_layer._RNNLayer):
+                    undo.enter_context(attribute(block, "_dropout", 0))
+            yield rates
+
+    def compiled_paths(self) -> list[str]:
+        layers = self.layers()
+        return [
+            path for path in self._hybridized if not isinstance(layers[path], gluon.SymbolBlock)
+        ]
+
+    @contextmanager
+    def compiling(self, path: str) -> Iterator[None]:
+        block = self.layers()[path]
+        with remembered([block]):
+            block._clear_cached_op()
+            block._active = True
+            yield
+
     @contextmanager
     def abstracted(self, inputs: Sequence[Form]) -> Iterator[Abstraction]:
         parameters = distinct_parameters(self._net)
@@ -160,6 +200,14 @@ class MXNetInspector(Inspector):
             held = vars(block).items()
             devices |= {prefix + k: v.context for k, v in held if isinstance(v, nd.NDArray)}
         return devices
+
+
+def _give_birth_as_when_hybridized(block: Block, args: Any, waiting: set[Block]) -> None:
+    """A hybridized net draws all its deferred weights first, and only then any dropout."""
+    waiting.difference_update(child for _, child in walk(block))
+    if block._cached_op is None and any(p._deferred_init for p in block.collect_params().values()):
+        block._build_cache(*args)
+        block._clear_cached_op()
 
 
 def _give_copies(parameter: Parameter, float_type: str | None) -> None:

@@ -61,6 +61,9 @@ class MXNetModel(Model):
             if _is_initialised(parameter) and parameter.list_ctx() != [device]:
                 parameter.reset_ctx(device)
 
+    def _cast(self, float_type: str) -> None:
+        self.native.cast(float_type)
+
     def start_training(self) -> None:
         if mx.util.is_np_array():
             raise UsageError(

@@ -10,6 +10,7 @@ from neutral_train.backend.contracts import Model
 from neutral_train.errors import UsageError
 from neutral_train_mxnet._arrays import from_numpy
 from neutral_train_mxnet._blocks import distinct_parameters
+from neutral_train_mxnet._native_slots import COMMON_KINDS, from_common
 from neutral_train_mxnet._optimizer import MXNetOptimizer
 from neutral_train_mxnet._rates import MXNetRates
 
@@ -79,7 +80,11 @@ class NativeOptimizer(MXNetOptimizer):
         states = self.native._updaters[0].states
         return {
             "parameters": {
-                name: {"state": states[position], "step": counts.get(position, 0)}
+                name: {
+                    "state": states[position],
+                    "step": counts.get(position, 0),
+                    "lr_mult": self._parameters[name].lr_mult,  # To take it out of the momentum.
+                }
                 for name, position in self._positions.items()
                 if position in states
             },
@@ -88,6 +93,17 @@ class NativeOptimizer(MXNetOptimizer):
             },
             "outside": {name: p.data() for name, p in self._outside.items() if p._data is not None},
         }
+
+    @property
+    def _common_kind(self) -> str:
+        return COMMON_KINDS.get(self.kind, self.kind)
+
+    def _from_common_terms(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
+        own = {
+            name: from_common(self.kind, each, rate * self._parameters[name].lr_mult, step)
+            for name, each in slots.items()
+        }
+        return {"parameters": own, "shared": {"num_update": step}}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         def to_native(leaf: Any) -> Any:

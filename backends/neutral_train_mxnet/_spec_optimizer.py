@@ -1,6 +1,6 @@
 """The optimizer that an `nt.optim` spec becomes on Gluon."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,9 @@ class SpecOptimizer(MXNetOptimizer):
             for name, parameter in self._reached.items()
         ]
         self._rule(self._spec, updates)
+
+    def _adam_betas(self) -> Sequence[float] | None:
+        return getattr(self._spec, "betas", None)
 
     def state(self) -> dict[str, Any]:
         return {"parameters": {name: slots for name, slots in self._slots.items() if slots}}

@@ -85,7 +85,7 @@ def _normalisation(layer: nn.Module) -> Description | None:
         return Description("instance_norm", {"inputs": layer.num_features, "epsilon": layer.eps})
     if isinstance(layer, batchnorm._NormBase):
         settings = {"inputs": layer.num_features, "epsilon": layer.eps, "momentum": layer.momentum}
-        return Description("batch_norm", settings)
+        return Description("batch_norm", settings | {"biased_variance": False})
     if isinstance(layer, nn.LayerNorm):
         return Description(
             "layer_norm", {"inputs": layer.normalized_shape[-1], "epsilon": layer.eps}

@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from neutral_train._nested import leaves
 from neutral_train.backend._buckets import in_buckets
 from neutral_train.backend.contracts import Communicator, GradSync, Model, Optimizer
 from neutral_train.errors import UsageError
+from neutral_train_torch._graph import has_nested_backward
 
 Value = TypeVar("Value")
 
@@ -36,16 +36,6 @@ class _Loss(nn.Module):
 
 class _CannotWrap(Exception):
     """Leaves the wrapper's forward before it prepares a reduction. It carries the losses."""
-
-
-def _has_nested_backward(losses: Any) -> bool:
-    """Reentrant checkpointing hides its parameters from the search for unused ones."""
-    nodes, seen = [getattr(loss, "grad_fn", None) for loss in leaves(losses)], set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [earlier for earlier, _ in node.next_functions]
-    return any("CheckpointFunction" in type(node).__name__ for node in seen)
 
 
 class TorchGradSync(GradSync):
@@ -111,7 +101,7 @@ class TorchGradSync(GradSync):
 
         def checked() -> Value:
             result = losses()
-            if not self._has_seen_the_graph and _has_nested_backward(result):
+            if not self._has_seen_the_graph and has_nested_backward(result):
                 raise _CannotWrap(result)
             self._has_seen_the_graph = True
             return result

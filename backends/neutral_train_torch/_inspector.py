@@ -1,8 +1,8 @@
 """Looks inside an `nn.Module`."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ from torch.nn.parameter import is_lazy
 from neutral_train.backend._patching import attribute, remembered
 from neutral_train.backend.contracts import Abstraction, Around, Description, Form, Inspector, Model
 from neutral_train_torch._descriptions import describe
+from neutral_train_torch._dropout import without_dropout
+from neutral_train_torch._graph import has_nested_backward
 
 Tensors = dict[str, torch.Tensor]
 
@@ -33,6 +35,7 @@ class _MetaTensors(Abstraction):
 class TorchInspector(Inspector):
     def __init__(self, model: Model) -> None:
         self._module: nn.Module = model.unwrapped
+        self._compiled = model.native if "_orig_mod" in model.native._modules else None
 
     def layers(self) -> dict[str, Any]:
         named = self._module.named_modules()
@@ -44,9 +47,11 @@ class TorchInspector(Inspector):
     @contextmanager
     def intercepting(self, around: Around, split: bool = False) -> Iterator[None]:
         def call(path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            return around(path, forward, args, kwargs)
+            return around(path, forward, args, kwargs) if is_open else forward(*args, **kwargs)
 
+        is_open = [True]  # A copy of the model that is made inside keeps these wrappers.
         with ExitStack() as undo:
+            undo.callback(is_open.clear)
             if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             # The fused attention path would call none of a transformer's layers.
@@ -92,6 +97,9 @@ class TorchInspector(Inspector):
         with ExitStack() as undo:
             undo.enter_context(remembered(module.modules()))
             undo.callback(_put_back, saved, modes)
+            for held in (value for layer in module.modules() for value in vars(layer).values()):
+                if isinstance(held, torch.Generator):
+                    undo.callback(held.set_state, held.get_state())
             if float_type is not None:  # For the tensors that a forward pass makes.
                 undo.callback(torch.set_default_dtype, torch.get_default_dtype())
                 torch.set_default_dtype(getattr(torch, float_type))
@@ -107,6 +115,31 @@ class TorchInspector(Inspector):
     def mode(self, training: bool, recording: bool) -> Iterator[None]:
         self._module.train(training)
         with torch.set_grad_enabled(recording):
+            yield
+
+    def freeze(self, names: Collection[str]) -> None:
+        for name, parameter in self._module.named_parameters(remove_duplicate=False):
+            if name in names:
+                parameter.requires_grad = False
+
+    def without_dropout(self) -> AbstractContextManager[list[float]]:
+        return without_dropout(self._module)
+
+    def compiled_paths(self) -> list[str]:
+        return [] if self._compiled is None else [""]
+
+    @contextmanager
+    def compiling(self, path: str) -> Iterator[None]:
+        compiled: Any = self._compiled
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            del vars(self._module)["forward"]  # The compiled module calls this one.
+            try:
+                return compiled(*args, **kwargs)
+            finally:
+                vars(self._module)["forward"] = forward
+
+        with attribute(self._module, "forward", forward):
             yield
 
     @contextmanager
@@ -135,7 +168,12 @@ class TorchInspector(Inspector):
         named = self._trainable()
         if not loss.requires_grad or not (named or taps):
             return {}, [None] * len(taps)
-        found = torch.autograd.grad(loss, [*named.values(), *taps], allow_unused=True)
+        wanted = [*named.values(), *taps]
+        found: Sequence[Any] = (
+            _through_backward(loss, wanted)
+            if has_nested_backward(loss)
+            else torch.autograd.grad(loss, wanted, allow_unused=True)
+        )
         by_name = {name: g for name, g in zip(named, found, strict=False) if g is not None}
         return by_name, list(found[len(named) :])
 
@@ -143,6 +181,8 @@ class TorchInspector(Inspector):
         return {name: p.grad for name, p in self._trainable().items() if p.grad is not None}
 
     def hessian_product(self, loss: torch.Tensor) -> Callable[[Mapping[str, Any]], Tensors] | None:
+        if has_nested_backward(loss):
+            return None
         named = self._trainable()
         parameters = list(named.values())
 
@@ -171,6 +211,13 @@ class TorchInspector(Inspector):
         return {
             name: t.device for name, t in tensors.items() if is_lazy(t) or t.ndim or not t.is_cpu
         }
+
+
+def _through_backward(loss: torch.Tensor, wanted: list[torch.Tensor]) -> list[Any]:
+    for tensor in wanted:
+        tensor.grad = None
+    loss.backward()
+    return [tensor.grad for tensor in wanted]
 
 
 def _lazy_like(old: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:

@@ -144,6 +144,16 @@ class TorchOptimizer(Optimizer):
             "outside": self._outside,
         }
 
+    def _adam_betas(self) -> Sequence[float] | None:
+        return self.native.defaults.get("betas")
+
+    def _from_common_terms(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
+        counted = {
+            name: own | ({"step": np.array(own["step"], np.float32)} if "step" in own else {})
+            for name, own in slots.items()
+        }
+        return super()._from_common_terms(counted, rate, step)
+
     def state_names(self) -> set[str]:
         return set(self._parameters())
 

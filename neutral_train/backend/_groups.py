@@ -5,11 +5,11 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from neutral_train._checks import BadArgument, listing, suggestion
+from neutral_train._weight_names import common_name, role_of
 from neutral_train.backend.contracts import Parameter
 from neutral_train.optim import OptimizerSpec
 
 _NORMS = ":norm"
-_OTHER_NAME = {"gamma": "weight", "beta": "bias", "weight": "gamma", "bias": "beta"}
 
 
 class Group(NamedTuple):
@@ -44,9 +44,10 @@ def parameter_groups(spec: OptimizerSpec, parameters: Mapping[str, Parameter]) -
 def _matches(pattern: str, name: str, parameter: Parameter) -> bool:
     if pattern == _NORMS:
         return parameter.is_norm
-    path, dot, last = name.rpartition(".")
-    # A normalisation layer's gamma and beta are its weight and bias, in either direction.
-    spellings = [name, path + dot + _OTHER_NAME.get(last, last)] if parameter.is_norm else [name]
+    spellings = {name, common_name(name)} if parameter.is_norm else {name}
+    if parameter.is_norm:  # Its weight and bias may be asked for as gamma and beta.
+        path, dot, last = name.rpartition(".")
+        spellings |= {path + dot + other for other in ("gamma", "beta") if role_of(other) == last}
     return any(
         fnmatchcase(spelling, pattern)
         or fnmatchcase(f".{spelling}", pattern)  # "*.bias" also means a bias at the top.

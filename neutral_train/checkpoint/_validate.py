@@ -21,13 +21,19 @@ def model_problems(model: Model, saved: Mapping[str, Any]) -> list[str]:
     findings = {
         "the file lacks": [name for name in shapes if name not in saved and name not in deferred],
         "the model lacks": [name for name in saved if name not in shapes],
-        "shapes differ for": [
-            f"{name} ({getattr(value, 'shape', 'no array')} in the file, {shapes[name]} here)"
-            for name, value in saved.items()
-            if name in shapes and not shape_fits(shapes[name], value)
-        ],
     }
-    return [f"{finding} {listing(names)}" for finding, names in findings.items() if names]
+    lacking = [f"{finding} {listing(names)}" for finding, names in findings.items() if names]
+    return lacking + shape_problems(model, saved)
+
+
+def shape_problems(model: Model, saved: Mapping[str, Any]) -> list[str]:
+    shapes = model.state_shapes()
+    wrong = [
+        f"{name} ({getattr(value, 'shape', 'no array')} in the file, {shapes[name]} here)"
+        for name, value in saved.items()
+        if name in shapes and not shape_fits(shapes[name], value)
+    ]
+    return [f"shapes differ for {listing(wrong)}"] if wrong else []
 
 
 def optimizer_problems(optimizer: Optimizer, saved: Mapping[str, Any]) -> list[str]:

@@ -6,7 +6,17 @@ import sys
 from collections.abc import Sequence
 
 from neutral_train._version import __version__
-from neutral_train.cli import _board, _demo, _doctor, _inspect, _plot, _run, _summary, _train
+from neutral_train.cli import (
+    _board,
+    _compare,
+    _demo,
+    _doctor,
+    _inspect,
+    _plot,
+    _run,
+    _summary,
+    _train,
+)
 from neutral_train.errors import NeutralTrainError
 
 __all__ = ["main"]
@@ -15,6 +25,7 @@ _COMMANDS = {
     "demo": _demo,
     "train": _train,
     "summary": _summary,
+    "compare": _compare,
     "inspect": _inspect,
     "plot": _plot,
     "board": _board,

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    trainers, notes, num_broken = {}, [], 0
+    trainers, trained, notes, num_broken = {}, [], [], 0
     for name in [args.backend] if args.backend else frameworks():
         if not args.backend and (reason := unavailable_reason(frameworks()[name])):
             notes.append(reason)
@@ -38,10 +38,16 @@ def run(args: argparse.Namespace) -> int:
             num_broken += 1
             continue
         trainers[frameworks()[name].title] = _train(name, Path(args.work_dir, name))
+        trained.append(name)
     if not trainers:
         raise MissingDependencyError(" ".join(notes))
     _print_table(trainers)
     print(*notes, f"Checkpoints and logs are in {args.work_dir}", sep="\n")
+    if len(trained) > 1:
+        from neutral_train.cli._demo_hand_over import show_hand_over
+
+        print()
+        show_hand_over(trained[-1], trained[0], Path(args.work_dir, "hand-over"))
     return 1 if num_broken else 0
 
 

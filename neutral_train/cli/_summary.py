@@ -30,5 +30,10 @@ def run(args: argparse.Namespace) -> int:
             hint = suggestion(args.block, layers) or f" The top ones are {tops}."
             raise UsageError(f"The model has no block {args.block!r}.{hint}")
         model = layers[args.block]
-    print(summary(model, *shapes, mode=args.mode, depth=args.depth))
+    try:
+        print(summary(model, *shapes, mode=args.mode, depth=args.depth))
+    except TypeError as error:
+        raise UsageError(
+            f"The model cannot be called with {len(shapes)} inputs: {error}"
+        ) from error
     return 0

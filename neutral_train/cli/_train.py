@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from neutral_train._checks import check_int
-from neutral_train.cli._hand_over import hand_over
+from neutral_train.cli._relaunch import relaunch
 from neutral_train.distributed import init_distributed
 from neutral_train.distributed._world import place
 from neutral_train.errors import ConfigError, UsageError
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     if check_int("--nproc", args.nproc, 1) > 1 and place().launcher is None:
         with redirect_stdout(None):  # A bad config gets one message, not one from each rank.
             _classification.build(config, Path(args.config).stem)
-        hand_over(args.nproc, args.argv)
+        relaunch(args.nproc, args.argv)
     if args.nproc not in (1, num_ranks := init_distributed()[2]):
         raise UsageError(
             f"--nproc is {args.nproc}, but the launcher started {num_ranks}. Leave it out."

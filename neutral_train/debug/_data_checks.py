@@ -26,9 +26,11 @@ def check_data(patient: Patient) -> Iterator[Finding]:
             yield Finding("nonfinite_data", ERROR, f"{message} Drop or fill those samples.")
     if not by_path:
         return
-    # Of several arrays the first is taken for the input: the others may be masks or targets.
-    path, inputs = next(iter(by_path.items()))
-    takes_indices = any(patient.look.describe(at).kind == "embedding" for at in patient.look.layers)
+    # The largest array is taken for the input: the others may be masks, ids or targets.
+    fed = [path for path in by_path if patient.loss_fn is None or path.startswith("batch[0]")]
+    path = max(fed or by_path, key=lambda path: by_path[path][0].size)
+    inputs = by_path[path]
+    takes_indices = any("Embedding" in patient.look.type_of(at) for at in patient.look.layers)
     if not takes_indices:
         yield from _check_range(path, inputs)
     samples = [sample.tobytes() for values in inputs for sample in np.atleast_1d(values)]

@@ -54,6 +54,9 @@ def diagnose(trainer: "Trainer", *, num_batches: int = 20, overfit_steps: int = 
     )
     look, report = Look(trainer.model), Diagnosis()
 
+    if any("bfloat16" in str(getattr(a, "dtype", "")) for a in look.model.state().values()):
+        look.float_type = "float32"  # The batches pass through NumPy, which lacks that type.
+
     def read_batches() -> list[object]:
         unpack = look.arrays.unpack_batch
         return [on_host(unpack(batch) or batch) for batch in trainer._loop.stream.peek(count)]

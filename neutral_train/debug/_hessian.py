@@ -33,6 +33,7 @@ def hessian(
     *,
     mode: str = "eval",
     trace_samples: int = 100,
+    unpack_batch_dict: bool = False,
 ) -> Curvature:
     """Return the `top` eigenvalues and the trace of the loss's Hessian in the trainable weights.
 
@@ -45,7 +46,7 @@ def hessian(
     look = Look(model)
 
     def work() -> Curvature:
-        placed, objective = look.place(on_host(batch)), look.objective(loss_fn)
+        placed, objective = look.place(on_host(batch)), look.objective(loss_fn, unpack_batch_dict)
 
         def loss() -> Any:
             look.seed(0)  # The same dropout each time.

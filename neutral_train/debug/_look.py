@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train import _random_state
-from neutral_train._nested import leaves, map_leaves
+from neutral_train._nested import children, leaves, rebuild
 from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.contracts import Description, Precision
 from neutral_train.backend.registry import backend_of_array, backend_of_model, imported_backends
@@ -20,11 +20,17 @@ Result = TypeVar("Result")
 
 def on_host(tree: Any) -> Any:
     """Copy every framework's arrays in `tree` to NumPy."""
-    return map_leaves(lambda a: np.array(to_numpy(a)) if backend_of_array(a) else a, tree)
+    if (pairs := children(tree)) is None:
+        return np.array(to_numpy(tree)) if backend_of_array(tree) else tree
+    copied = [(key, on_host(child)) for key, child in pairs]
+    try:
+        return rebuild(tree, copied)
+    except Exception:  # A class such as PackedSequence holds only its own framework's arrays.
+        return tuple(child for _, child in copied) if isinstance(tree, tuple) else dict(copied)
 
 
 def arrays_in(tree: Any) -> list[NDArray[Any]]:
-    found = (leaf for leaf in leaves(on_host(tree)) if isinstance(leaf, np.ndarray))
+    found = (leaf for leaf in map(on_host, leaves(tree)) if isinstance(leaf, np.ndarray))
     return [array for array in found if array.dtype.kind in "biuf"]
 
 
@@ -33,8 +39,9 @@ class Look:
         self.backend = backend_of_model(model)
         self.arrays = self.backend.arrays
         self.model = self.backend.model(self.backend.model(model).unwrapped)
-        self.inspector = self.backend.inspector(self.model)
+        self.inspector = self.backend.inspector(self.backend.model(model))
         self.layers = self.inspector.layers()
+        self.float_type: str | None = None  # What the copies are cast to, unless `aside` is told.
 
     def aside(
         self, work: Callable[[], Result], float_type: str | None = None, also: Any = None
@@ -44,7 +51,7 @@ class Look:
         def on_copies() -> Result:
             with ExitStack() as scopes:
                 for look in (self, *([Look(also)] if self.backend.is_model(also) else ())):
-                    scopes.enter_context(look.inspector.scratch(float_type))
+                    scopes.enter_context(look.inspector.scratch(float_type or self.float_type))
                 self.seed(0)
                 return work()
 

@@ -7,12 +7,14 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train._loss_shapes import IGNORED_LABEL
+from neutral_train._nested import leaves, map_leaves
 from neutral_train.debug._finding import ERROR, WARNING, Finding
 from neutral_train.debug._look import on_host
 from neutral_train.debug._patient import Patient
@@ -41,10 +43,12 @@ class _Case:
 def check_loss(patient: Patient) -> list[Finding]:
     def work() -> list[Finding]:
         cases = _inner_cases(patient) if patient.loss_fn is None else _outer_case(patient)
-        usable = (
-            c for c in cases if isinstance(c.outputs, np.ndarray) and c.outputs.dtype.kind == "f"
-        )
-        return [finding for case in usable for finding in _check(patient, case)]
+        return [
+            finding
+            for number, case in enumerate(cases)
+            if isinstance(case.outputs, np.ndarray) and case.outputs.dtype.kind == "f"
+            for finding in _check(patient, case, number)
+        ]
 
     return list(dict.fromkeys(patient.in_training(work)))
 
@@ -55,11 +59,15 @@ def _outer_case(patient: Patient) -> list[_Case]:
     outputs = on_host(call_model(look.model, look.place(inputs), patient.unpack))
     objective = look.objective(patient.loss_fn)
 
-    def function(outputs: Any, targets: Any) -> Any:
-        return objective.losses_of(look.place(outputs), look.place(targets))[TOTAL_LOSS]
+    def function(place: Any, values: Any, targets: Any) -> Any:
+        changed = map_leaves(lambda leaf: values if leaf is place else leaf, outputs)
+        return objective.losses_of(look.place(changed), look.place(targets))[TOTAL_LOSS]
 
     labels = [batch[1] for batch in patient.batches] if targets else []
-    return [_Case(function, patient.loss_fn, outputs, list(targets), labels)]
+    return [
+        _Case(partial(function, leaf), patient.loss_fn, leaf, list(targets), labels)
+        for leaf in leaves(outputs)
+    ]
 
 
 def _inner_cases(patient: Patient) -> list[_Case]:
@@ -85,14 +93,15 @@ def _inner_cases(patient: Patient) -> list[_Case]:
     return cases
 
 
-def _check(patient: Patient, case: _Case) -> Iterator[Finding]:
+def _check(patient: Patient, case: _Case, number: int) -> Iterator[Finding]:
     outputs, labels = case.outputs, next(iter(case.targets), None)
     if not (isinstance(labels, np.ndarray) and outputs.size and np.isfinite(outputs).all()):
         return
-    has_classes = outputs.ndim > 1 and outputs.shape[1] > 1
-    are_indices = (
-        has_classes and labels.size * outputs.shape[1] == outputs.size and _are_whole(labels)
-    )
+    is_last = outputs.ndim > 2 and labels.shape == outputs.shape[:-1]
+    is_last = is_last and labels.shape != (len(outputs), *outputs.shape[2:])
+    num_classes = outputs.shape[-1 if is_last else 1] if outputs.ndim > 1 else 1
+    has_classes = num_classes > 1
+    are_indices = has_classes and labels.size * num_classes == outputs.size and _are_whole(labels)
     safe_labels = np.zeros_like(labels) if are_indices else labels
     try:
         wanted = _what_it_wants(case, safe_labels, has_classes)
@@ -101,11 +110,11 @@ def _check(patient: Patient, case: _Case) -> Iterator[Finding]:
     if wanted is None:
         return
     if are_indices:
-        yield from _check_labels(patient, case)
+        yield from _check_labels(patient, case, num_classes)
     given = _what_they_are(outputs, has_classes)
     if finding := _mismatch(given, wanted):
         yield finding
-    elif wanted == BINARY_LOGITS and given != LOGITS and _stay_within_0_and_1(patient):
+    elif wanted == BINARY_LOGITS and given != LOGITS and _stay_within_0_and_1(patient, number):
         yield Finding(
             "double_sigmoid",
             ERROR,
@@ -194,7 +203,7 @@ def _mismatch(given: str, wanted: str) -> Finding | None:
     return None
 
 
-def _stay_within_0_and_1(patient: Patient) -> bool:
+def _stay_within_0_and_1(patient: Patient, number: int) -> bool:
     """Small logits lie there by chance. They leave it when the weights grow or change sign."""
 
     def work() -> bool:
@@ -205,7 +214,7 @@ def _stay_within_0_and_1(patient: Patient) -> bool:
         seen = []
         for _ in range(8):
             look.load({n: np.random.standard_normal(w.shape) for n, w in weights.items()})
-            seen.append(find(patient)[0].outputs)
+            seen.append(find(patient)[number].outputs)
         return not any(((outputs < 0) | (outputs > 1)).any() for outputs in seen)
 
     return patient.in_training(work)
@@ -222,8 +231,7 @@ def _when_sure_and_wrong(case: _Case, wanted: str, labels: NDArray[Any]) -> floa
     return sum(case(probe, labels) for probe in probes)
 
 
-def _check_labels(patient: Patient, case: _Case) -> Iterator[Finding]:
-    num_classes = case.outputs.shape[1]
+def _check_labels(patient: Patient, case: _Case, num_classes: int) -> Iterator[Finding]:
     ignored = (
         IGNORED_LABEL
         if isinstance(case.native, str)

@@ -131,6 +131,8 @@ class Replay:
         look, trace = self.look, Trace(lambda tree: None)
         taps: list[tuple[int, Any]] = []  # Each with the number of its event.
 
+        in_backward: list[bool] = []
+
         def tapped(tree: Any, event: int) -> Any:
             def tap(leaf: Any) -> Any:
                 if not (look.arrays.is_array(leaf) and look.arrays.is_float(leaf)):
@@ -142,11 +144,15 @@ class Replay:
             return map_leaves(tap, tree)
 
         def around(path: str, forward: Any, args: Any, kwargs: Any) -> Any:
-            if trace.events:  # The batch itself needs no gradient.
+            if in_backward:  # Activation checkpointing calls layers again.
+                return forward(*args, **kwargs)
+            # The batch itself needs no gradient, and a layer that works in place needs no copy.
+            if trace.events and not getattr(look.layers[path], "inplace", False):
                 args, kwargs = tapped((args, kwargs), len(trace.events))
             return tapped(trace.around(path, forward, args, kwargs), len(trace.events) - 1)
 
         def differentiate(losses: Any) -> Any:
+            in_backward.append(True)
             named, at_taps = look.inspector.gradients(losses[TOTAL_LOSS], [h for _, h in taps])
             bad_events = [
                 n for (n, _), g in zip(taps, at_taps, strict=True) if not census(g).is_finite

@@ -9,7 +9,7 @@ import numpy as np
 from neutral_train import optim
 from neutral_train._nested import map_leaves
 from neutral_train.debug._finding import WARNING, Finding
-from neutral_train.debug._look import on_host
+from neutral_train.debug._look import arrays_in, on_host
 from neutral_train.debug._patient import Patient
 from neutral_train.engine._sample_count import count_samples
 
@@ -22,8 +22,8 @@ def check_overfitting(patient: Patient, steps: int) -> Iterator[Finding]:
     results = []
     for count, rate, share in _ATTEMPTS:
         batch = _first_samples(patient, count)
-        first, lowest = _fit(patient, batch, rate, share, steps)
-        if first - lowest >= share * abs(first):
+        first, lowest, is_fitted = _fit(patient, batch, rate, share, steps)
+        if is_fitted:
             return
         results.append((count_samples(batch), first, lowest))
     count, first, lowest = min(results[:2], key=lambda result: result[2])
@@ -55,12 +55,14 @@ def _first_samples(patient: Patient, count: int) -> Any:
 
 def _fit(
     patient: Patient, batch: Any, rate: float, share: float, steps: int
-) -> tuple[float, float]:
+) -> tuple[float, float, bool]:
     look = patient.look
 
-    def work() -> tuple[float, float]:
-        loss = patient.loss(batch)  # Deferred weights exist from here on.
+    def work() -> tuple[float, float, bool]:
+        first_slope = _slope(patient, batch)  # Deferred weights exist from here on.
+        loss = patient.loss(batch)
         optimizer = look.backend.optimizer(optim.Adam(rate), look.model)
+        optimizer.zero_gradients()
         first = lowest = float(on_host(loss).item())
         for _ in range(steps):
             optimizer.backward(loss, 1.0)
@@ -71,6 +73,29 @@ def _fit(
             lowest = min(lowest, value)
             if not math.isfinite(value) or first - lowest >= share * abs(first):
                 break
-        return first, lowest
+        # Soft labels leave a loss that no model can remove, and there its slope is zero.
+        is_fitted = first - lowest >= share * abs(first) or _slope(patient, batch) < first_slope / 5
+        return first, lowest, is_fitted
 
     return patient.in_training(work)
+
+
+def _slope(patient: Patient, batch: Any) -> float:
+    """Return the size of the loss's gradient in the model's outputs."""
+    look, taps = patient.look, []
+
+    def tap(leaf: Any) -> Any:
+        if look.arrays.is_array(leaf) and look.arrays.is_float(leaf):
+            leaf, handle = look.inspector.tap(leaf)
+            taps.append(handle)
+        return leaf
+
+    def around(path: str, forward: Any, args: Any, kwargs: Any) -> Any:
+        if look.describe(path).kind == "loss":
+            return forward(map_leaves(tap, args[0]), *args[1:], **kwargs)
+        output = forward(*args, **kwargs)
+        return output if path or patient.loss_fn is None else map_leaves(tap, output)
+
+    with look.inspector.intercepting(around):
+        gradients = arrays_in(look.inspector.gradients(patient.loss(batch), taps)[1])
+    return math.hypot(*(np.linalg.norm(each) for each in gradients))

@@ -120,7 +120,7 @@ class _Attempt:
     def _forward(self, inputs: list[Any]) -> Any:
         inspector = self._look.inspector
         with (
-            inspector.mode(self._training, self._training),
+            inspector.mode(self._training, False),
             inspector.intercepting(self._trace.around),
         ):
             return self._look.model.forward(*inputs)

@@ -113,12 +113,14 @@ class Watch:
             for (kind, name), each in figures.items()
             if kind == "gradient" and self.gradients[name].ndim > 1  # A bias may have none.
         }
-        found = (self._dead(outputs), _exploding(outputs, sizes), _vanishing(sizes))
+        # Upwards only: a mask is a large negative number.
+        peaks = {name: float(a.max()) for kind, name, a in self._arrays() if kind == "output"}
+        found = (self._dead(outputs), _exploding(peaks, sizes), _vanishing(sizes))
         return [finding for finding in found if finding is not None]
 
     def _dead(self, outputs: dict[str, dict[str, float]]) -> Finding | None:
         for path, figures in outputs.items():
-            is_activation = path in self._paths and self._look.describe(path).kind != "other"
+            is_activation = path in self._paths and self._look.describe(path).kind == "activation"
             if figures["zeros"] >= _DEAD_SHARE and (is_activation or figures["zeros"] == 1):
                 name = self._look.name(path if path in self._paths else "")
                 return Finding(
@@ -144,10 +146,8 @@ class Watch:
         return "\n".join([text, *(finding.message for finding in self.findings)])
 
 
-def _exploding(outputs: dict[str, dict[str, float]], gradients: dict[str, float]) -> Finding | None:
-    sizes = [
-        (f"output of {path!r}", each["largest"], _LARGEST_OUTPUT) for path, each in outputs.items()
-    ]
+def _exploding(outputs: dict[str, float], gradients: dict[str, float]) -> Finding | None:
+    sizes = [(f"output of {path!r}", each, _LARGEST_OUTPUT) for path, each in outputs.items()]
     sizes += [
         (f"gradient of {name}", size, _LARGEST_GRADIENT)
         for name, size in reversed(gradients.items())

@@ -76,7 +76,8 @@ class Replayed:
             # An iterator shuffles its order in place, and any other loader may count its passes.
             loader = self._loader
             with suppress(Exception):  # One that holds a file or a handle cannot be copied.
-                loader = (copy.deepcopy if isinstance(loader, Iterator) else copy.copy)(loader)
+                if not hasattr(loader, "__del__"):  # The copy's end would be its workers' too.
+                    loader = (copy.deepcopy if isinstance(loader, Iterator) else copy.copy)(loader)
             yield loader
         finally:
             self._load_own_state(before)

@@ -7,7 +7,7 @@ from typing import Any
 
 from neutral_train import _random_state
 from neutral_train._checks import type_name
-from neutral_train.backend.registry import imported_backends
+from neutral_train.backend.registry import backend_of, imported_backends
 from neutral_train.engine._passes import END, passes_of, start_pass
 from neutral_train.errors import DataError
 
@@ -176,7 +176,17 @@ class BatchStream:
         return self._passes.caveat()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"length": self.length, "position": self.position, "mark": self._present_mark()}
+        place = {"length": self.length, "position": self.position, "mark": self._present_mark()}
+        return {**place, "loader": self._kind()}
+
+    def _kind(self) -> str:
+        backend = backend_of(self.loader)
+        return backend.name if backend else type(self._passes).__name__
+
+    def can_continue(self, state: dict[str, Any], saved_by: str) -> bool:
+        """Whether a run on another backend read its data in the same way."""
+        usual = saved_by if "own" in state["mark"] or backend_of(self.loader) else self._kind()
+        return bool(state.get("loader", usual) == self._kind())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if not state["position"]:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from neutral_train._weight_names import BATCH_COUNTER, common_name
 from neutral_train.backend.contracts import Shape
-from neutral_train.weights._renaming import BATCH_COUNTER, common_name
 
 _log = logging.getLogger("neutral_train")
 

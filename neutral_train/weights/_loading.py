@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from neutral_train._checks import listing
+from neutral_train._weight_names import BATCH_COUNTER, common_name
 from neutral_train.backend.contracts import Model, Shape
 from neutral_train.backend.registry import wrap_model
 from neutral_train.checkpoint._validate import shape_fits
 from neutral_train.errors import CheckpointError
 from neutral_train.weights import _exported_names
 from neutral_train.weights._renaming import (
-    BATCH_COUNTER,
     Rename,
-    common_name,
     likeliest_renaming,
     renamed,
     without_wrappers,

@@ -5,25 +5,12 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from neutral_train._checks import suggestion, type_name
+from neutral_train._weight_names import common_name
 from neutral_train.errors import UsageError
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
-BATCH_COUNTER = "num_batches_tracked"  # Only PyTorch has one, and it is no weight.
-
 _WRAPPERS = ("module.", "_orig_mod.")
-_COMMON_NAME = {
-    "gamma": "weight",
-    "beta": "bias",
-    "moving_mean": "running_mean",
-    "moving_var": "running_var",
-}
-
-
-def common_name(name: str) -> str:
-    """Spell a name in the same way for every framework."""
-    path, dot, last = name.rpartition(".")
-    return path + dot + _COMMON_NAME.get(last, last)
 
 
 def without_wrappers(name: str) -> str:

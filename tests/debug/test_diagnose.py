@@ -9,7 +9,7 @@ import neutral_train as nt
 from neutral_train._yaml import read_document
 from neutral_train.recipes import _classification
 from neutral_train.recipes._config import Config
-from support import ROOT
+from support import ROOT, kit_for
 
 
 class Setup:
@@ -88,6 +88,20 @@ def softmax_twice_in_a_model_that_returns_its_loss(s):
         forward, body=s.kit.sequential(*s.layers), loss=s.kit.cross_entropy_loss()
     )
     s.loss = None
+
+
+@fault("double_softmax", "applies softmax again")
+def softmax_twice_on_one_of_several_outputs(s):
+    s.append(lambda x: {"extra": x * 2, "scores": s.kit.softmax(x)})
+    s.loss = lambda outputs, labels: s.kit.cross_entropy_loss()(outputs["scores"], labels)
+
+
+@fault("label_range", "labels run from 0 to 2")
+def a_sequence_with_the_classes_last(s):
+    s.layers[2] = s.kit.linear(16, 15)
+    s.append(lambda x: x.reshape(-1, 5, 3))
+    s.labels = np.arange(480).reshape(96, 5) % 4
+    s.loss = lambda x, y: s.kit.cross_entropy_loss()(x.reshape(-1, 3), y.reshape(-1))
 
 
 @fault("double_sigmoid", "applies it again")
@@ -220,6 +234,15 @@ def a_label_that_the_loss_masks(s):
     s.labels[::7], s.loss = 255, loss
 
 
+def soft_labels(s):
+    s.labels = np.random.RandomState(0).dirichlet([2, 2, 2], 96)
+
+
+def an_id_before_the_input(s):
+    s.batches = [({"id": np.arange(24) + 99, "x": s.inputs[:24]}, s.labels[:24])]
+    s.layers.insert(0, s.kit.layer(lambda inputs: inputs["x"]))
+
+
 def tokens(s):
     s.layers = [s.kit.embedding(200, 4), s.kit.flatten(), s.kit.linear(24, 3)]
     s.inputs = np.random.RandomState(0).randint(200, size=(96, 6))
@@ -243,6 +266,8 @@ HEALTHY = [
     one_small_positive_logit,
     ignored_labels,
     a_label_that_the_loss_masks,
+    soft_labels,
+    an_id_before_the_input,
     tokens,
     frozen_deferred_and_normalised,
 ]
@@ -281,3 +306,48 @@ def test_the_example_scripts_are_healthy(name, monkeypatch):
     with pytest.raises(SystemExit) as caught:
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert caught.value.code.findings == []
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize(
+    "what", ["packed", "in place", "checkpoint", "reentrant", "bfloat16", "generator"]
+)
+def test_awkward_pytorch_models_are_healthy_too(what):
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    def middle(net, x):
+        if what == "packed":
+            packed = torch.nn.utils.rnn.pack_sequence(list(torch.stack([x, x], 1)))
+            return net.lstm(packed)[0].data[len(x) :]
+        if what == "in place":
+            net.relu(x := x * 9)
+            return (x + 1).log()
+        if what == "generator":
+            return x + torch.rand(x.shape, generator=generator) / 100
+        return (
+            checkpoint(net.relu, x.clone(), use_reentrant=what == "reentrant")
+            if what != "bfloat16"
+            else x
+        )
+
+    setup, generator = Setup(kit_for("torch")), torch.Generator()
+    parts = (
+        {"lstm": torch.nn.LSTM(16, 16)}
+        if what == "packed"
+        else {"relu": torch.nn.ReLU(what == "in place")}
+    )
+    setup.layers[1] = setup.kit.module(middle, **parts, generator=generator)
+    setup.model = setup.kit.sequential(*setup.layers).to(
+        torch.bfloat16 if what == "bfloat16" else None
+    )
+    state = generator.get_state()
+    assert str(setup.diagnose()) == "No findings." and torch.equal(generator.get_state(), state)
+
+
+def test_a_loader_keeps_its_workers(kit, trainer_for):
+    loader = kit.native_loader(list(zip(*kit.data(), strict=True)), 8, num_workers=1)
+    trainer = trainer_for(loader=loader)
+    nt.debug.diagnose(trainer, overfit_steps=0)
+    trainer.train()
+    assert trainer.cur_iter == 5

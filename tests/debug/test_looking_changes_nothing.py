@@ -18,7 +18,12 @@ LOOKS = {
 
 def train(kit, work_dir, look, loader="native"):
     nt.set_random_seed(0)
-    layers = [kit.deferred_linear(8), kit.deferred_batch_norm(), kit.dropout(0.5), kit.linear(8, 2)]
+    layers = [
+        kit.deferred_linear(8),
+        kit.deferred_batch_norm(),
+        kit.dropout(0.5),
+        kit.deferred_linear(2),
+    ]
     model, dataset = kit.compiled(kit.sequential(*layers)), full_run.Augmented(kit)
     loader = {
         "native": kit.native_loader(dataset, 4, shuffle=True),

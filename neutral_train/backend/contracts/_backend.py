@@ -94,6 +94,7 @@ class Framework(ABC):
 
     name: str
     title: str
+    _settings_type = "float64"  # What its update kernels round their settings to.
     weights_suffixes: tuple[str, ...] = ()  # Of the files that `Backend.save_weights` writes.
 
     @abstractmethod
@@ -125,6 +126,10 @@ class Framework(ABC):
     def make_synchronous(self) -> str | None:
         """Make errors surface in the call that causes them. If it is too late, say why."""
         return None
+
+    def _in_common_terms(self, state: Mapping[str, Any], rate: float) -> tuple[str, dict[str, Any]]:
+        """Return a saved optimizer's kind and slots as `nt.optim` has them. `rate` was its last."""
+        return state["kind"], state["parameters"]
 
     def _engine(self) -> Engine | None:
         """Return the framework's own means of connecting processes, if it has one."""

@@ -1,8 +1,8 @@
 """The role that looks inside a model, for `nt.debug` and `nt.parity`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 from neutral_train.backend.contracts._arrays import Array, Device, Shape
@@ -71,6 +71,10 @@ class Inspector(ABC):
         """Use only inside `scratch`."""
 
     @abstractmethod
+    def freeze(self, names: Collection[str]) -> None:
+        """Inside `scratch`, stop the gradients of these parameters."""
+
+    @abstractmethod
     def abstracted(self, inputs: Sequence[Form]) -> AbstractContextManager[Abstraction]:
         """Inside, the model can be called on stand-ins, and computes nothing."""
 
@@ -97,3 +101,15 @@ class Inspector(ABC):
     @abstractmethod
     def devices(self) -> dict[str, Device]:
         """Return the device of each parameter, statistic and array that a layer holds."""
+
+    def without_dropout(self) -> AbstractContextManager[list[float]]:
+        """Inside `scratch`, dropout passes everything. The list collects each call's rate."""
+        return nullcontext([])
+
+    def compiled_paths(self) -> list[str]:
+        """Return the layers that normally run compiled, parents first."""
+        return []
+
+    def compiling(self, path: str) -> AbstractContextManager[object]:
+        """Inside `scratch`, that layer runs compiled again, from a new trace."""
+        return nullcontext()

@@ -91,6 +91,9 @@ class Model(ABC):
         """Return the names that have no value until a forward pass reaches them."""
         return set()
 
+    def _cast(self, float_type: str) -> None:
+        raise NotImplementedError
+
     def exported_names(self) -> dict[str, str]:
         """Map the structural names to those in the framework's exported graphs, if they differ."""
         return {}

@@ -86,6 +86,18 @@ class Optimizer(ABC):
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Take what `state` returned, with NumPy arrays in place of native ones."""
 
+    @property
+    def _common_kind(self) -> str:
+        """The rule of `nt.optim` that this one's state converts to."""
+        return self.kind
+
+    def _adam_betas(self) -> Sequence[float] | None:
+        return None
+
+    def _from_common_terms(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
+        """Return what `load_state` takes, given `nt.optim`'s slots after `step` updates."""
+        return {"parameters": slots, "shared": {}, "groups": []}
+
 
 class Clock(ABC):
     """A schedule and its position. It computes rates, and leaves setting them to the core.

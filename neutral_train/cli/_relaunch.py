@@ -12,7 +12,7 @@ from neutral_train.distributed._world import engines
 from neutral_train.errors import MissingDependencyError, UsageError
 
 
-def hand_over(num_processes: int, argv: Sequence[str]) -> NoReturn:
+def relaunch(num_processes: int, argv: Sequence[str]) -> NoReturn:
     if os.environ.get(SWITCH) == "0":
         raise UsageError(f"--nproc needs the ranks to connect, but {SWITCH} is 0. Unset it.")
     engine = next((each for each in engines() if each.is_installed()), None)

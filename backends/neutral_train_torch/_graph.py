@@ -1,0 +1,15 @@
+"""What autograd's graph says about a loss."""
+
+from typing import Any
+
+from neutral_train._nested import leaves
+
+
+def has_nested_backward(losses: Any) -> bool:
+    """Reentrant checkpointing hides its parameters from all but a plain backward."""
+    nodes, seen = [getattr(loss, "grad_fn", None) for loss in leaves(losses)], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return any("CheckpointFunction" in type(node).__name__ for node in seen)
