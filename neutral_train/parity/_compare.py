@@ -109,12 +109,17 @@ class _Comparison:
             checks = {"loss": stages.loss, "gradients": stages.gradients, "updates": stages.updates}
             for name, check in checks.items():
                 if report.ok and (name != "updates" or training.losses):
-                    self._stage(name, list(filter(None, [check()])))
+                    found = list(filter(None, [check()]))
+                    has_no_loss = name == "loss" and training.loss_name == PROJECTION
+                    self._stage(name, None if has_no_loss else found)
         return report
 
     def _stage(self, name: str, divergences: list[Divergence] | None) -> bool:
         """None stands for a stage that does not apply."""
-        self._report.divergences += divergences or []
+        said = {(each.a, each.b, each.cause) for each in self._report.divergences}
+        self._report.divergences += [
+            d for d in divergences or () if (d.a, d.b, d.cause) not in said
+        ]
         self._report.passed += [name] * (divergences == [])
         return not divergences
 
@@ -249,9 +254,11 @@ def _measurements(outcome: Outcome) -> Iterator[Measurement]:
     theirs = outcome.theirs
     series = f"{theirs.mode}, {'random' if theirs.is_randomised else 'own'} weights"
     for each in outcome.meetings:
-        distance = max(each.input_error, each.output_error)
+        options = [(each.output_error, each.limit)]
         if not (outcome.outputs_agree and each.input_differs):
-            yield Measurement("forward", series, each.a.path, each.b.path, distance, each.limit)
+            options.append((each.input_error, each.input_limit))
+        worst = max(options, key=lambda option: option[0] / option[1])
+        yield Measurement("forward", series, each.a.path, each.b.path, *worst)
     yield Measurement("forward", series, OUTPUT, OUTPUT, outcome.output_error, outcome.limit)
 
 

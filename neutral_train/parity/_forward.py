@@ -17,12 +17,13 @@ class Meeting:
     a: Step
     b: Step
     limit: float
+    input_limit: float
     input_error: float
     output_error: float = 0.0
 
     @property
     def input_differs(self) -> bool:
-        return self.input_error > self.limit
+        return self.input_error > self.input_limit
 
     @property
     def output_differs(self) -> bool:
@@ -48,8 +49,10 @@ class SameInputs:
             return None
         theirs = calls[number]
         wanted = laid_out_like(theirs.input, step.input, step.kind not in _CHANNELS_FIRST)
-        limit = allowed(self._limits.layer, theirs.floor)
-        self.meetings.append(Meeting(theirs, step, limit, error(wanted, step.input)))
+        limits = (allowed(each, theirs.floor) for each in self._limits[:2])
+        self.meetings.append(
+            Meeting(theirs, step, next(limits), next(limits), error(wanted, step.input))
+        )
         return wanted
 
     def after(self, step: Step) -> Values | None:

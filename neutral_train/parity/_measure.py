@@ -12,14 +12,23 @@ _TIMES_THE_FLOOR = 30
 
 
 class Limits(NamedTuple):
-    layer: float
+    layer: float  # Given the same input.
+    between: float  # Of what a layer is given.
     output: float
     gradient: float
     change: float
 
 
 # MXNet's operators take their settings in float32, so float64 twins still differ by 1e-7.
-LIMITS = {"float64": Limits(1e-6, 1e-5, 1e-5, 1e-3), "float32": Limits(1e-4, 1e-3, 5e-2, 1e-1)}
+LIMITS = {
+    "float64": Limits(1e-6, 1e-6, 1e-5, 1e-5, 1e-3),
+    "float32": Limits(1e-4, 1e-4, 1e-3, 5e-2, 1e-1),
+}
+
+
+def for_images(limits: Limits, longest_side: int) -> Limits:
+    """MXNet resizes by coordinates in float32, whose rounding grows with the image."""
+    return Limits(limits.layer, *(max(limit, 2e-7 * longest_side) for limit in limits[1:]))
 
 
 def allowed(limit: float, floor: float) -> float:

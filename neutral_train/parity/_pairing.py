@@ -12,7 +12,7 @@ from neutral_train.parity._data_flow import follow_the_data
 from neutral_train.parity._entries import Mapped, Pairs, for_b, map_entries
 from neutral_train.parity._evidence import Evidence, Pass
 from neutral_train.parity._forward import Outcome, run_beside
-from neutral_train.parity._measure import LIMITS, Limits
+from neutral_train.parity._measure import LIMITS, Limits, for_images
 from neutral_train.parity._subject import Subject
 from neutral_train.parity._units import Unit, with_projections_apart
 from neutral_train.weights._weight_map import WeightMap, resolved
@@ -50,7 +50,11 @@ class Search:
 
 
 def limits_for(evidence: Evidence, subject: Subject) -> Limits:
-    return LIMITS[min(evidence.float_type, subject.float_type)]
+    found = evidence.passes[-1]
+    arrays = [*found.outputs, *(step.input for step in found.steps if step.input is not None)]
+    longest = max((max(each.shape[2:]) for each in arrays if each.ndim == 4), default=0)
+    is_narrow = "float32" in (evidence.float_type, subject.float_type)
+    return for_images(LIMITS["float32" if is_narrow else "float64"], longest)
 
 
 def search(evidence: Evidence, subject: Subject, given: WeightMap) -> Search:

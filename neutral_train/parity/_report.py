@@ -65,13 +65,13 @@ class Report:
         rows: list[tuple[str, ...]] = []
         for stage in STAGES:
             failed = [each for each in self.divergences if each.stage == stage]
-            if not failed and stage not in self.passed:
-                continue
             measured = [each for each in self.measurements if each.stage == stage]
+            if not (failed or measured or stage in self.passed):
+                continue
             for series in dict.fromkeys([each.series for each in measured] or [""]):
                 own = [each for each in measured if each.series == series]
                 worst = max(own, key=lambda each: each.error / each.tolerance, default=None)
-                differs = bool(failed) and (worst is None or not worst.ok)
+                differs = stage not in self.passed and (worst is None or not worst.ok)
                 figures = (
                     (f"{worst.error:.1e}", f"{worst.tolerance:.0e}", worst.a)
                     if worst

@@ -12,7 +12,7 @@ def test_faithful_twins_raise_no_alarm_over_20_seeds(sides, family):
         nt.set_random_seed(seed)
         report = nt.parity.compare(*sides.twins(family, seed=seed), steps=2)
         assert report.ok, f"seed {seed}\n{report}"
-        assert report.passed == ["structure", "settings", "forward", "loss", "gradients", "updates"]
+        assert report.passed == ["structure", "settings", "forward", "gradients", "updates"]
         assert max(each.tolerance for each in report.measurements if each.stage == "forward") < 1e-4
 
 
@@ -97,7 +97,7 @@ def test_a_frozen_layer_and_frozen_statistics(sides):
 def test_losses_are_compared(sides):
     a, b, example = sides.twins(mlp)
     targets = np.random.RandomState(0).randn(4, 3)
-    assert nt.parity.compare(a, b, example, loss_fn="mse", targets=targets).ok
+    assert nt.parity.compare(a, b, example, loss_fn="mse", targets=targets).passed[3] == "loss"
     halved = ("mse", lambda output, target: ((output - target) ** 2).mean() / 2)
     found = nt.parity.compare(a, b, example, loss_fn=halved, targets=targets).first_divergence
     assert found.stage == "loss" and "L2Loss" in found.cause
@@ -141,6 +141,24 @@ def test_both_models_and_the_generators_are_left_as_they_were(sides):
             assert_same_bits(kit.weights(model), weights)
         draws.append([np.random.rand(), *(kit.uniform() for kit in sides.kits)])
     assert draws[0] == draws[1]
+
+
+def test_mxnets_rounding_in_a_large_resize_is_no_fault_and_hides_none(sides):
+    def build(backend, factor):
+        p = twins.parts_of(backend)
+        layers = {"first": p.conv(1, 1), "second": p.conv(1, 1), "third": p.conv(1, 1)}
+
+        def forward(net, x):
+            return net.third(net.second(p.resize(net.first(x), 333, True)) * factor)
+
+        return p.ready(p.module(forward, **layers))
+
+    example = np.random.RandomState(0).randn(1, 1, 100, 100)
+    assert nt.parity.compare(build(sides.a, 1), build(sides.b, 1), example, steps=1).ok
+    assert (
+        nt.parity.compare(build(sides.a, 1), build(sides.b, 1.01), example).first_divergence.a
+        == "third"
+    )
 
 
 def test_a_refactor_within_one_framework(kit):

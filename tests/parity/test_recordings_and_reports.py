@@ -42,7 +42,7 @@ def test_format_1_of_a_gluon_recording_and_map_serve_without_mxnet():
         print(nt.debug.load_batch(f"{folder}/batch.safetensors")[1]["label"].tolist())
     """
     printed = run_python(script, ROOT / "tests/fixtures/parity_1").splitlines()
-    assert printed[0].endswith("'weights', 'forward', 'loss', 'gradients', 'updates'] False")
+    assert printed[0].endswith("'weights', 'forward', 'gradients', 'updates'] False")
     assert printed[1:] == ["norm1", "[0, 1]"]
 
 
