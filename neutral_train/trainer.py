@@ -3,8 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from time import perf_counter
@@ -12,26 +11,25 @@ from typing import Any
 
 from neutral_train._checkpointer import Checkpointer
 from neutral_train._checks import check_bool, check_int
-from neutral_train._files import StrPath, remove_partial_writes
+from neutral_train._files import StrPath
 from neutral_train._loop import Loop
 from neutral_train._metrics import MetricStorage
 from neutral_train._parallel.checkpointer import ParallelCheckpointer
 from neutral_train._parallel.loop import ParallelLoop
 from neutral_train._parallel.step import ParallelStep
-from neutral_train._signals import StopSignals
-from neutral_train._sinks.console import run_log
+from neutral_train._restorer import Restorer
+from neutral_train._run import run_training
 from neutral_train._sinks.images import to_pixels
 from neutral_train._wired import Wired
 from neutral_train.backend.registry import backend_of, backend_of_model
-from neutral_train.checkpoint._lock import exclusive
-from neutral_train.distributed._world import alone, place, world
+from neutral_train.distributed._world import place, world
 from neutral_train.engine._guard import Guard
 from neutral_train.engine._mixed_precision import precision_for
 from neutral_train.engine._objective import LossFunction, Objective
 from neutral_train.engine._placement import Placement
 from neutral_train.engine._seeding import Seeding
 from neutral_train.engine._step import Clipping, Step
-from neutral_train.errors import TrainingInterrupted, UsageError
+from neutral_train.errors import UsageError
 from neutral_train.hooks import CheckpointHook, DistributedHook, HookBase, LoggerHook, LRUpdateHook
 from neutral_train.hooks._hook_list import HookList
 from neutral_train.lr_scheduler import LRWarmupScheduler
@@ -342,84 +340,7 @@ class Trainer:
         """
         if self._is_training:
             raise UsageError("train() is already running on this Trainer.")
-        self._is_training = True
-        try:
-            signals, work_dir = StopSignals(self.request_stop), Path(self.work_dir)
-            with self._among_ranks(work_dir), signals.installed():
-                self._prepare(resume_from_checkpoint, auto_resume)
-                self._run(signals)
-        finally:
-            self._is_training = False
-            self._loop.end_run()
-            self._optimizer.rates.hand_back()
-
-    @contextmanager
-    def _among_ranks(self, work_dir: Path) -> Iterator[None]:
-        ranks = self._ranks
-        with ExitStack() as scopes:
-            if ranks.world_size == 1 and place().world_size > 1:  # It was built inside `alone`.
-                scopes.enter_context(alone())
-            scopes.enter_context(ranks.failing_together())
-            if ranks.rank == 0:
-                scopes.enter_context(exclusive(work_dir))
-            ranks.exchange(None, "the call of train()")  # No log is opened in another run's folder.
-            scopes.enter_context(run_log(work_dir, ranks.rank))
-            yield
-
-    def _prepare(self, path: StrPath | None, auto_resume: bool) -> None:
-        for folder in (self.work_dir, self.ckpt_dir) if self._ranks.rank == 0 else ():
-            remove_partial_writes(Path(folder))
-        self._checkpointer.folder(rescan=True)
-        auto_resume = auto_resume and not self._holds_a_run
-        if (path is not None or not auto_resume) and self._checkpointer.was_restarted():
-            path, auto_resume = None, True  # The arguments were meant for the first attempt.
-        self._checkpointer.is_starting = True
-        try:
-            self.load_checkpoint(path, auto_resume)
-        finally:
-            self._checkpointer.is_starting = False
-        self.start_iter = self._progress.num_iters_completed
-        if self.start_iter == 0:
-            self._seeding.start_run()
-        self._model.start_training()
-        self._placement = self._new_placement()
-        self._step.start(self._model.statistics())
-        if self._precision.notice:
-            _log.warning(self._precision.notice)
-        self.lr_scheduler._write(force=self._optimizer.rates.attached_scheduler() is not None)
-        self._hooks.start()
-        if self._progress.is_finished:
-            _log.info("This run is already finished. To go on, raise its limit.")
-
-    def _run(self, signals: StopSignals) -> None:
-        self._holds_a_run = True
-        try:
-            self._loop.start(signals, self._optimizer.rates)
-            self._hooks.call("before_train")
-            self._checkpointer.check_hooks_can_be_saved()
-            self._loop.run(self.train_one_iter, self._step, self._optimizer.rates)
-            signals.raise_if_received()
-            self._hooks.call("after_train")
-            self._hooks.call("_after_everything")
-            self._loop.after_hooks()
-        except BaseException as error:
-            if isinstance(error, TrainingInterrupted):
-                done = self._progress.num_iters_completed
-                _log.info("Stopped after %d iterations. Run it again to continue.", done)
-            self._explain(error)
-            self._loop.after_failure()
-            self._hooks.report(error)
-            # After a failure, this run's newest checkpoint is a safer start than its memory.
-            has_one = self._checkpointer.wrote_the_newest
-            self._holds_a_run = self._progress.is_finished or not has_one
-            raise
-
-    def _explain(self, error: BaseException) -> None:
-        batches, self._step.failed_batches = self._step.failed_batches, []
-        if batches and isinstance(error, Exception):
-            from neutral_train.debug._post_mortem import explain
-
-            explain(self, error, batches)
+        run_training(self, resume_from_checkpoint, auto_resume)
 
     def save_checkpoint(self, file_name: StrPath) -> None:
         """Save the whole run as `ckpt_dir/file_name`. Inside an update, the save waits for it."""
@@ -436,7 +357,7 @@ class Trainer:
         """
         checkpoint = self._checkpointer.find(path, auto_resume, rescan=not self._is_training)
         if checkpoint is not None:
-            self._checkpointer.load(checkpoint, weight_map)
+            Restorer(self._checkpointer, checkpoint).load(weight_map)
             self._holds_a_run, self._checkpointer.wrote_the_newest = True, path is None
             self.start_iter = self._progress.num_iters_completed
             _log.info("Resuming from %s at iteration %d.", checkpoint.path, self.start_iter)

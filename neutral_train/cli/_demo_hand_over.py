@@ -64,7 +64,6 @@ def show_hand_over(first: str, second: str, work_dir: Path) -> None:
     titles = [frameworks()[name].title for name in (first, second)]
     print(
         f"Hand-over: an MLP in float64, stopped on {titles[0]} after {_STOP} of "
-        f"{resumed.max_iters} "
-        f"updates and finished on {titles[1]}.\nIts weights differ from an uninterrupted run's by "
-        f"{worst:.1e}."
+        f"{resumed.max_iters} updates and finished on {titles[1]}.\nIts weights differ from an "
+        f"uninterrupted run's by {worst:.1e}."
     )

@@ -65,8 +65,8 @@ def check_initialisation(
             "initialisation",
             WARNING,
             f"{listing([name for name, _ in constant])} is initialised to all {value}, so its "
-            "units "
-            "start alike and may stay so. Unless that is on purpose, initialise it at random.",
+            "units start alike and may stay so. Unless that is on purpose, initialise it at "
+            "random.",
         )
     if scaled:
         name, size, gain = scaled[0]
@@ -75,9 +75,8 @@ def check_initialisation(
             WARNING,
             f"The initial scale of {listing([each[0] for each in scaled])} is too "
             f"{'large' if gain > 1 else 'small'}: with weights of about {size:.2g}, {name} "
-            "multiplies its "
-            f"input by {gain:.2g}. Use Xavier or Kaiming initialisation, about {size / gain:.2g} "
-            "here.",
+            f"multiplies its input by {gain:.2g}. Use Xavier or Kaiming initialisation, about "
+            f"{size / gain:.2g} here.",
         )
 
 

@@ -108,8 +108,7 @@ def _within(meeting: Meeting, mode: str) -> str:
     if a.kind == "batch_norm":
         return (
             f"In {mode} mode one side uses its running statistics, and the other the batch's. "
-            "Check "
-            "use_global_stats, track_running_stats and freezing."
+            "Check use_global_stats, track_running_stats and freezing."
         )
     guess = _guesses.relation(a.output, b.output, {}, meeting.limit)
     return (

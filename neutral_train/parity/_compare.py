@@ -140,8 +140,7 @@ class _Comparison:
         ]:
             report.known.append(
                 f"{listing(groups, 3)}: Gluon's GroupNorm has a scale and a shift for each group, "
-                "and "
-                "PyTorch's for each channel. They train differently, and were frozen for the "
+                "and PyTorch's for each channel. They train differently, and were frozen for the "
                 "updates."
             )
 

@@ -201,8 +201,8 @@ def _about_gradient(a: Unit, b: Unit, role: str, first: Values, second: Values) 
         )
     return differing_settings(a, b, ("padding_idx",)) or (
         f"The outputs agree, but not the gradient of the {role}. Look after this layer for a "
-        "detach, "
-        "a backward of your own, or a maximum with ties: MXNet gives each tie the whole gradient."
+        "detach, a backward of your own, or a maximum with ties: MXNet gives each tie the whole "
+        "gradient."
     )
 
 

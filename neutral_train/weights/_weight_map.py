@@ -64,6 +64,8 @@ class WeightMap(Mapping[str, str]):
 
     @classmethod
     def load(cls, path: StrPath) -> "WeightMap":
+        if not Path(path).is_file():
+            raise ConfigError(f"There is no weight map at {path}. WeightMap.save writes one.")
         document = read_document(path)
         data = document.data
         if "pairs" not in data:
@@ -73,7 +75,12 @@ class WeightMap(Mapping[str, str]):
                 document, (key,), key in _KEYS, f"unknown key {key!r}.{suggestion(key, _KEYS)}"
             )
         problem = f"this neutral_train reads format_version {VERSION}. Upgrade neutral_train."
-        _require(document, ("format_version",), data.get("format_version", 1) == VERSION, problem)
+        _require(
+            document,
+            ("format_version",),
+            str(data.get("format_version", 1)) == str(VERSION),
+            problem,
+        )
         pairs, filled = _section(document, "pairs", dict), _section(document, "filled", dict)
         for name, value in pairs.items():
             is_name = isinstance(value, (str, int, float))
