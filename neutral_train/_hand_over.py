@@ -11,6 +11,7 @@ from neutral_train.backend.contracts import Backend, Model, Optimizer
 from neutral_train.backend.registry import frameworks
 from neutral_train.checkpoint._file import Checkpoint
 from neutral_train.errors import CheckpointError, UsageError
+from neutral_train.weights._loading import conflict_between_tied
 from neutral_train.weights._weight_map import WeightMap, Weights, carry, resolved, whole_name
 
 _SLOTS = {
@@ -44,37 +45,39 @@ class HandOver:
         return given
 
     def weights(self) -> Weights:
-        saved, weight_map, state = self._saved, self._map, self._model.state()
+        saved, weight_map = self._saved, self._map
         weights = carry(weight_map, saved, self._shapes)
         weights |= {
             n: np.full(self._shapes[n] or (), v)
             for n, v in weight_map.filled.items()
             if n in self._shapes
         }
-        placed = {*map(whole_name, weight_map), *weight_map.ignored}
-        filled = {id(state[name]) for name in weights if name in state}  # Tied ones need one name.
-        unborn = self._model.deferred_names()
-        lone = [
-            [n for n in saved if n not in placed and not n.endswith(BATCH_COUNTER)],
-            [
-                n
-                for n in self._shapes
-                if n not in weights
-                and id(state.get(n)) not in filled
-                and not n.endswith(BATCH_COUNTER)
-            ],
-        ]
-        if lone[0] or set(lone[1]) - unborn:
-            raise CheckpointError(
-                "the names do not pair by themselves (the file has "
-                f"{listing(lone[0]) or 'no more'}; the model "
-                f"has {listing(lone[1]) or 'no more'}), so pass weight_map= to load_checkpoint: "
-                "nt.parity.transfer makes one"
-            )
+        self._check_nothing_is_left(weights)
         if ignored := [name for name in weight_map.ignored if name in saved]:
             self.notices.append(f"The weight map leaves out {listing(ignored)}.")
+        if conflict := conflict_between_tied(self._model, weights):
+            raise CheckpointError(conflict)
         self._check_norms(weights)
         return weights
+
+    def _check_nothing_is_left(self, weights: Weights) -> None:
+        state, placed = self._model.state(), {*map(whole_name, self._map), *self._map.ignored}
+        filled = {id(state[name]) for name in weights if name in state}  # Tied ones need one name.
+        in_file = [name for name in self._saved if name not in placed]
+        in_model = [n for n in self._shapes if n not in weights and id(state.get(n)) not in filled]
+        in_file, in_model = (
+            [n for n in side if not n.endswith(BATCH_COUNTER)] for side in (in_file, in_model)
+        )
+        if in_file or set(in_model) - self._model.deferred_names():
+            raise CheckpointError(
+                f"some names have no partner (the file has {listing(in_file) or 'no more'}; the "
+                f"model has {listing(in_model) or 'no more'}), so pair them in weight_map= of "
+                "load_checkpoint: nt.parity.transfer makes such a map"
+            )
+        if in_model:
+            self.notices.append(
+                f"The file has nothing for {listing(in_model)}, which starts afresh."
+            )
 
     def _check_norms(self, weights: Weights) -> None:
         norms = {n: p for n, p in self._model.parameters().items() if p.is_norm}
@@ -179,7 +182,21 @@ class HandOver:
             }
             for name, value in {**others, **self.renamed(arrays)}.items():
                 renamed.setdefault(first_names.get(id(state.get(name)), name), {})[key] = value
+        self._note_who_trains(renamed)
         return renamed
+
+    def _note_who_trains(self, slots: dict[str, Any]) -> None:
+        parameters = self._model.parameters()
+        if frozen := [
+            name for name, p in parameters.items() if name in slots and not p.is_trainable
+        ]:
+            self.notices.append(f"{listing(frozen)} was trained in that run, and is frozen here.")
+        fresh = [name for name, p in parameters.items() if p.is_trainable and name not in slots]
+        if slots and fresh:
+            self.notices.append(
+                f"{listing(fresh)} has no optimizer state in the file, and trains here. Was it "
+                "frozen, unused or tied in that run?"
+            )
 
 
 def _for_rounded_betas(

@@ -8,13 +8,13 @@ IGNORED_LABEL = -100
 Shape = tuple[int, ...]
 
 
-def _squeezed(shape: Shape) -> list[int]:
-    return [length for length in shape if length != 1]
+def squeezed(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1)
 
 
 def check_same_shape(loss: str, output: Shape, target: Shape) -> None:
     """Axes of length 1 may differ. Broadcasting (N, 1) against (N,) would be a silent bug."""
-    if output != target and _squeezed(output) != _squeezed(target):
+    if output != target and squeezed(output) != squeezed(target):
         raise DataError(
             f"The loss {loss!r} needs targets shaped like the model's output {tuple(output)}, "
             f"but they are {tuple(target)}."
@@ -32,7 +32,7 @@ def label_shape(logits: Shape, target: Shape) -> Shape | None:
     if logits == target and logits[1] > 1:
         return None
     expected = (logits[0], *logits[2:])
-    if expected != target and _squeezed(expected) != _squeezed(target):
+    if expected != target and squeezed(expected) != squeezed(target):
         raise DataError(
             f"cross_entropy got outputs {tuple(logits)} and targets {tuple(target)}. Targets must "
             f"be class indices of shape {expected}, or probabilities shaped like the outputs."

@@ -30,3 +30,8 @@ def bytes_text(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:,.2f} GB"
+
+
+def last_line(text: object) -> str:
+    """MXNet's errors put a trace first, and the cause last."""
+    return str(text).strip().rpartition("\n")[2]

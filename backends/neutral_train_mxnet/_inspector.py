@@ -101,10 +101,18 @@ class MXNetInspector(Inspector):
                     vars(block).pop("_call_cached_op", None)
                 if float_type and isinstance(block, nn.Embedding):
                     block._kwargs["dtype"] = float_type
+                if float_type and isinstance(block, gluon.rnn.rnn_layer._RNNLayer):
+                    block._dtype = float_type  # Of the states that it starts from.
+                    block.forward = partial(self._with_input_gradient, block.forward)
             with autograd.pause():
                 for parameter in distinct_parameters(self._net).values():
                     _give_copies(parameter, float_type)
             yield
+
+    def _with_input_gradient(self, forward: Callable[..., Any], inputs: Any, *rest: Any) -> Any:
+        """Without one, the float64 kernel gives a stack's lower layers wrong gradients."""
+        is_recorded = autograd.is_recording() and isinstance(inputs, nd.NDArray)
+        return forward(self.tap(inputs)[0] if is_recorded else inputs, *rest)
 
     def aside(self, work: Callable[[], Result]) -> Result:
         """MXNet's generators cannot be saved, but each thread has its own."""

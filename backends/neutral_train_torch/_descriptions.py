@@ -43,7 +43,8 @@ def describe(layer: nn.Module) -> Description:
     if isinstance(layer, nn.PReLU):
         return Description("prelu", {})
     if isinstance(layer, dropout._DropoutNd):
-        return Description("dropout", {"rate": layer.p})
+        by_channel = isinstance(layer, (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d))
+        return Description("dropout", {"rate": layer.p, "whole_channels": by_channel})
     if isinstance(layer, (nn.Softmax, nn.LogSoftmax)):
         return Description("softmax", {"log": isinstance(layer, nn.LogSoftmax)})
     if isinstance(layer, nn.Upsample):

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+from neutral_train._text import last_line
 from neutral_train.backend.contracts import Framework
 from neutral_train.backend.registry import frameworks, unavailable_reason
 from neutral_train.misc import collect_env
@@ -44,16 +45,12 @@ def _probe(framework: Framework, check: str) -> bool:
         problem, details = f"no answer within {_TIMEOUT_SECONDS} seconds", ""
     else:
         if result.returncode == 0:
-            print(f"ok      {check} {_last_line(result.stdout)}", flush=True)
+            print(f"ok      {check} {last_line(result.stdout)}", flush=True)
             return True
-        problem, details = _last_line(result.stderr), result.stderr
+        problem, details = last_line(result.stderr), result.stderr
         if result.returncode < 0:
             problem = f"it crashed ({signal.strsignal(-result.returncode)})"
     fix = framework.fix_for(problem) or (details and framework.fix_for(details[-2000:]))
     print(f"BROKEN  {check}: {problem}")
     print(f"        Fix: {fix or f'In a new environment, {framework.install_hint()}.'}", flush=True)
     return False
-
-
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from neutral_train import _random_state
 from neutral_train._checks import check_int, type_name
-from neutral_train._text import printable
+from neutral_train._text import last_line, printable
 from neutral_train.backend.registry import imported_backends
 from neutral_train.debug import _data_checks, _parameter_checks
 from neutral_train.debug._finding import ERROR, Finding
@@ -78,7 +78,7 @@ def diagnose(trainer: "Trainer", *, num_batches: int = 20, overfit_steps: int = 
     except Exception as error:
         replay = Replay(look, patient.loss_fn, patient.unpack)
         cause = cause_of_failure(replay, error, batches[0], None) or ""
-        said = str(error).strip().rpartition("\n")[2]
+        said = last_line(error)
         report.findings.append(Finding("step", ERROR, f"A step fails with {said} {cause}".strip()))
     if _has_errors(report):
         report.skipped.append("gradients and overfitting: mend the errors first.")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from neutral_train._text import shapes_text
+from neutral_train._text import last_line, shapes_text
 from neutral_train.debug._look import arrays_in
 from neutral_train.parity import _guesses
 from neutral_train.parity._evidence import Step, Values
@@ -13,7 +13,7 @@ from neutral_train.parity._measure import are_alike, error
 from neutral_train.parity._report import Divergence
 
 OUTPUT = "(output)"
-_NOT_SETTINGS = ("fixed", "ignores_scale", "biased_variance", "flatten")
+_NOT_SETTINGS = ("fixed", "ignores_scale", "biased_variance", "flatten", "faulty_gradient")
 _WORDS = {
     "count_include_pad": "whether the average counts the padding (count_include_pad)",
     "function": "the function",
@@ -23,7 +23,9 @@ _WORDS = {
 
 def differing_settings(a: Any, b: Any, only: tuple[str, ...] | None = None) -> str | None:
     """`a` and `b` are units or steps."""
-    if a.kind != b.kind and not {a.kind, b.kind} & {"other", "fused"}:
+    kinds = {a.kind, b.kind}
+    # A convolution of size 1 is a dense layer.
+    if len(kinds) > 1 and not kinds & {"other", "fused"} and kinds != {"conv", "dense"}:
         return f"a has {a.type} here, and b has {b.type}."
     found = []
     for name in (n for n in a.settings if n in b.settings and n not in _NOT_SETTINGS):
@@ -41,64 +43,46 @@ def differing_settings(a: Any, b: Any, only: tuple[str, ...] | None = None) -> s
     return f"The settings differ: {'; '.join(found)}." if found else None
 
 
-def first_divergence(
-    outcome: Outcome, example: Any, paired: tuple[set[str], set[str]]
-) -> Divergence | None:
-    mode, agrees = outcome.theirs.mode, outcome.outputs_agree
+Paired = tuple[set[str], set[str]]  # The layers of each model that have a partner.
+
+
+def first_divergence(outcome: Outcome, example: Any, paired: Paired) -> Divergence | None:
+    mode = outcome.theirs.mode
     for meeting in outcome.meetings:
-        # Twins may scale or pad in different places. That is no fault if the outputs agree.
-        if meeting.input_differs and not agrees:
-            values = meeting.a.input, meeting.b.input
-            if not (math.isinf(meeting.input_error) and not meeting.output_differs):
-                return _Between(outcome, example, paired, meeting).explain(
-                    *values, meeting.input_error
-                )
-        is_sure = "other" not in (meeting.a.kind, meeting.b.kind) and math.isfinite(
-            meeting.input_error + meeting.output_error
-        )
-        if meeting.output_differs and (is_sure or not agrees):
-            return Divergence(
-                meeting.a.path,
-                meeting.b.path,
-                "forward",
-                meeting.output_error,
-                _within(meeting, mode),
-                mode,
-            )
-    if agrees:
-        return None
-    ours, theirs = outcome.guided.outputs, outcome.theirs.outputs
+        a, b = meeting.a, meeting.b
+        only_padded = math.isinf(meeting.input_error) and not meeting.output_differs
+        if meeting.input_differs and not (outcome.forgives_inputs or only_padded):
+            between = _Between(outcome, example, paired, meeting)
+            return between.explain(a.input, b.input, meeting.input_error)
+        is_standard = "other" not in (a.kind, b.kind)
+        is_sure = is_standard and math.isfinite(meeting.input_error + meeting.output_error)
+        if meeting.output_differs and (is_sure or not outcome.outputs_agree):
+            cause = _within(meeting, mode)
+            return Divergence(a.path, b.path, "forward", meeting.output_error, cause, mode)
+    return None if outcome.outputs_agree else _at_the_end(outcome, example, paired)
+
+
+def _at_the_end(outcome: Outcome, example: Any, paired: Paired) -> Divergence:
+    ours, theirs, limit = outcome.guided.outputs, outcome.theirs.outputs, outcome.limit
+
+    def found(cause: str, b: str = OUTPUT) -> Divergence:
+        return Divergence(OUTPUT, b, "forward", outcome.output_error, cause, outcome.theirs.mode)
+
     if outcome.failure is not None:
-        said = str(outcome.failure).strip().rpartition("\n")[2]
-        return Divergence(
-            OUTPUT,
-            outcome.guided.order[-1] if outcome.guided.order else "",
-            "forward",
-            math.inf,
-            f"b fails on the example: {said}",
-            mode,
-        )
-    if len(ours) != len(theirs):
-        shapes = (shapes_text(each.shape for each in side) for side in (theirs, ours))
-        return Divergence(
-            OUTPUT,
-            OUTPUT,
-            "forward",
-            math.inf,
-            "a returns {}, and b returns {}.".format(*shapes),
-            mode,
-        )
-    number = max(range(len(ours)), key=lambda n: error(theirs[n], ours[n]) > outcome.limit)
-    distance = max(
-        error(theirs[number], ours[number]), outcome.output_error if len(ours) == 1 else 0
+        cause = f"b fails on the example: {last_line(outcome.failure)}"
+        return found(cause, next(reversed(outcome.guided.order), ""))
+    number = next(
+        (n for n, pair in enumerate(zip(theirs, ours, strict=False)) if error(*pair) > limit), None
     )
-    others = {f"output {n}": each for n, each in enumerate(theirs) if n != number}
-    if swapped := [
-        name for name, each in others.items() if are_alike(each, ours[number], outcome.limit)
-    ]:
-        cause = f"The outputs are in another order: b's output {number} is a's {swapped[0]}."
-        return Divergence(OUTPUT, OUTPUT, "forward", distance, cause, mode)
-    return _Between(outcome, example, paired, None).explain(theirs[number], ours[number], distance)
+    if len(ours) != len(theirs) or (number is None and math.isinf(outcome.output_error)):
+        shapes = [shapes_text(each.shape for each in side) for side in (theirs, ours)]
+        return found(f"a returns {shapes[0]}, and b returns {shapes[1]}.")
+    number = number or 0
+    for other, values in enumerate(theirs):
+        if other != number and are_alike(values, ours[number], limit):
+            return found(f"The outputs are in another order: b's output {number} is a's {other}.")
+    between = _Between(outcome, example, paired, None)
+    return between.explain(theirs[number], ours[number], outcome.output_error)
 
 
 def _within(meeting: Meeting, mode: str) -> str:
@@ -120,9 +104,7 @@ def _within(meeting: Meeting, mode: str) -> str:
 class _Between:
     """Looks at the layers without weights that come before a meeting, or before the end."""
 
-    def __init__(
-        self, outcome: Outcome, example: Any, paired: tuple[set[str], set[str]], at: Meeting | None
-    ) -> None:
+    def __init__(self, outcome: Outcome, example: Any, paired: Paired, at: Meeting | None) -> None:
         self._mode, self._limit, self._at, self._paired = (
             outcome.theirs.mode,
             outcome.limit,
@@ -136,7 +118,7 @@ class _Between:
                 (outcome.guided.steps, at and at.b),
             )
         ]
-        self._example = arrays_in(example)[0]
+        self._example = arrays_in(example)[0] * outcome.theirs.scale
 
     def explain(self, a: Values | None, b: Values | None, distance: float) -> Divergence:
         strays = [list(self._strays(n, (b, a)[n])) for n in (0, 1)]

@@ -1,5 +1,6 @@
 """Layers are compared one by one, uncompiled. This checks that compiling changes nothing."""
 
+from neutral_train._text import last_line
 from neutral_train.parity._evidence import Pass, Weights
 from neutral_train.parity._measure import LIMITS, allowed, worst_error
 from neutral_train.parity._report import Divergence
@@ -15,7 +16,7 @@ def compiled_divergence(
         inner = [p for p in paths if within is None or _is_inside(p, within)]
         return [path for path in inner if not any(_is_inside(path, other) for other in inner)]
 
-    for found in (each for each in passes if each.is_randomised and paths):
+    for found in passes if paths else ():
         subject.look.load(weights)
         eager, limit = (
             subject.outputs(found.mode),
@@ -30,7 +31,7 @@ def compiled_divergence(
                     "gives other values",
                 )
             except Exception as error:
-                distance, how = float("inf"), f"raises {type(error).__name__}"
+                distance, how = float("inf"), f"raises {last_line(error)!r}"
             if distance > limit:
                 culprit, candidates = (path, distance, how), outermost(path)
         if culprit is not None:

@@ -25,7 +25,7 @@ def follow_the_data(
     for a, b in guesses:  # What is never called as a layer of its own cannot be followed.
         if a.path not in called or b.path != b.layer or b.kind == "fused":
             follower.take(a, b)
-    for theirs in reversed([each for each in evidence.passes if each.is_randomised]):
+    for theirs in reversed(evidence.probes):
         follower.run(theirs, fixed)
     for a, b in guesses:
         follower.take(a, b)

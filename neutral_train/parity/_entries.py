@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from neutral_train._loss_shapes import squeezed
 from neutral_train.errors import PairingError
 from neutral_train.parity._evidence import Weights
 from neutral_train.parity._units import NEUTRAL, Unit
@@ -64,7 +65,7 @@ def _map_role(mapped: Mapped, a: Unit, b: Unit, role: str, weights: Weights) -> 
         if not (is_fixed_in_a and is_neutral):
             mapped.faults.append((a, b, f"a has a {role} here, and b has none.", not is_neutral))
     elif source is not None and target is not None:
-        if source.shape != target.shape and a.kind != "group_norm":
+        if squeezed(source.shape) != squeezed(target.shape) and a.kind != "group_norm":
             mapped.faults.append(
                 (a, b, f"The {role} has shape {source.shape} in a, and {target.shape} in b.", True)
             )

@@ -33,6 +33,8 @@ class Pass:
     order: list[str] = field(default_factory=list)  # Of every layer's first call.
     outputs: list[Values] = field(default_factory=list)
     dropout: list[float] = field(default_factory=list)
+    keys: list[list[Any]] = field(default_factory=list)  # Of each dict among the outputs.
+    scale: float = 1.0  # What the example was multiplied by.
     floor: float = 0.0
 
 
@@ -65,3 +67,8 @@ class Evidence:
     is_compiled: bool = False
     when_compiled: Divergence | None = None
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def probes(self) -> list[Pass]:
+        """The passes on random weights and the example itself, one for each mode."""
+        return [each for each in self.passes if each.is_randomised and each.scale == 1]

@@ -77,6 +77,12 @@ class Outcome:
         return self.output_error <= self.limit
 
     @property
+    def forgives_inputs(self) -> bool:
+        """Twins may scale or pad in different places. Then one difference undoes another."""
+        is_exact = self.output_error <= allowed(1e-13, self.theirs.floor)
+        return self.outputs_agree and (is_exact or self.num_faults > 1)
+
+    @property
     def num_faults(self) -> int:
         at_end = worst_error(self.theirs.outputs, self.guided.outputs) > self.limit
         return at_end + sum(each.input_differs + each.output_differs for each in self.meetings)
@@ -87,7 +93,9 @@ def run_beside(
 ) -> Outcome:
     guide = SameInputs(theirs, partners, limits)
     limit = allowed(limits.output, theirs.floor)
-    outcome = Outcome(theirs, Pass(theirs.mode, theirs.is_randomised), limit, guide.meetings)
+    outcome = Outcome(
+        theirs, Pass(theirs.mode, theirs.is_randomised, scale=theirs.scale), limit, guide.meetings
+    )
     try:
         subject.look.load(weights)
         subject.trace(outcome.guided, guide)
@@ -95,7 +103,9 @@ def run_beside(
         outcome.failure = error
     try:
         subject.look.load(weights)
-        outcome.output_error = worst_error(theirs.outputs, subject.outputs(theirs.mode))
+        outcome.output_error = worst_error(
+            theirs.outputs, subject.outputs(theirs.mode, scale=theirs.scale)
+        )
     except Exception as error:
         outcome.failure = error
     return outcome

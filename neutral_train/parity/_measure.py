@@ -49,6 +49,9 @@ def error(expected: Values | None, actual: Values | None, least_scale: float = 0
         if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
             return math.inf
         expected, actual = expected[finite], actual[finite]
+    is_mask = np.abs(expected) >= 1e8
+    if is_mask.any() and np.abs(expected[~is_mask]).max(initial=1e8 * is_mask.all()) < 1e4:
+        return max(error(expected[part], actual[part]) for part in (is_mask, ~is_mask))
     difference = float(np.abs(expected - actual).max(initial=0))
     if not difference or not math.isfinite(difference):
         return math.inf if difference else 0.0
@@ -56,9 +59,11 @@ def error(expected: Values | None, actual: Values | None, least_scale: float = 0
 
 
 def worst_error(expected: Sequence[Values], actual: Sequence[Values]) -> float:
-    return (
-        max(map(error, expected, actual), default=0.0) if len(expected) == len(actual) else math.inf
-    )
+    """Of outputs, whose shapes must be equal: a loss would broadcast (4, 1) against (4,)."""
+    shapes = [
+        [each.shape if each.size != 1 else () for each in side] for side in (expected, actual)
+    ]
+    return max(map(error, expected, actual), default=0.0) if shapes[0] == shapes[1] else math.inf
 
 
 def laid_out_like(

@@ -1,18 +1,21 @@
 """Collects the evidence of the first model."""
 
-import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from neutral_train._nested import leaves
+from neutral_train._text import last_line
 from neutral_train.errors import UsageError
 from neutral_train.parity import _training
 from neutral_train.parity._compiled import compiled_divergence
 from neutral_train.parity._evidence import Evidence, Pass, Training, Weights
 from neutral_train.parity._measure import error, worst_error
-from neutral_train.parity._subject import Subject
+from neutral_train.parity._subject import Subject, has_fractions
 from neutral_train.parity._units import STATISTICS, Unit
 
+_ROUNDED_SETTINGS = 1e-7  # MXNet's are in float32, and large values or updates may magnify that.
 _RANDOM_FLOOR = 1e-2  # No rounding moves a healthy output this far.
 
 
@@ -23,7 +26,7 @@ def observe(subject: Subject, targets: list[Any], steps: int | None) -> Evidence
 
 def _observe(subject: Subject, targets: list[Any], steps: int | None) -> Evidence:
     if subject.failure is not None:
-        said = str(subject.failure).strip().rpartition("\n")[2]
+        said = last_line(subject.failure)
         message = f"The first model fails on the example: {said} nt.debug.summary may tell where."
         raise UsageError(message) from subject.failure
     look = subject.look
@@ -33,41 +36,47 @@ def _observe(subject: Subject, targets: list[Any], steps: int | None) -> Evidenc
     evidence = Evidence(
         subject.title, subject.float_type, subject.example, subject.units, weights, randomised, []
     )
-    wanted = [Pass(subject.modes[0], False)] * (steps is not None) + [
-        Pass(m, True) for m in subject.modes
-    ]
-    for found in wanted:
-        start = randomised if found.is_randomised else weights
-        look.load(start)
-        subject.trace(found)
-        look.load(_nudged(subject, start))
-        look.seed(1)  # So that any other randomness shows as noise.
-        again = subject.trace(Pass(found.mode, found.is_randomised))
-        found.floor = worst_error(found.outputs, again.outputs)
-        for step, other in zip(found.steps, again.steps, strict=False):
-            step.floor = error(step.output, other.output)
-        if not found.outputs:
-            raise UsageError("The first model returns no array, so there is nothing to compare.")
-        if not all(np.isfinite(each).any() or not each.size for each in found.outputs):
+    for found in [Pass(mode, True) for mode in subject.modes]:
+        if reason := _fill(subject, found, randomised):
             evidence.notes.append(
-                f"{found.mode} mode was left out: the first model gives NaN in it."
-            )
-        elif found.floor > _RANDOM_FLOOR:
-            evidence.notes.append(
-                f"{found.mode} mode was left out: the first model does not repeat itself in it."
+                f"{found.mode} mode was left out: the first model {reason} in it."
             )
         else:
             evidence.passes.append(found)
     if not evidence.passes:
         raise UsageError(f"Nothing can be compared: {' '.join(dict.fromkeys(evidence.notes))}")
-    if steps is not None:
-        evidence.is_compiled = bool(look.inspector.compiled_paths())
-        evidence.when_compiled = compiled_divergence(subject, randomised, evidence.passes, "a")
-        if in_training := [
-            each for each in evidence.passes if each.mode == "train" and each.is_randomised
-        ]:
-            evidence.training = _train(subject, randomised, in_training[0], targets, steps)
+    if steps is None:
+        return evidence
+    probes = evidence.probes
+    if not _fill(subject, own := Pass(probes[0].mode, False), weights):
+        evidence.passes.insert(0, own)
+    if any(map(has_fractions, leaves(subject.example))):
+        with suppress(Exception):  # Large values reach limits such as ReLU6's, if it takes them.
+            if not _fill(subject, large := Pass(probes[0].mode, True, scale=32.0), randomised):
+                evidence.passes.append(large)
+    evidence.is_compiled = bool(look.inspector.compiled_paths())
+    evidence.when_compiled = compiled_divergence(subject, randomised, probes, "a")
+    if probes[-1].mode == "train":
+        evidence.training = _train(subject, randomised, probes[-1], targets, steps)
     return evidence
+
+
+def _fill(subject: Subject, found: Pass, weights: Weights) -> str | None:
+    """Trace a pass and measure its noise floor. Return why it is of no use, if so."""
+    look = subject.look
+    look.load(weights)
+    subject.trace(found)
+    if not found.outputs:
+        raise UsageError("The first model returns no array, so there is nothing to compare.")
+    look.load(_nudged(subject, weights, None if found.scale == 1 else _ROUNDED_SETTINGS))
+    look.seed(1)  # So that any other randomness shows as noise.
+    again = subject.trace(Pass(found.mode, found.is_randomised, scale=found.scale))
+    found.floor = worst_error(found.outputs, again.outputs)
+    for step, other in zip(found.steps, again.steps, strict=False):
+        step.floor = error(step.output, other.output)
+    if not all(np.isfinite(each).any() or not each.size for each in found.outputs):
+        return "gives NaN"
+    return "does not repeat itself" if found.floor > _RANDOM_FLOOR else None
 
 
 def _randomised(units: list[Unit], weights: Weights) -> Weights:
@@ -87,9 +96,7 @@ def _randomised(units: list[Unit], weights: Weights) -> Weights:
                 if role == "running_var":
                     moved = values * np.exp(0.3 * noise)
                 elif values.ndim > 1:
-                    moved = values + noise * 0.5 * max(
-                        values.std(), 1 / math.sqrt(values[0].size) * (not values.any())
-                    )
+                    moved = values + noise * 0.5 * max(values.std(), values[0].size ** -0.5)
                 else:
                     moved = values + 0.2 * noise
                 changed[entry.name] = np.asarray(moved, values.dtype)
@@ -112,10 +119,12 @@ def _train(
     look, name = subject.look, subject.loss_fn if isinstance(subject.loss_fn, str) else "own"
     if subject.loss_fn is None:
         generator, name = np.random.RandomState(2), _training.PROJECTION
+        # Indices are floats in one framework and integers in the other, so they count for nothing.
         targets = [
-            generator.standard_normal(each.shape).astype("float32") for each in found.outputs
+            np.array(generator.standard_normal(each.shape) * has_fractions(each), "float32")
+            for each in found.outputs
         ]
-        if not any(each.dtype.kind == "f" for each in found.outputs):
+        if not any(each.any() for each in targets):
             return None
     results = []
     for weights in (start, _nudged(subject, start)):
@@ -129,8 +138,7 @@ def _train(
         _training.freeze_group_norms(subject)
         training.rate = _training.rate_for(start, gradients)
         count, runs = steps if subject.float_type == "float64" else 1, []
-        # Against the rounding of MXNet's float32 settings, which a trajectory may magnify.
-        for weights in (start, _nudged(subject, start, 1e-7)):
+        for weights in (start, _nudged(subject, start, _ROUNDED_SETTINGS)):
             look.load(weights)
             runs.append(_training.updates_of(subject, targets, training.rate, count))
         (training.losses, training.changes), (losses, changes) = runs

@@ -20,7 +20,7 @@ td, th { border-bottom: 1px solid #dde1e7; overflow-wrap: anywhere }
 tr.bad { color: #c62828; font-weight: 600 } summary { cursor: pointer; margin: .5rem 0 }
 svg { width: 100%; height: auto; font-size: 12px } svg text { fill: #4a5466 }
 """
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56616f")
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 920, 60, 890, 40, 280
 _SMALLEST_POWER = -17
 
@@ -113,7 +113,7 @@ def _plot(measurements: list["Measurement"]) -> str:
         colour = _COLOURS[number % len(_COLOURS)]
         parts += [
             *_series(own, across, colour),
-            _text(_LEFT + 180 * number, 20, f"● {name}", f"fill:{colour}"),
+            _text(_LEFT + 145 * number, 20, f"● {name}", f"fill:{colour}"),
         ]
     parts.append(
         _rule(min(m.tolerance for m in measurements), 'stroke="#c62828" stroke-dasharray="5 4"')

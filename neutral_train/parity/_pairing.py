@@ -64,7 +64,7 @@ def search(evidence: Evidence, subject: Subject, given: WeightMap) -> Search:
 class _Searcher:
     def __init__(self, evidence: Evidence, subject: Subject, given: WeightMap) -> None:
         self._evidence, self._subject = evidence, subject
-        self._probes = [each for each in evidence.passes if each.is_randomised]
+        self._probes = evidence.probes
         self._limits = limits_for(evidence, subject)
         sides = [evidence.units, subject.units]
         self._given = resolved(
@@ -140,6 +140,7 @@ class _Searcher:
                 if tried[key].is_proven and not tried[key].mapped.faults:
                     break
         best = min(tried.values(), key=lambda pairing: pairing.badness)
+        best.mapped.map.notes += _against_the_names(best.pairs, self._fixed)
         lone_a, lone_b = (
             [u for u in side if not u.is_optional and all(u is not pair[n] for pair in best.pairs)]
             for n, side in enumerate((a, b))
@@ -234,3 +235,20 @@ def _in_order(a: list[Unit], b: list[Unit]) -> Pairs:
     """The nth unit of each shape goes with the nth of that shape."""
     waiting = _by_signature(b)
     return [(unit, waiting[unit.signature].pop(0)) for unit in a if waiting[unit.signature]]
+
+
+def _against_the_names(pairs: Pairs, given: Pairs) -> list[str]:
+    """Numbers say nothing, but a twin that uses a name for another layer has probably slipped."""
+    names_in_b = {(b.path, b.signature) for _, b in pairs}
+    crossed = [
+        f"{a.path} is b's {b.path}"
+        for a, b in pairs
+        if a.path != b.path
+        and (a.path, a.signature) in names_in_b
+        and (a, b) not in given
+        and not a.path.rpartition(".")[2].isdigit()
+    ]
+    advice = "If that is a slip, mend the twin: loading by name would swap them."
+    return [f"The layers pair against their names: a's {listing(crossed)}. {advice}"] * bool(
+        crossed
+    )

@@ -88,7 +88,7 @@ def _read(path: Path, example: Any, modes: tuple[str, ...]) -> Evidence:
             "when_compiled": state["when_compiled"] and Divergence(**state["when_compiled"]),
         }
     )
-    if not evidence.passes:
+    if not evidence.probes:
         raise UsageError(f"{path} holds no pass in {modes[0]} mode.")
     if example is not None and worst_error(arrays_in(evidence.example), arrays_in(example)) > 1e-6:
         raise UsageError(

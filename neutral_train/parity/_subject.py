@@ -1,6 +1,6 @@
 """A live model under comparison: on copies, in float64 if it can, and without dropout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, Protocol, TypeVar
 
@@ -8,10 +8,11 @@ import numpy as np
 
 from neutral_train._checks import type_name
 from neutral_train._nested import leaves, map_leaves
+from neutral_train.backend._patching import attribute
 from neutral_train.backend.registry import frameworks
 from neutral_train.debug._look import Look, arrays_in, on_host
 from neutral_train.errors import UsageError
-from neutral_train.parity._evidence import Pass, Step, Values
+from neutral_train.parity._evidence import Evidence, Pass, Step, Values
 from neutral_train.parity._units import Unit, units_of
 
 Result = TypeVar("Result")
@@ -35,6 +36,15 @@ def checked_example(example: Any) -> Any:
     return example
 
 
+def has_fractions(leaf: Any) -> bool:
+    """Whole numbers are likely to be indices, even in a float array."""
+    return (
+        isinstance(leaf, np.ndarray)
+        and leaf.dtype.kind == "f"
+        and bool((leaf != leaf.round()).any())
+    )
+
+
 class Subject:
     units: list[Unit]
     float_type: str
@@ -46,8 +56,18 @@ class Subject:
         self.title = f"{frameworks()[self.look.backend.name].title} {self.look.type_of('')}"
         self.own_type = self.look.model.float_type
         self._spreads = isinstance(example, (tuple, list))
+        self.scale = 1.0
+        self.key_orders: list[list[Any]] = []
         self._dropout: list[float] = []
         self.failure: Exception | None = None  # Of a plain pass, in every float type.
+
+    @classmethod
+    def twin_of(cls, evidence: Evidence, model: Any, loss_fn: Any = None) -> "Subject":
+        subject = cls(
+            model, evidence.example, tuple(each.mode for each in evidence.probes), loss_fn
+        )
+        subject.key_orders = [keys for each in evidence.passes for keys in each.keys]
+        return subject
 
     def examine(self, work: Callable[[], Result]) -> Result:
         """Run `work` with the weights born, in the widest type that the model runs in."""
@@ -100,17 +120,29 @@ class Subject:
                 self._spreads = not self._spreads
                 raise error from None
 
-    def forward(self, inputs: Any = None) -> Any:
-        inputs = self.look.place(self.example) if inputs is None else inputs
-        if not self._spreads:
-            return self.look.model.forward(inputs)
-        is_named = isinstance(inputs, dict)
-        return self.look.model.forward(**inputs) if is_named else self.look.model.forward(*inputs)
+    def forward(self) -> Any:
+        inputs = self.look.place(map_leaves(self._scaled, self.example))
+        args, kwargs = [inputs], dict[str, Any]()
+        if self._spreads:
+            args, kwargs = ([], inputs) if isinstance(inputs, dict) else (inputs, {})
+        return self._in_order(self.look.model.forward(*args, **kwargs))
 
-    def outputs(self, mode: str, compiled: str | None = None) -> list[Values]:
+    def _scaled(self, leaf: Any) -> Any:
+        return leaf * self.scale if self.scale != 1 and has_fractions(leaf) else leaf
+
+    def _in_order(self, node: Any) -> Any:
+        """Outputs are compared by position, so a dict gets the order of the first model's."""
+        if isinstance(node, Mapping):
+            keys = next((keys for keys in self.key_orders if set(keys) == set(node)), None)
+            if keys is None:
+                self.key_orders.append(keys := list(node))
+            return node if list(node) == keys else {key: self._in_order(node[key]) for key in keys}
+        return type(node)(map(self._in_order, node)) if type(node) in (list, tuple) else node
+
+    def outputs(self, mode: str, compiled: str | None = None, scale: float = 1.0) -> list[Values]:
         inspector = self.look.inspector
         scope = nullcontext() if compiled is None else inspector.compiling(compiled)
-        with inspector.mode(mode == "train", False), scope:
+        with inspector.mode(mode == "train", False), scope, attribute(self, "scale", scale):
             return arrays_in(self.forward())
 
     def trace(
@@ -135,6 +167,7 @@ class Subject:
             return output if guide is None else self._forced(output, step.output, guide.after(step))
 
         self._dropout.clear()
+        self.scale = found.scale
         try:
             with inspector.mode(found.mode == "train", then is not None):
                 with inspector.intercepting(around, split=True):
@@ -143,7 +176,8 @@ class Subject:
                 if then is not None:
                     then(output)
         finally:
-            found.order = list(dict.fromkeys(entered))
+            found.order, found.keys = list(dict.fromkeys(entered)), list(self.key_orders)
+            self.scale = 1.0
         return found
 
     def _first(self, tree: Any) -> Values | None:

@@ -21,6 +21,7 @@ from neutral_train.parity._units import STATISTICS, Unit
 from neutral_train.weights._weight_map import carry
 
 LOSS = "(loss)"
+_UNEXPLAINED = "The outputs agree, but not the gradient"
 
 
 class TrainingStages:
@@ -64,20 +65,17 @@ class TrainingStages:
     def _about_ratio(self, first: float, second: float) -> str:
         ratio = max(first / second, second / first) if first * second > 0 else 0
         outputs = self._outcome.theirs.outputs[0]
-        factors = {
-            2: "One is half of the other, as Gluon's L2Loss is of MSE.",
-            len(
-                arrays_in(self._evidence.example)[0]
-            ): "One sums over the batch, and the other averages.",
-            outputs.size: "One sums over all elements, and the other averages.",
-            outputs[0].size
-            if outputs.ndim
-            else 1: "One sums over each sample's elements, and the other averages.",
+        num_samples = len(np.atleast_1d(arrays_in(self._evidence.example)[0]))
+        sums = {
+            "the batch": num_samples,
+            "all elements": outputs.size,
+            "each sample's elements": outputs.size / num_samples,
         }
-        found = (
-            text for factor, text in factors.items() if math.isclose(ratio, factor, rel_tol=1e-4)
-        )
-        return next(found, "")
+        reasons = [(2.0, "One is half of the other, as Gluon's L2Loss is of MSE.")]
+        reasons += [
+            (n, f"One sums over {what}, and the other averages.") for what, n in sums.items()
+        ]
+        return " Or: ".join(text for n, text in reasons if math.isclose(ratio, n, rel_tol=1e-4))
 
     def _side_by_side(
         self, theirs: Weights, ours: Weights
@@ -85,18 +83,31 @@ class TrainingStages:
         weight_map = self._pairing.mapped.map
         for a, b in self._pairing.pairs:
             for role, entry in a.entries.items():
-                if entry.name in weight_map:
-                    first = carry({entry.name: "it"}, theirs, {}).get("it")
-                    second = carry({weight_map[entry.name]: "it"}, ours, {}).get("it")
-                    if first is not None and second is not None:
-                        if (
-                            first.shape != second.shape
-                        ):  # GroupNorm: a group's is its channels' sum.
-                            groups = min(first.size, second.size)
-                            first, second = (
-                                each.reshape(groups, -1).sum(1) for each in (first, second)
-                            )
-                        yield a, b, role, first, second
+                first = carry({entry.name: role}, theirs, {}).get(role)
+                second = carry({weight_map.get(entry.name, ""): role}, ours, {}).get(role)
+                if first is None or second is None:
+                    continue
+                if first.size != second.size:  # GroupNorm: a group's is its channels' sum.
+                    groups = min(first.size, second.size)
+                    first, second = (each.reshape(groups, -1).sum(1) for each in (first, second))
+                yield a, b, role, first, second.reshape(first.shape)
+
+    def known_fault(self, found: Divergence) -> str | None:
+        """Return the framework's own fault that explains a wrong gradient, if it may."""
+        if not found.cause.startswith(_UNEXPLAINED):
+            return None
+        for steps, path in (
+            (self._outcome.theirs.steps, found.a),
+            (self._outcome.guided.steps, found.b),
+        ):
+            start = next((n for n, step in enumerate(steps) if step.path == path), 0)
+            for step in steps[start:]:
+                if fault := step.settings.get("faulty_gradient"):
+                    return (
+                        f"The gradients differ from {found.a!r} back, and {fault} ({step.path!r}). "
+                        "So these gradients and the updates are not proven."
+                    )
+        return None
 
     def gradients(self) -> Divergence | None:
         theirs, last = self._theirs, None
@@ -194,13 +205,13 @@ def _about_gradient(a: Unit, b: Unit, role: str, first: Values, second: Values) 
             "stopped gradient after this layer."
         )
     ratio = np.vdot(first, second) / np.vdot(first, first)
-    if error(first * ratio, second) < 1e-4:
+    if abs(ratio - 1) > 1e-3 and error(first * ratio, second) < 1e-4:
         return (
             f"The gradient of the {role} is {ratio:.4g} times as large in b. Something after this "
             "layer scales it."
         )
     return differing_settings(a, b, ("padding_idx",)) or (
-        f"The outputs agree, but not the gradient of the {role}. Look after this layer for a "
+        f"{_UNEXPLAINED} of the {role}. Look after this layer for a "
         "detach, a backward of your own, or a maximum with ties: MXNet gives each tie the whole "
         "gradient."
     )

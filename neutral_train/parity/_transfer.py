@@ -28,7 +28,7 @@ def transfer(
     """
     given = as_weight_map(weight_map)
     evidence = evidence_of(a, example, None, None, None, modes)
-    subject = Subject(b, evidence.example, tuple(dict.fromkeys(p.mode for p in evidence.passes)))
+    subject = Subject.twin_of(evidence, b)
     found = subject.examine(lambda: search(evidence, subject, given))
     _refuse_if_unsound(found)
     pairing, result = found.best, found.best.mapped.map

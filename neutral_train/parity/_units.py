@@ -1,9 +1,11 @@
 """A model's weights, grouped into the units that get paired: mostly its layers."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from neutral_train._loss_shapes import squeezed
 from neutral_train._text import shapes_text
 from neutral_train._weight_names import BATCH_COUNTER, role_of
 from neutral_train.backend.contracts import Shape
@@ -11,6 +13,7 @@ from neutral_train.debug._look import Look
 
 NEUTRAL = {"weight": 1.0, "bias": 0.0}  # The values at which a scale and a shift do nothing.
 STATISTICS = ("running_mean", "running_var")
+_PREFIXED = re.compile(r"(.+?)_(weight|bias|gamma|beta|(?:running|moving)_(?:mean|var))")
 
 
 @dataclass
@@ -36,11 +39,8 @@ class Unit:
         """Units can be paired if this is equal. Their kinds may differ: that is a finding."""
         if self.kind == "group_norm":
             return ("groups", self.settings["groups"])
-        return tuple(
-            self.entries[
-                min(self.entries, key=lambda role: (not role.startswith("weight"), role))
-            ].shape
-        )
+        role = min(self.entries, key=lambda role: (not role.startswith("weight"), role))
+        return squeezed(self.entries[role].shape)
 
     @property
     def is_optional(self) -> bool:
@@ -75,19 +75,22 @@ def units_of(look: Look) -> list[Unit]:
 
 def _units_in(look: Look, path: str, by_key: dict[str, Entry]) -> Iterator[Unit]:
     kind, settings = look.describe(path)
-    entries, name = {role_of(key): entry for key, entry in by_key.items()}, look.type_of(path)
+    # A cell's weights are those of a recurrent layer's first.
+    entries = {role_of(key).removesuffix("_l0"): entry for key, entry in by_key.items()}
+    name = look.type_of(path)
     is_plain = len(entries) == len(by_key) and set(entries) <= {*NEUTRAL, *STATISTICS}
     if entries and (kind != "other" or is_plain):
         yield Unit(path, path, name, kind, settings, entries)
         return
-    by_key = dict(by_key)
-    if "in_proj_weight" in by_key:  # PyTorch's attention: a dense layer that is never called.
-        fused = {
-            role: by_key.pop(f"in_proj_{role}") for role in NEUTRAL if f"in_proj_{role}" in by_key
-        }
-        yield Unit(f"{path}.in_proj".lstrip("."), path, name, "fused", {}, fused)
-    for entry in by_key.values():
-        yield Unit(entry.name, path, name, "other", {}, {"weight": entry})
+    # An imported graph, or PyTorch's attention, holds the weights of layers that it never calls.
+    by_prefix: dict[str, dict[str, Entry]] = {}
+    for key, entry in by_key.items():
+        prefix, role = match.groups() if (match := _PREFIXED.fullmatch(key)) else (key, "weight")
+        by_prefix.setdefault(prefix, {})[role_of(role)] = entry
+    for prefix, held in by_prefix.items():
+        held = held if len(held) > 1 else {"weight": next(iter(held.values()))}
+        kind = "fused" if prefix == "in_proj" else "other"
+        yield Unit(f"{path}.{prefix}".lstrip("."), path, name, kind, {}, held)
 
 
 def with_projections_apart(units: list[Unit]) -> list[Unit]:

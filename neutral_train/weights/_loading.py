@@ -80,7 +80,7 @@ def load_weights(
                 f"{origin} does not fit the model, so nothing was loaded.{advice}"
             )
         _log.warning("%s: %d arrays were loaded.%s", origin, len(fitting), advice)
-    if conflict := _conflict_between_tied(wrapped, fitting):
+    if conflict := conflict_between_tied(wrapped, fitting):
         if strict:
             raise CheckpointError(f"{conflict} Nothing was loaded. Leave one out with rename.")
         _log.warning("%s The second is used.", conflict)
@@ -100,7 +100,7 @@ def _places(new_names: Mapping[str, str], shapes: Mapping[str, Shape | None]) ->
     return places
 
 
-def _conflict_between_tied(model: Model, fitting: Weights) -> str | None:
+def conflict_between_tied(model: Model, fitting: Weights) -> str | None:
     first_names: dict[int, str] = {}
     for name, array in model.state().items():
         first = first_names.setdefault(id(array), name) if name in fitting else name

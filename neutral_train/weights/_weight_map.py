@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from neutral_train._checks import suggestion, type_name
 from neutral_train._files import StrPath, write_text
+from neutral_train._loss_shapes import squeezed
 from neutral_train._weight_names import common_name
 from neutral_train._yaml import Document, dump, read_document
 from neutral_train.backend.contracts import Shape
@@ -196,6 +197,8 @@ def carry(
 
 
 def _fitted(array: NDArray[Any], shape: Shape | None, source: str, target: str) -> NDArray[Any]:
+    if shape is not None and squeezed(shape) == squeezed(array.shape):
+        return array.reshape(shape)
     is_per_group = shape is not None and len(shape) == array.ndim == 1 and shape[0] and array.size
     spellings = {name.rpartition(".")[2] for name in (source, target)}
     if not (shape and is_per_group and spellings in ({"gamma", "weight"}, {"beta", "bias"})):

@@ -207,3 +207,34 @@ def test_dropout_inside_an_lstm(torch, mx):
     assert not torch.equal(theirs(torch.ones(3, 2, 4))[0], theirs(torch.ones(3, 2, 4))[0])
     with mx.autograd.record():
         np.testing.assert_array_equal(*(ours(mx.nd.ones((3, 2, 4))).asnumpy() for _ in range(2)))
+
+
+def test_selu_gradient(mx, torch):
+    ours, theirs = mx.nd.array([-1.0]), torch.tensor([-1.0], requires_grad=True)
+    ours.attach_grad()
+    with mx.autograd.record():
+        output = mx.gluon.nn.SELU()(ours)
+    output.backward()
+    torch.selu(theirs).backward()
+    assert ours.grad.asscalar() / theirs.grad.item() == pytest.approx(0.91, abs=0.005)
+
+
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+def test_stacked_recurrent_layers(mx, kind):
+    def gradient(dtype, attached):
+        layer = getattr(mx.gluon.rnn, kind)(4, 2, input_size=8, dtype=dtype)
+        layer.initialize()
+        generator = np.random.RandomState(0)
+        for parameter in layer.collect_params().values():
+            nt.set_value(parameter, generator.randn(*parameter.shape) / 3)
+        inputs = mx.nd.array(generator.randn(5, 4, 8), dtype=dtype)
+        if attached:
+            inputs.attach_grad()
+        with mx.autograd.record():
+            total = layer(inputs).sum()
+        total.backward()
+        return layer.l0_i2h_bias.grad().asnumpy()
+
+    right = gradient("float32", False)
+    assert np.allclose(gradient("float64", True), right, atol=1e-4)
+    assert not np.allclose(gradient("float64", False), right, atol=1e-2)

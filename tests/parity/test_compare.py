@@ -13,7 +13,9 @@ def test_faithful_twins_raise_no_alarm_over_20_seeds(sides, family):
         report = nt.parity.compare(*sides.twins(family, seed=seed), steps=2)
         assert report.ok, f"seed {seed}\n{report}"
         assert report.passed == ["structure", "settings", "forward", "gradients", "updates"]
-        assert max(each.tolerance for each in report.measurements if each.stage == "forward") < 1e-4
+        assert (
+            max(each.tolerance for each in report.measurements if "weights" in each.series) < 1e-4
+        )
 
 
 OUTPUT = "(output)"

@@ -154,3 +154,22 @@ def test_the_frameworks_own_loaders_go_on_with_a_notice(sides, warnings_logged):
     assert finished.cur_iter == 19 and any(
         "loader is of another kind" in w for w in warnings_logged()
     )
+
+
+def test_weights_that_only_the_twin_ties_are_refused(sides):
+    a, tokens = twins.lstm(twins.parts_of(sides.a), "untied"), twins.example_for(twins.lstm)
+    options = {"loader": [(tokens, tokens[:, 0])] * 5, "loss_fn": "cross_entropy"}
+    begin(None, SPECS[2], a, **options)
+    with pytest.raises(CheckpointError, match=r"ties embed\.weight to head\.weight"):
+        build(None, "parts", SPECS[2], twins.lstm(twins.parts_of(sides.b)), **options).train()
+
+
+def test_a_layer_that_is_frozen_on_one_side_is_pointed_out(sides, warnings_logged):
+    first, second = (kit.mlp(dtype="float64") for kit in sides.kits)
+    nt.freeze_module(first[0]), nt.freeze_module(second[2])
+    begin(sides.kits[0], SPECS[2], first)
+    build(sides.kits[1], "parts", SPECS[2], second).train()
+    assert [text[:32] for text in warnings_logged()] == [
+        "2.weight, 2.bias was trained in ",
+        "0.weight, 0.bias has no optimize",
+    ]
