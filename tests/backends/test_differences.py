@@ -235,6 +235,7 @@ def test_stacked_recurrent_layers(mx, kind):
         total.backward()
         return layer.l0_i2h_bias.grad().asnumpy()
 
-    right = gradient("float32", False)
+    # The wrong one first: it reads memory that a right one would have left filled in.
+    wrong, right = gradient("float64", False), gradient("float32", False)
     assert np.allclose(gradient("float64", True), right, atol=1e-4)
-    assert not np.allclose(gradient("float64", False), right, atol=1e-2)
+    assert not np.allclose(wrong, right, atol=1e-2)
