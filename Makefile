@@ -9,7 +9,8 @@ demo: $(VENV)/.demo
 	$(BIN)/neutral-train demo
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 $(PYTEST_ARGS)
+	$(BIN)/python -m compileall -q neutral_train backends tests/support
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup $(PYTEST_ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

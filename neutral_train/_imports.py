@@ -88,3 +88,15 @@ class _SurroundingLoader(Loader):
             module.__spec__.loader = self._loader
         with self._surround(module):
             self._loader.exec_module(module)
+
+
+def import_without(name: str, unwanted: str) -> None:
+    """Import `name` as if `unwanted` were not installed, unless that one is loaded already."""
+    if unwanted in sys.modules:
+        importlib.import_module(name)
+        return
+    sys.modules[unwanted] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module(name)
+    finally:
+        del sys.modules[unwanted]

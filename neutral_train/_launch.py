@@ -95,13 +95,11 @@ def _is_launched_by(names: _Variables, environ: Mapping[str, str]) -> bool:
     if names.launcher != "slurm":
         return True
     # A batch script or a shell is one process, however many tasks its job may start.
-    is_shell = "SLURM_PTY_PORT" in environ or environ.get("SLURM_JOB_NAME") in (
-        "bash",
-        "interactive",
-    )
-    if names.world_size == "SLURM_NTASKS":
-        return environ.get("ENVIRONMENT") != "BATCH" and not is_shell
-    return "SLURM_PTY_PORT" not in environ
+    if "SLURM_PTY_PORT" in environ:
+        return False
+    is_shell = environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    is_step = names.world_size == "SLURM_STEP_NUM_TASKS"
+    return is_step or not (is_shell or environ.get("ENVIRONMENT") == "BATCH")
 
 
 def _number(environ: Mapping[str, str], name: str) -> int | None:

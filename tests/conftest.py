@@ -49,7 +49,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("kit", params, indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:  # Ranks are slow to start, so one test process keeps them for all.
+        if "pool_of" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.xdist_group("ranks"))
     chosen = set(backends_under_test(config))
     left_out = {
         item for item in items if any(set(m.args) - chosen for m in item.iter_markers("needs"))

@@ -24,6 +24,13 @@ def test_importing_the_library_loads_no_framework():
     assert run_python(script).strip() == ""
 
 
+@pytest.mark.needs("torch", "mxnet")
+def test_a_gluon_run_does_not_load_pytorch():
+    assert run_python(f"{ONE_STEP}\n    one_step('mxnet'); print('torch' in sys.modules)").endswith(
+        "False\n"
+    )
+
+
 def test_each_backend_works_where_the_other_cannot_be_imported(kit):
     other = {"torch": "mxnet", "mxnet": "torch"}[kit.name]
     script = f"""{ONE_STEP}

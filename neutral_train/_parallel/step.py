@@ -69,7 +69,12 @@ class ParallelStep(Step):
         self._own_samples = 0 if self._stream.gave_a_stand_in else count_samples(batch)
 
     def average_gradients(self) -> None:
-        counts = self._ranks.exchange(self._own_samples, "average_gradients()")
+        everyone = self._ranks.exchange((self._own_samples, self._newborn()), "average_gradients()")
+        counts, newborn = map(list, zip(*everyone, strict=True))
+        with self._arrays.no_gradients():
+            self._share_newborn(
+                newborn
+            )  # Now, or their decay would differ in the optimizer's state.
         self._sync.average(self._own_samples * len(counts) / sum(counts))
 
     def run(self, batch: Any) -> None:

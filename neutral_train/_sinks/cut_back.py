@@ -77,19 +77,14 @@ class CutBack:
         return kept, cut
 
     def _split_events(self, content: bytes) -> Split:
-        from google.protobuf.message import DecodeError
-        from tensorboardX.proto.event_pb2 import Event
-
+        from neutral_train._sinks.protocol import event_in
         from neutral_train._sinks.tensorboard import tag_of
 
         names = {tag_of(name): name for name in self.last_written or ()}
         kept: list[bytes] = []
         cut: list[bytes] = []
         for record, payload in records(content):
-            try:
-                event = Event.FromString(payload) if payload else None
-            except DecodeError:
-                event = None
+            event = event_in(payload)
             stays = event is not None and all(
                 self._keeps(names.get(value.tag, value.tag), event.step)
                 if value.HasField("simple_value")

@@ -7,6 +7,9 @@ import os
 import time
 from typing import Any
 
+from neutral_train._sinks import protocol  # noqa: F401
+
+# isort: split
 from tensorboardX import SummaryWriter
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.summary import scalar

@@ -100,8 +100,7 @@ class _Reader:
         self.plugins: dict[str, str] = {}  # By tag. Some writers name it only at the first point.
 
     def read(self, file: Path, prefix: str) -> None:
-        from google.protobuf.message import DecodeError
-        from tensorboardX.proto.event_pb2 import Event
+        from neutral_train._sinks.protocol import event_in
 
         try:
             content = file.read_bytes()
@@ -109,10 +108,7 @@ class _Reader:
             raise DataError(f"Cannot read {file}: {error.strerror}.") from error
         num_lost = 0
         for record, payload in records(content):
-            try:
-                event = None if payload is None else Event.FromString(payload)
-            except DecodeError:
-                event = None
+            event = event_in(payload)
             num_lost += len(record) * (event is None)
             for value in event.summary.value if event else ():
                 self._add(prefix + value.tag, value, event)

@@ -252,9 +252,8 @@ def _check_labels(patient: Patient, case: _Case, num_classes: int) -> Iterator[F
 def _is_ignored(patient: Patient, case: _Case, label: float) -> bool:
     """A function may mask a label on purpose. Then that sample's outputs do not matter."""
     look = patient.look
-    if look.model.device != look.arrays.resolve_device(
-        "cpu"
-    ):  # A bad index would end a GPU's work.
+    cpu = look.arrays.resolve_device("cpu")
+    if look.model.device != cpu:  # A bad index would end a GPU's work.
         return label == IGNORED_LABEL
     labels = np.zeros_like(case.targets[0])
     labels[0] = label

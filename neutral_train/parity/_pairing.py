@@ -1,7 +1,7 @@
 """Pairs the units of two models, and proves it: with random weights, only the right way agrees."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice, permutations
 from typing import Any
@@ -86,30 +86,12 @@ class _Searcher:
         fixed = {
             a_of[s].path: (a_of[s], b_of[t]) for s, t in given.items() if s in a_of and t in b_of
         }
-        settled = [{*fixed}, {b.path for _, b in fixed.values()}]
-        free = [
-            [
-                u
-                for u in side
-                if u.path not in paths and not all(e.name in dropped for e in u.entries.values())
-            ]
-            for side, paths, dropped in zip(
-                sides, settled, (given.ignored, given.filled), strict=True
-            )
+        a = _left(sides[0], set(fixed), given.ignored)
+        b = _left(sides[1], {unit.path for _, unit in fixed.values()}, given.filled)
+        return list(fixed.values()), [
+            _without_extra_constants(a, b),
+            _without_extra_constants(b, a),
         ]
-        # Constants that only one side keeps in its state must not shift the others' order.
-        for n in (0, 1):
-            counts = [_by_signature(side) for side in free]
-            free[n] = [
-                u
-                for u in free[n]
-                if not u.is_optional
-                or len(counts[n][u.signature]) <= len(counts[1 - n][u.signature])
-                or any(
-                    common_name(v.path) == common_name(u.path) for v in counts[1 - n][u.signature]
-                )
-            ]
-        return list(fixed.values()), free
 
     def _calls_of_b(self, mode: str) -> list[str]:
         found = Pass(mode, False)
@@ -207,6 +189,22 @@ class _Searcher:
         return f"No pairing gives the first model's outputs, and {listing(open_ones)}."
 
 
+def _left(units: list[Unit], paired: set[str], settled_names: Collection[str]) -> list[Unit]:
+    unpaired = (unit for unit in units if unit.path not in paired)
+    return [u for u in unpaired if any(e.name not in settled_names for e in u.entries.values())]
+
+
+def _without_extra_constants(units: list[Unit], others: list[Unit]) -> list[Unit]:
+    """A constant that only one side keeps in its state must not shift the order of the rest."""
+    own, theirs = _by_signature(units), _by_signature(others)
+
+    def is_extra(unit: Unit) -> bool:
+        alike = [common_name(other.path) for other in theirs[unit.signature]]
+        return len(own[unit.signature]) > len(alike) and common_name(unit.path) not in alike
+
+    return [unit for unit in units if not (unit.is_optional and is_extra(unit))]
+
+
 def _call_order(orders: list[list[str]]) -> dict[str, int]:
     return {path: n for n, path in enumerate(dict.fromkeys(p for order in orders for p in order))}
 
@@ -248,7 +246,6 @@ def _against_the_names(pairs: Pairs, given: Pairs) -> list[str]:
         and (a, b) not in given
         and not a.path.rpartition(".")[2].isdigit()
     ]
+    note = f"The layers pair against their names: a's {listing(crossed)}."
     advice = "If that is a slip, mend the twin: loading by name would swap them."
-    return [f"The layers pair against their names: a's {listing(crossed)}. {advice}"] * bool(
-        crossed
-    )
+    return [f"{note} {advice}"] if crossed else []

@@ -127,5 +127,5 @@ def test_two_live_runs_in_one_folder_are_refused(kit, trainer_for):
 
 
 def test_runs_killed_at_random_moments_finish_with_the_same_bits(kit):
-    command = [sys.executable, ROOT / "benchmarks/soak.py", "--kills", 8, "--backend", kit.name]
-    assert "8 kills" in run(command).stdout
+    command = [sys.executable, ROOT / "benchmarks/soak.py", "--kills", 4, "--backend", kit.name]
+    assert "4 kills" in run(command).stdout

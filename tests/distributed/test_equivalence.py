@@ -270,3 +270,22 @@ def train_something_awkward(kit, what):
 @pytest.mark.parametrize("ranks", [("torch", "torchrun")], indirect=True, ids="-".join)
 def test_models_that_ddp_alone_gets_wrong(ranks, what):
     assert_like_one_process(ranks, train_something_awkward, what)
+
+
+def train_deferred_by_own_step(kit):
+    class Own(nt.Trainer):
+        def train_one_iter(self):
+            inputs, _ = self.next_batch()
+            getattr(self.optimizer, "zero_grad", list)()
+            kit.backward(lambda: (self.model(inputs) ** 2).mean())
+            self.optimizer.step(*[1] * (kit.name == "mxnet"))
+
+    nt.set_random_seed(nt.get_rank())
+    model = kit.deferred_linear(2)
+    fit(model, kit.native_sgd(model, 0.1, 0.9, 0.1), loader_of(kit, 24), Own)
+    return kit.weights(model)
+
+
+def test_deferred_weights_in_a_step_of_ones_own(ranks):
+    assert_same_bits(*ranks.run(train_deferred_by_own_step))
+    assert "WARNING" not in Path("2/log_rank0.txt").read_text()

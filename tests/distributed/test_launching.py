@@ -108,10 +108,17 @@ TRAIN = """
 """
 
 
+ONE_FOR_EACH_LAUNCHER = [
+    pytest.param(way, marks=pytest.mark.needs(way[0]))
+    for way in [("torch", "torchrun"), ("mxnet", "mpiexec")]
+]
+
+
 def train_whole(kit):
     full_run.build(kit, "whole", seed=1).train()
 
 
+@pytest.mark.parametrize("ranks", ONE_FOR_EACH_LAUNCHER, indirect=True, ids="-".join)
 def test_killing_one_rank_and_restarting_ends_on_the_uninterrupted_bits(ranks, request):
     ranks.run(train_whole)
     arguments = [script(TRAIN), ranks.backend, "kill", "killed"]
@@ -124,28 +131,31 @@ def test_killing_one_rank_and_restarting_ends_on_the_uninterrupted_bits(ranks, r
     full_run.assert_same_outcome("killed", "whole")
 
 
-@pytest.mark.parametrize(
-    ("backend", "launcher"),
-    [
-        pytest.param(
-            "torch", lambda: torchrun(2, "--shutdown-timeout=1"), marks=pytest.mark.needs("torch")
-        ),
-        pytest.param("mxnet", mpiexec, marks=pytest.mark.needs("mxnet")),
-    ],
-)
-def test_a_stuck_rank_ends_the_job_and_the_wait_is_named(backend, launcher):
-    status, output = launch([*launcher(), script(TRAIN), backend, "stick", "work_dir"])
-    assert status != 0
-    assert re.search(r"Rank 0 waited \d s for rank 1 at the losses of iteration 4", output), output
+WAITED = r"Rank 0 waited \d s for rank 1 at the losses of iteration 4"
+
+
+@pytest.mark.needs("mxnet")
+def test_under_mpiexec_a_stuck_rank_ends_the_job_and_the_wait_is_named():
+    status, output = launch([*mpiexec(), script(TRAIN), "mxnet", "stick", "work_dir"])
+    assert status != 0 and re.search(WAITED, output), output
 
 
 @pytest.mark.needs("torch")
-def test_a_dead_rank_ends_the_others_with_no_launcher_to_do_it():
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("kill", "Rank 0 lost rank 1 at the losses of iteration 4"), ("stick", WAITED)],
+    ids=["dead", "stuck"],
+)
+def test_a_dead_or_stuck_rank_ends_the_others_with_no_launcher_to_do_it(fault, message):
     job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    command = [sys.executable, script(TRAIN), "torch", "kill", "work_dir"]
-    processes = [start(command, subprocess.PIPE, RANK=rank, **job) for rank in "01"]
-    (status, output), _ = map(finish, processes)
-    assert status == 1 and "Rank 0 lost rank 1 at the losses of iteration 4" in output, output
+    command = [sys.executable, script(TRAIN), "torch", fault, "work_dir"]
+    first, second = (start(command, subprocess.PIPE, RANK=rank, **job) for rank in "01")
+    try:
+        status, output = finish(first)
+    finally:
+        second.kill()
+        second.communicate()
+    assert status == 1 and re.search(message, output), output
 
 
 @pytest.mark.parametrize("engine", [pytest.param("torch", marks=pytest.mark.needs("torch")), "mpi"])

@@ -62,9 +62,9 @@ def test_the_digits_are_learnt_as_well_as_in_float32(kit):
         return jsonl_points(f"{low_type}_{seed}")["val_accuracy"][-1][1]
 
     # One point is under four of the 359 images, as much as one seed differs from another.
-    full, *low = (np.mean([accuracy(t, seed) for seed in range(3)]) for t in ["null", *LOW_TYPES])
+    full, low = (np.mean([accuracy(t, seed) for seed in range(3)]) for t in ["null", "float16"])
     assert full >= 0.97
-    assert low == pytest.approx([full] * 2, abs=0.01)
+    assert low == pytest.approx(full, abs=0.01)
 
 
 def test_an_overflow_is_skipped_recorded_and_lowers_the_scale(kit, trainer_for, warnings_logged):

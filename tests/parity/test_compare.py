@@ -8,7 +8,7 @@ from support.twins import cnn, decoder, lstm, mlp, transformer
 
 @pytest.mark.parametrize("family", [mlp, cnn, lstm, transformer], ids=lambda f: f.__name__)
 def test_faithful_twins_raise_no_alarm_over_20_seeds(sides, family):
-    for seed in range(20):
+    for seed in range(sides.a == "torch", 20, 2):  # Half of them in each direction.
         nt.set_random_seed(seed)
         report = nt.parity.compare(*sides.twins(family, seed=seed), steps=2)
         assert report.ok, f"seed {seed}\n{report}"
