@@ -25,5 +25,7 @@ $(BIN)/python:
 $(VENV)/.demo: EXTRAS = torch,mxnet,recipes
 $(VENV)/.test: EXTRAS = all,test,lint
 $(VENV)/.demo $(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	@# Quicker than pip's own compiling: on every core, and without the packages' tests.
+	@$(BIN)/python -W ignore -m compileall -qq -j0 -x '/tests/' $(VENV)/lib || true
 	touch $@

@@ -48,14 +48,20 @@ class WatchHook(HookBase):
         self._finish()  # A step of the user's own has no `after_backward`.
 
     def on_exception(self, error: BaseException) -> None:
-        self._listening.close()
+        self._stop_listening()
         self._watch = None
+
+    def _stop_listening(self) -> None:
+        """Each of these hooks has wrapped the one before it, so the last must let go first."""
+        for hook in reversed(list(self.trainer._hooks)):
+            if isinstance(hook, WatchHook):
+                hook._listening.close()
 
     def _finish(self) -> None:
         watched, self._watch = self._watch, None
         if watched is None:
             return
-        self._listening.close()
+        self._stop_listening()
         watched._read_parameters()
         self._write(watched)
         for finding in watched.findings:

@@ -45,6 +45,14 @@ def test_the_hook_writes_each_point_once_across_a_resume(kit, trainer_for):
     assert sum(histograms[0].histogram_value.bucket) == 64 and not hook.findings
 
 
+def test_two_hooks_leave_the_model_as_it_was(kit, trainer_for):
+    trainer = trainer_for(kit.compiled(kit.mlp()))
+    trainer.register_hooks([nt.debug.WatchHook("0", 1), nt.debug.WatchHook("2", 1)])
+    trainer.train()
+    assert {"output_std/0", "output_std/2"} <= tensorboard_points().keys()
+    assert "forward" not in vars(trainer.model) and getattr(trainer.model, "_active", True)
+
+
 def dead(kit):
     model = kit.sequential(kit.linear(4, 8), kit.relu(), kit.linear(8, 2))
     nt.set_value(model[0].bias, np.full(8, -50))

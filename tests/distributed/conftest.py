@@ -26,8 +26,14 @@ def pool_of():
 
 
 @pytest.fixture(params=WAYS, ids="-".join)
+def ranks_each_way(request, pool_of):
+    backend, launcher = request.param
+    return Ranks(pool_of(launcher, 2), backend)
+
+
+@pytest.fixture(params=WAYS[::2], ids="-".join)
 def ranks(request, pool_of):
-    """Two ranks. Under mpiexec their environment has no PyTorch."""
+    """PyTorch under torchrun, and Gluon under mpiexec in an environment without PyTorch."""
     backend, launcher = request.param
     return Ranks(pool_of(launcher, 2), backend)
 

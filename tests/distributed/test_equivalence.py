@@ -51,8 +51,8 @@ def assert_like_one_process(ranks, function, *arguments):
         (25, {"accumulate": 2, "max_epochs": 0, "max_iters": 7}),
     ],
 )
-def test_weights_and_logged_losses(ranks, count, options):
-    assert_like_one_process(ranks, train, count, options)
+def test_weights_and_logged_losses(ranks_each_way, count, options):
+    assert_like_one_process(ranks_each_way, train, count, options)
     for name in ("total_loss", "grad_norm")[: 1 + ("clip_grad_norm" in options)]:
         np.testing.assert_allclose(jsonl_points("2")[name], jsonl_points("1")[name], rtol=1e-6)
 
@@ -95,9 +95,11 @@ def train_with_heads(kit):
     return kit.weights(model)
 
 
-def test_heads_that_only_some_ranks_or_steps_use(ranks):
-    weights = assert_like_one_process(ranks, train_with_heads)
-    np.testing.assert_array_equal(weights["c.weight"], ranks.kit.initial((2, 4), 2, "float64"))
+def test_heads_that_only_some_ranks_or_steps_use(ranks_each_way):
+    weights = assert_like_one_process(ranks_each_way, train_with_heads)
+    np.testing.assert_array_equal(
+        weights["c.weight"], ranks_each_way.kit.initial((2, 4), 2, "float64")
+    )
 
 
 def train_and_unfreeze(kit):
@@ -150,8 +152,8 @@ def train_deferred(kit):
     return kit.weights(model)
 
 
-def test_deferred_weights_and_running_statistics_are_the_same_on_every_rank(ranks):
-    first, second = ranks.run(train_deferred)
+def test_deferred_weights_and_running_statistics_are_the_same_on_every_rank(ranks_each_way):
+    first, second = ranks_each_way.run(train_deferred)
     assert_same_bits(second, first)
     assert first["1.running_mean"].all()
 

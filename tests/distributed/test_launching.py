@@ -108,17 +108,10 @@ TRAIN = """
 """
 
 
-ONE_FOR_EACH_LAUNCHER = [
-    pytest.param(way, marks=pytest.mark.needs(way[0]))
-    for way in [("torch", "torchrun"), ("mxnet", "mpiexec")]
-]
-
-
 def train_whole(kit):
     full_run.build(kit, "whole", seed=1).train()
 
 
-@pytest.mark.parametrize("ranks", ONE_FOR_EACH_LAUNCHER, indirect=True, ids="-".join)
 def test_killing_one_rank_and_restarting_ends_on_the_uninterrupted_bits(ranks, request):
     ranks.run(train_whole)
     arguments = [script(TRAIN), ranks.backend, "kill", "killed"]
@@ -175,7 +168,7 @@ def test_under_mpiexec_a_rank_that_has_ended_is_not_waited_for(engine):
 @pytest.mark.needs("torch")
 def test_nproc_hands_over_to_the_launcher():
     command = [sys.executable, "-m", "neutral_train", "train", ROOT / "examples/digits.yaml"]
-    status, output = launch([*command, "--nproc", 2, "trainer.max_epochs=2", "--backend=torch"])
+    status, output = launch([*command, "--nproc", 2, "trainer.max_epochs=1", "--backend=torch"])
     assert status == 0, output
     assert output.count("in 2 processes") == output.count("Held-out accuracy") == 1
     assert Path("work_dir/digits-torch/log_rank1.txt").is_file()

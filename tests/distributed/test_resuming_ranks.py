@@ -87,12 +87,12 @@ def train_at_one_batch_size(kit, work_dir, stop):
     return kit.weights(model)
 
 
-def test_another_number_of_ranks_continues_with_a_warning(ranks):
-    ranks.run(train_at_one_batch_size, "mixed", 5)
-    train_at_one_batch_size(ranks.kit, "mixed", 10)
-    first, second = ranks.run(train_at_one_batch_size, "mixed", None)
+def test_another_number_of_ranks_continues_with_a_warning(ranks_each_way):
+    ranks_each_way.run(train_at_one_batch_size, "mixed", 5)
+    train_at_one_batch_size(ranks_each_way.kit, "mixed", 10)
+    first, second = ranks_each_way.run(train_at_one_batch_size, "mixed", None)
     assert not differ(first, second)
-    assert_close(first, train_at_one_batch_size(ranks.kit, "single", None), 1e-6)
+    assert_close(first, train_at_one_batch_size(ranks_each_way.kit, "single", None), 1e-6)
     log = Path("mixed/log_rank0.txt").read_text()
     assert "ranks was 2 and is now 1" in log and "ranks was 1 and is now 2" in log
 

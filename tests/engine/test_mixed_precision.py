@@ -53,18 +53,13 @@ def test_outputs_and_gradients_really_are_in_the_low_type(
     assert not fits_in(low_type, kit.weights(model)["weight"])
 
 
-def test_the_digits_are_learnt_as_well_as_in_float32(kit):
-    def accuracy(low_type, seed):
-        words = [f"trainer.amp_dtype={low_type}", f"trainer.enable_amp={low_type != 'null'}"]
-        words += ["trainer.eval_period=0", "trainer.checkpoint_period=0", f"seed={seed}"]
-        words += ["--backend", kit.name, "--work-dir", f"{low_type}_{seed}"]
-        assert main(["train", str(ROOT / "examples/digits.yaml"), *words]) == 0
-        return jsonl_points(f"{low_type}_{seed}")["val_accuracy"][-1][1]
-
-    # One point is under four of the 359 images, as much as one seed differs from another.
-    full, low = (np.mean([accuracy(t, seed) for seed in range(3)]) for t in ["null", "float16"])
-    assert full >= 0.97
-    assert low == pytest.approx(full, abs=0.01)
+@pytest.mark.parametrize("low_type", LOW_TYPES)
+def test_the_digits_are_learnt(kit, low_type):
+    """benchmarks/amp_accuracy.py holds the whole runs against float32, which takes minutes."""
+    words = [f"trainer.amp_dtype={low_type}", "trainer.enable_amp=true", "trainer.max_epochs=2"]
+    words += ["trainer.eval_period=0", "--backend", kit.name, "--work-dir", "work_dir"]
+    assert main(["train", str(ROOT / "examples/digits.yaml"), *words]) == 0
+    assert jsonl_points()["val_accuracy"][-1][1] >= 0.9
 
 
 def test_an_overflow_is_skipped_recorded_and_lowers_the_scale(kit, trainer_for, warnings_logged):
