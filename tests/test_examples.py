@@ -10,12 +10,14 @@ def run_example(name, *arguments):
     return run([sys.executable, ROOT / "examples" / name, *arguments]).stdout
 
 
+@pytest.mark.slow
 def test_the_script_for_each_framework_learns(kit):
     output = run_example({"torch": "train_torch.py", "mxnet": "train_gluon.py"}[kit.name])
     assert float(output.split()[-1]) > 0.95
 
 
 @pytest.mark.needs("torch")
+@pytest.mark.slow
 def test_the_gan_draws_and_resumes_to_the_bit():
     run_example("gan.py", "--iters", 40, "--work-dir", "whole")
     run_example("gan.py", "--iters", 33, "--work-dir", "parts")

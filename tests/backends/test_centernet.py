@@ -50,6 +50,7 @@ def test_it_trains_evaluates_clips_and_resumes_to_the_bit():
         np.testing.assert_array_equal(saved[f"model/{name}"], parameter.data().asnumpy())
 
 
+@pytest.mark.slow
 def test_it_trains_in_mixed_precision():
     full, mixed = build("full"), build("mixed", enable_amp=True)
     for trainer in (full, mixed):

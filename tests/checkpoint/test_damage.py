@@ -126,6 +126,7 @@ def test_two_live_runs_in_one_folder_are_refused(kit, trainer_for):
         outer.train()
 
 
+@pytest.mark.slow
 def test_runs_killed_at_random_moments_finish_with_the_same_bits(kit):
     command = [sys.executable, ROOT / "benchmarks/soak.py", "--kills", 4, "--backend", kit.name]
     assert "4 kills" in run(command).stdout

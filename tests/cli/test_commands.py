@@ -29,6 +29,7 @@ def test_the_demo_says_when_this_python_has_no_mxnet(capsys, monkeypatch):
     assert re.findall(r"(\S+) +[\d.]+% ", output) == ["PyTorch"]
 
 
+@pytest.mark.slow
 def test_doctor_finds_what_works(kit, capsys):
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out

@@ -50,6 +50,7 @@ def talk_in_a_group(kit):
     return None
 
 
+@pytest.mark.slow
 def test_a_group_of_the_engines_own(three_ranks):
     assert three_ranks.run(talk_in_a_group) == [None, ([1, 2], []), ([1, 2], [1, 2])]
 

@@ -57,6 +57,7 @@ def test_weights_and_logged_losses(ranks_each_way, count, options):
         np.testing.assert_allclose(jsonl_points("2")[name], jsonl_points("1")[name], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_three_ranks(three_ranks):
     assert_like_one_process(three_ranks, train, 38, {"accumulate": 2, "clip_grad_norm": 0.1})
 

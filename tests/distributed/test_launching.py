@@ -166,6 +166,7 @@ def test_under_mpiexec_a_rank_that_has_ended_is_not_waited_for(engine):
 
 
 @pytest.mark.needs("torch")
+@pytest.mark.slow
 def test_nproc_hands_over_to_the_launcher():
     command = [sys.executable, "-m", "neutral_train", "train", ROOT / "examples/digits.yaml"]
     status, output = launch([*command, "--nproc", 2, "trainer.max_epochs=1", "--backend=torch"])

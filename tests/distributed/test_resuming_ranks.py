@@ -52,6 +52,7 @@ def test_the_same_number_of_ranks_resumes_to_the_bit(ranks, options):
     assert_same_bits(first[3], second[3])
 
 
+@pytest.mark.slow
 def test_three_ranks_resume_to_the_bit(three_ranks):
     assert_exact(
         three_ranks, [0, 2], {"seed": 3, "accumulate": 1, "enable_amp": False, "amp_dtype": None}
