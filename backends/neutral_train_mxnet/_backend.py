@@ -26,7 +26,7 @@ from neutral_train_mxnet._optimizer import MXNetOptimizer
 from neutral_train_mxnet._precision import MXNetPrecision
 from neutral_train_mxnet._rates import MXNetClock, MXNetRates
 from neutral_train_mxnet._spec_optimizer import SpecOptimizer
-from neutral_train_mxnet.recipes._classification import MODELS
+from neutral_train_mxnet.recipes import _centernet, _classification
 
 
 class MXNetBackend(Backend):
@@ -94,4 +94,4 @@ class MXNetBackend(Backend):
         nd.save(str(path), {name: array.as_in_context(cpu()) for name, array in state.items()})
 
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
-        return MODELS.get(name)
+        return {**_classification.MODELS, **_centernet.MODELS}.get(name)

@@ -82,7 +82,21 @@ class MXNetModel(Model):
                     "Initialise the net on one context, drop split_and_load, and start one process "
                     "for each device: `torchrun --nproc-per-node N script.py` or `mpiexec -n N`."
                 )
+        self._refuse_what_has_no_backward()
         trace_each_mode(self.native)  # Blocks may have been added since construction.
+
+    def _refuse_what_has_no_backward(self) -> None:
+        """MXNet would say so only inside the first backward pass."""
+        for path, block in walk(self.native):
+            if isinstance(block, gluon.contrib.cnn.ModulatedDeformableConvolution) and (
+                block.deformable_conv_weight.grad_req != "null" and self.device.device_type != "gpu"
+            ):
+                raise UsageError(
+                    f"MXNet cannot train {path[:-1] or 'this layer'} on a CPU: the backward pass "
+                    "of its deformable convolution (dcnv2) exists only for GPUs. Train on PyTorch, "
+                    "which has one: `--backend torch` for the CenterNet recipe, or "
+                    "`neutral-train convert` for any model."
+                )
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -28,7 +28,7 @@ from neutral_train_torch._optimizer import TorchOptimizer
 from neutral_train_torch._precision import TorchPrecision
 from neutral_train_torch._rates import TorchClock, TorchRates
 from neutral_train_torch._rules import build_optimizer
-from neutral_train_torch.recipes._classification import MODELS
+from neutral_train_torch.recipes import _centernet, _classification
 
 
 class TorchBackend(Backend):
@@ -90,4 +90,4 @@ class TorchBackend(Backend):
             torch.save(on_host, file)
 
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
-        return MODELS.get(name)
+        return {**_classification.MODELS, **_centernet.MODELS}.get(name)

@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from neutral_train._yaml import read_document
-    from neutral_train.recipes import _classification
     from neutral_train.recipes._config import Config
+    from neutral_train.recipes._tasks import task_of
 
     options = {"backend": args.backend, "work_dir": args.work_dir}
     overrides = [f"{key}={json.dumps(v, ensure_ascii=False)}" for key, v in options.items() if v]
@@ -44,17 +44,18 @@ def run(args: argparse.Namespace) -> int:
     if not document.data and not args.overrides:
         raise ConfigError(f"{args.config} holds no settings. See examples/digits.yaml for a start.")
     config = Config(document, [*args.overrides, *overrides])
+    task = task_of(config)
     if check_int("--nproc", args.nproc, 1) > 1 and place().launcher is None:
         with redirect_stdout(None):  # A bad config gets one message, not one from each rank.
-            _classification.build(config, Path(args.config).stem)
+            task.build(config, Path(args.config).stem)
         relaunch(args.nproc, args.argv)
     if args.nproc not in (1, num_ranks := init_distributed()[2]):
         raise UsageError(
             f"--nproc is {args.nproc}, but the launcher started {num_ranks}. Leave it out."
         )
-    trainer = _classification.build(config, Path(args.config).stem)
+    trainer = task.build(config, Path(args.config).stem)
     trainer.train(args.resume, auto_resume=not args.fresh)
-    if accuracy := trainer.metric_storage.get(_classification.ACCURACY):
-        print(f"Held-out accuracy: {accuracy.latest:.2%}")
+    if outcome := task.outcome(trainer):
+        print(outcome)
     print(f"Checkpoints, logs and the resolved config are in {trainer.work_dir}")
     return 0

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from neutral_train._checks import BadArgument, check_choice, check_int, check_number
@@ -11,19 +10,23 @@ from neutral_train.backend.registry import (
     backend_of_model,
     frameworks,
     get_backend,
-    unavailable_reason,
 )
 from neutral_train.data import Loader
 from neutral_train.distributed import get_world_size
 from neutral_train.engine._evaluation import evaluate
-from neutral_train.errors import MissingDependencyError
 from neutral_train.misc import set_random_seed
 from neutral_train.recipes._config import Config
 from neutral_train.recipes._digits import read_digits
 from neutral_train.recipes._idx import read_idx_folder
 from neutral_train.recipes._image_folder import read_image_folder
 from neutral_train.recipes._labelled_data import LabelledData, from_user
-from neutral_train.recipes._parts import build_trainer, pop_name
+from neutral_train.recipes._parts import (
+    build_trainer,
+    choose_backend,
+    pop_name,
+    resolve_work_dir,
+    where,
+)
 from neutral_train.recipes._user_code import import_callable, is_import_path, relocatable
 from neutral_train.trainer import Trainer
 
@@ -38,28 +41,30 @@ _READERS: dict[str, Callable[..., LabelledData]] = {
 def build(config: Config, default_name: str) -> Trainer:
     """Return a Trainer that is ready to train. Its folder defaults to `default_name`-backend."""
     with config.blaming():
-        task = check_choice("task", config.get("task", "classification"), ("classification",))
         seed = check_int("seed", config.get("seed", 0))
         backend = config.get("backend")
         if backend is not None:
             get_backend(check_choice("backend", backend, frameworks()))
-        config.resolved.update(task=task, backend=backend, work_dir=None, seed=seed)
+        config.resolved.update(task="classification", backend=backend, work_dir=None, seed=seed)
         loss = _build_loss(config)
     set_random_seed(seed)
     data, train_loader, val_loader = _build_data(config, seed)
     model = _build_model(config, data, backend)
     backend = config.resolved["backend"] = backend_of_model(model).name
-    work_dir = config.get("work_dir", Path("work_dir", f"{default_name}-{backend}"))
-    config.resolved["work_dir"] = os.path.expanduser(str(work_dir))
+    resolve_work_dir(config, default_name)
 
     def validate() -> dict[str, float]:
         return evaluate(model, val_loader or (), {"val_loss": loss, ACCURACY: "accuracy"})
 
     validation = None if val_loader is None else validate
     trainer = build_trainer(config, model, train_loader, loss, validation, "val_loss")
-    ranks = f" in {get_world_size()} processes" if get_world_size() > 1 else ""
-    print(f"{frameworks()[backend].title} on {trainer.device}{ranks}: {data.describe()}")
+    print(f"{where(trainer, backend)}: {data.describe()}")
     return trainer
+
+
+def outcome(trainer: Trainer) -> str | None:
+    accuracy = trainer.metric_storage.get(ACCURACY)
+    return f"Held-out accuracy: {accuracy.latest:.2%}" if accuracy else None
 
 
 def _build_loss(config: Config) -> Any:
@@ -100,7 +105,7 @@ def _build_model(config: Config, data: LabelledData, backend: str | None) -> Any
     with config.blaming("model"):
         if isinstance(name, dict):  # One import path for each backend.
             config.check_keys(("model", "name"), name, frameworks())
-            backend = backend or _first_available(list(name))
+            backend = choose_backend(backend, list(name))
             if backend not in name:
                 raise BadArgument(f"model.name has no entry for the {backend} backend.", "name")
             factory = import_callable(str(name[backend]), config.folder)
@@ -109,7 +114,7 @@ def _build_model(config: Config, data: LabelledData, backend: str | None) -> Any
             factory = import_callable(str(name), config.folder)
             saved = relocatable(str(name), config.folder)
         else:
-            backend = backend or _first_available(list(frameworks()))
+            backend = choose_backend(backend, list(frameworks()))
             models = _builtin_models(backend, data)
             factory = models[saved := pop_name(settings, "cnn", models)]
     settings.pop("name", None)
@@ -118,7 +123,7 @@ def _build_model(config: Config, data: LabelledData, backend: str | None) -> Any
         "num_classes": data.num_classes,
         "input_shape": data.input_shape,
         "in_channels": data.input_shape[0],
-        "backend": backend or _first_available(list(frameworks())),
+        "backend": choose_backend(backend, list(frameworks())),
     }
     model = config.build("model", factory, settings, offered)
     actual = backend_of_model(model).name
@@ -129,14 +134,6 @@ def _build_model(config: Config, data: LabelledData, backend: str | None) -> Any
             f"`name: {{{actual}: ..., {backend}: ...}}`.",
         )
     return model
-
-
-def _first_available(names: list[str]) -> str:
-    reasons = {name: unavailable_reason(frameworks()[name]) for name in names}
-    for name, reason in reasons.items():
-        if reason is None:
-            return name
-    raise MissingDependencyError(" ".join(map(str, reasons.values())) or "No backend is named.")
 
 
 def _builtin_models(backend: str, data: LabelledData) -> dict[str, Callable[..., Any]]:

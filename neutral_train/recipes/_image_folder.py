@@ -9,47 +9,24 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
 from neutral_train._checks import BadArgument, check_int, check_number, listing
 from neutral_train.errors import DataError
+from neutral_train.recipes._images import SUFFIXES, is_hidden, open_upright
 from neutral_train.recipes._labelled_data import LabelledData, split_each_class
 
 _log = logging.getLogger("neutral_train")
 
 _TRAIN_NAMES = ("train", "training")
 _HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")
-_SUFFIXES = {
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
-_SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 _MOST_BYTES_IN_MEMORY = 2**31
 
 
 def read_image(path: Path, size: tuple[int, int], channels: int) -> NDArray[np.uint8]:
     """Return (channels, height, width) pixels as a viewer shows them: upright, on white."""
-    try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip, not scale.
-                image = Image.fromarray((np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
-            if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
-                white = Image.new("RGBA", image.size, "white")
-                image = Image.alpha_composite(white, image.convert("RGBA"))
-            image = image.convert("RGB" if channels == 3 else "L")
-            pixels = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise DataError(f"Cannot read the image {path}: {error}. Replace or remove it.") from None
+    image = open_upright(path, "RGB" if channels == 3 else "L")
+    pixels = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
     return pixels.reshape(*size, channels).transpose(2, 0, 1)
 
 
@@ -110,14 +87,8 @@ def read_image_folder(
     return LabelledData(next(datasets), next(datasets), len(labels), list(labels))
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX" or name.lower() in _SYSTEM_FILES
-
-
 def _subfolders(folder: Path) -> list[Path]:
-    return [
-        path for path in sorted(folder.iterdir()) if path.is_dir() and not _is_hidden(path.name)
-    ]
+    return [path for path in sorted(folder.iterdir()) if path.is_dir() and not is_hidden(path.name)]
 
 
 def _find_splits(root: Path) -> tuple[Path, Path | None]:
@@ -135,14 +106,14 @@ def _list_classes(folder: Path) -> dict[str, list[Path]]:
         files = [
             path
             for path in sorted(class_folder.rglob("*"))
-            if not path.is_dir() and not any(map(_is_hidden, path.relative_to(folder).parts))
+            if not path.is_dir() and not any(map(is_hidden, path.relative_to(folder).parts))
         ]
-        passed_over += [path for path in files if path.suffix.lower() not in _SUFFIXES]
-        if images := [path for path in files if path.suffix.lower() in _SUFFIXES]:
+        passed_over += [path for path in files if path.suffix.lower() not in SUFFIXES]
+        if images := [path for path in files if path.suffix.lower() in SUFFIXES]:
             by_class[unicodedata.normalize("NFC", class_folder.name)] = images  # macOS differs.
         else:
             passed_over.append(class_folder)
-    passed_over += [path for path in sorted(folder.iterdir()) if path.suffix.lower() in _SUFFIXES]
+    passed_over += [path for path in sorted(folder.iterdir()) if path.suffix.lower() in SUFFIXES]
     if passed_over:
         names = listing([str(path.relative_to(folder)) for path in passed_over])
         _log.warning("Not used, as no image in a class folder of %s: %s.", folder, names)

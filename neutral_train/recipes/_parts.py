@@ -3,7 +3,8 @@
 import inspect
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from neutral_train import optim, schedules
 from neutral_train._checks import BadArgument, check_choice, check_int, listing
 from neutral_train._files import unused_path, write_text
 from neutral_train._yaml import dump, read_document
-from neutral_train.distributed import is_main_process
-from neutral_train.errors import ConfigError
+from neutral_train.backend.registry import frameworks, unavailable_reason
+from neutral_train.distributed import get_world_size, is_main_process
+from neutral_train.errors import ConfigError, MissingDependencyError
 from neutral_train.hooks import EvalHook, HookBase, LRUpdateHook
 from neutral_train.recipes._config import Config
 from neutral_train.trainer import Trainer
@@ -35,6 +37,27 @@ def pop_name(settings: dict[str, Any], default: str, known: Mapping[str, Any]) -
     name = str(settings.pop("name", default))
     simplified = name.lower().replace("_", "").replace("-", "")
     return check_choice("name", simplified if simplified in known else name, known)
+
+
+def choose_backend(named: Any, preferred: Sequence[str]) -> str:
+    """Return the backend that the user named, else the first of `preferred` that is installed."""
+    if named is not None:
+        return check_choice("backend", named, frameworks())
+    reasons = {name: unavailable_reason(frameworks()[name]) for name in preferred}
+    for name, reason in reasons.items():
+        if reason is None:
+            return name
+    raise MissingDependencyError(" ".join(map(str, reasons.values())) or "No backend is named.")
+
+
+def resolve_work_dir(config: Config, default_name: str) -> None:
+    default = Path("work_dir", f"{default_name}-{config.resolved['backend']}")
+    config.resolved["work_dir"] = os.path.expanduser(str(config.get("work_dir", default)))
+
+
+def where(trainer: Trainer, backend: str) -> str:
+    ranks = f" in {get_world_size()} processes" if get_world_size() > 1 else ""
+    return f"{frameworks()[backend].title} on {trainer.device}{ranks}"
 
 
 def build_trainer(

@@ -1,0 +1,1 @@
+"""Builds PyTorch modules from MXNet graphs."""

@@ -1,0 +1,1 @@
+"""Code that is copied into the models that need it. Each piece uses PyTorch alone."""

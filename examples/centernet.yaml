@@ -1,0 +1,32 @@
+# neutral-train train examples/centernet.yaml data.root=FOLDER_OF_LABELLED_IMAGES
+# The folder holds Pascal VOC or COCO annotations. Without data.root, shapes are generated.
+task: centernet
+seed: 0
+
+model:
+  name: resnet18_v1b
+  backbone: hf:timm/resnet18.a1_in1k  # Or a local file, or null.
+
+data:
+  size: [288, 384]  # Height and width, in multiples of 32.
+  batch_size: 4
+  flip: true
+
+loss:
+  size_weight: 0.1
+
+optimizer:
+  name: adamw
+  lr: 2e-3
+  weight_decay: 0.01
+
+schedule:
+  name: cosine
+
+trainer:
+  max_epochs: 12
+  by_epoch: false  # The schedule counts updates.
+  warmup_t: 100
+  eval_period: 3
+  max_num_checkpoints: 2
+  device: auto

@@ -1,0 +1,45 @@
+"""Reads a checkpoint without a Trainer, and without any framework."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from neutral_train._files import StrPath
+from neutral_train.checkpoint import _file
+from neutral_train.checkpoint._folder import CheckpointFolder
+from neutral_train.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """`hooks` holds each hook's state under its class's name. All arrays are NumPy's."""
+
+    path: Path
+    backend: str
+    num_epochs_completed: int
+    num_iters_completed: int
+    weights: dict[str, NDArray[Any]] = field(repr=False)
+    hooks: dict[str, Any] = field(repr=False)
+
+
+def read_checkpoint(path: StrPath) -> SavedRun:
+    """Read a checkpoint file, or the newest good one in a run's folder."""
+    path = Path(path)
+    if path.is_dir():
+        folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
+        checkpoint = CheckpointFolder(folder).newest()
+        if checkpoint is None:
+            raise CheckpointError(f"There is no checkpoint in {folder}. Give a run's folder.")
+    else:
+        checkpoint = _file.read(path)
+    progress = checkpoint.tree["progress"]
+    return SavedRun(
+        checkpoint.path,
+        checkpoint.tree["backend"],
+        progress["num_epochs_completed"],
+        progress["num_iters_completed"],
+        checkpoint.section("model"),
+        checkpoint.section("hooks"),
+    )

@@ -1,0 +1,103 @@
+"""What an annotation file says, before it is checked against the image."""
+
+import math
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from neutral_train.errors import DataError
+
+
+@dataclass
+class Object:
+    name: str
+    box: tuple[float, ...]
+    difficult: bool = False
+    crowd: bool = False
+    area: float | None = None
+
+
+@dataclass
+class Annotation:
+    file: Path
+    place: str  # For messages: the file, and the entry in it.
+    image_name: str
+    size: tuple[float, float] | None  # The height and width that it claims.
+    objects: list[Object] = field(default_factory=list)
+
+
+class Findings:
+    """What was mended, and what could not be read. Each entry names its file."""
+
+    def __init__(self) -> None:
+        self.notes: dict[str, list[str]] = defaultdict(list)
+        self.faults: list[str] = []
+
+    def note(self, what: str, place: object) -> None:
+        self.notes[what].append(str(place))
+
+    @contextmanager
+    def reading(self, place: object) -> Iterator[None]:
+        """Go on after a fault, so that one run finds them all."""
+        try:
+            yield
+        except DataError as error:
+            self.faults.append(f"{place}: {error}")
+
+
+def clean_name(text: str) -> str:
+    """macOS spells accents in two characters, and other systems in one."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def number(value: Any, what: str) -> float:
+    try:
+        if not isinstance(value, bool) and "_" not in str(value) and math.isfinite(float(value)):
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    if value in (None, ""):
+        raise DataError(f"{what} is missing.")
+    hint = " Write decimals with a point." if isinstance(value, str) and "," in value else ""
+    raise DataError(f"{what} is {value!r:.40}, which is no number.{hint}")
+
+
+def flag(value: Any, what: str) -> bool:
+    word = str(value).strip().lower()
+    if word in ("1", "1.0", "true", "yes"):
+        return True
+    if word in ("", "0", "0.0", "false", "no", "none", "unspecified"):
+        return False
+    raise DataError(f"{what} is {value!r:.40}, but must be 0 or 1.")
+
+
+def claimed_size(height: Any, width: Any) -> tuple[float, float] | None:
+    """Tools leave the size out, or write 0. The image knows its own."""
+    try:
+        size = number(height, "height"), number(width, "width")
+    except DataError:
+        return None
+    return size if min(size) > 0 else None
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise DataError(f"cannot be read ({error.strerror}).") from None
+
+
+def decode(raw: bytes, encoding: str = "utf-8") -> str:
+    """A byte order mark outranks `encoding`."""
+    if raw.startswith((b"\xff\xfe", b"\xfe\xff")):
+        encoding = "utf-16"
+    elif raw.startswith(b"\xef\xbb\xbf"):
+        encoding = "utf-8-sig"
+    try:
+        return raw.decode(encoding)
+    except (ValueError, LookupError) as error:
+        raise DataError(f"is not {encoding} text ({error}). Save it as UTF-8.") from None

@@ -1,0 +1,47 @@
+"""A CenterNet with what it takes to use it: its classes, input size and decoding."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import neutral_train as nt
+from neutral_train.recipes._detection.boxes import Array, Detections, LabelledImage, area
+from neutral_train.recipes._detection.inputs import Placement, normalised
+from neutral_train.recipes._detection.maps import decode, without_duplicates
+
+
+@dataclass
+class Detector:
+    model: Any
+    classes: list[str]
+    size: tuple[int, int]
+    top_k: int
+    nms: float
+
+    def maps(self, images: Sequence[Image.Image]) -> Sequence[Array]:
+        """Return the batch's heatmaps, sizes and offsets."""
+        pixels = [self.placement(image).pixels(image, self.size) for image in images]
+        maps: Sequence[Array] = nt.predict(self.model, normalised(np.stack(pixels)))
+        return maps
+
+    def placement(self, image: Image.Image) -> Placement:
+        return Placement.fitting((image.height, image.width), self.size)
+
+    def detect(self, images: Sequence[Image.Image]) -> Iterator[Detections]:
+        """Yield each image's boxes, in its own pixels."""
+        for image, heatmap, sizes, offsets in zip(images, *self.maps(images), strict=True):
+            found = decode(heatmap, sizes, offsets, self.top_k)
+            found = found._replace(boxes=self.placement(image).to_original(found.boxes))
+            yield without_duplicates(found.select(area(found.boxes) > 0), self.nms)
+
+    def detect_all(self, images: Sequence[LabelledImage], batch_size: int) -> list[Detections]:
+        """Each rank takes a share of the images, and all get the whole result."""
+        own: dict[int, Detections] = {}
+        for batch in nt.data.Loader(range(len(images)), batch_size):
+            indices = batch.tolist()
+            own.update(zip(indices, self.detect([images[n].open() for n in indices]), strict=True))
+        found = {n: each for share in nt.all_gather(own) for n, each in share.items()}
+        return [found[n] for n in range(len(images))]

@@ -1,0 +1,164 @@
+"""From a folder of labelled images to the two splits of a run."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from neutral_train._checks import BadArgument, check_bool, check_number, suggestion
+from neutral_train._text import printable
+from neutral_train.errors import DataError
+from neutral_train.recipes._detection.annotations import Annotation, Findings, clean_name
+from neutral_train.recipes._detection.boxes import DetectionData, LabelledImage
+from neutral_train.recipes._detection.cleaning import clean
+from neutral_train.recipes._detection.coco import read_coco
+from neutral_train.recipes._detection.image_index import ImageIndex
+from neutral_train.recipes._detection.splits import choose, find_splits
+from neutral_train.recipes._detection.voc import read_voc
+from neutral_train.recipes._images import files_under
+
+_TITLES = {"voc": "Pascal VOC", "coco": "COCO"}
+_MOST_DECODED = 5000  # Beyond this only the images' headers are checked before training.
+_MOST_FAULTS_SHOWN = 10
+
+
+def read_folder(
+    kind: str,
+    root: str,
+    train: str | None = None,
+    val: str | None = None,
+    holdout: float = 0.2,
+    classes: Sequence[str] | None = None,
+    background: bool = False,
+    skip_bad: bool = False,
+) -> DetectionData:
+    """`kind` is "voc", "coco" or "auto"."""
+    folder, findings = Path(root), Findings()
+    if not folder.is_dir():
+        hint = " Give the folder that holds both images and labels." if folder.exists() else ""
+        raise BadArgument(f"{root} is not a folder.{hint}", "root")
+    files = list(files_under(folder))
+    kind, annotations, category_ids = _read_annotations(kind, files, folder, findings)
+    names = _class_names(annotations, list(category_ids), classes, findings)
+    index = ImageIndex(files, folder)
+    images, sources = _labelled_images(annotations, index, names, findings)
+    unlabelled = [path for path in index.paths if path not in sources]
+    if check_bool("background", background) and not findings.faults:
+        for path in unlabelled:
+            with findings.reading(path.relative_to(folder)):
+                images[path] = clean(
+                    Annotation(path, path.name, "", None), path, {}, True, findings
+                )
+    else:
+        for path in unlabelled:
+            what = "Not used, as it has no annotation (see data.background)"
+            findings.note(what, path.relative_to(folder))
+    splits = find_splits({path: sources.get(path, []) for path in images}, files, folder, findings)
+    _settle_faults(findings, folder, check_bool("skip_bad", skip_bad))
+    if not images:
+        raise DataError(f"None of the annotations in {folder} could be used.")
+    wanted = (None if name is None else str(name) for name in (train, val))
+    holdout = check_number("holdout", holdout, below=1)
+    chosen = choose(splits, list(images), next(wanted), next(wanted), holdout)
+    (train_name, train_paths), (val_name, val_paths) = chosen.items()
+    for path in sorted(set(train_paths) & set(val_paths)):
+        findings.note("In both splits, which flatters the score", path.relative_to(folder))
+    for path in sorted(set(images).difference(train_paths, val_paths, *splits.values())):
+        findings.note("Not used, as it is in no split", path.relative_to(folder))
+    return DetectionData(
+        names,
+        [images[path] for path in train_paths],
+        [images[path] for path in val_paths],
+        f"{_TITLES[kind]} in {folder}",
+        (train_name, val_name),
+        category_ids,
+        dict(findings.notes),
+    )
+
+
+def _read_annotations(
+    kind: str, files: list[Path], root: Path, findings: Findings
+) -> tuple[str, list[Annotation], dict[str, Any]]:
+    xml, json = (
+        [file for file in files if file.suffix.lower() == end] for end in (".xml", ".json")
+    )
+    of_json = Findings()  # A stray JSON file is no fault of a VOC folder.
+    voc = read_voc(xml, root, findings) if kind != "coco" else []
+    coco, category_ids = read_coco(json, root, of_json) if kind != "voc" else ([], {})
+    if voc and coco:
+        raise BadArgument(
+            f"{root} holds both Pascal VOC and COCO annotations. Choose with data.name=voc or "
+            "data.name=coco.",
+            "root",
+        )
+    if voc:
+        return "voc", voc, {}
+    findings.faults += of_json.faults
+    findings.notes.update(of_json.notes)
+    if not coco:
+        _settle_faults(findings, root, skip_bad=False)
+        raise BadArgument(
+            f"{root} holds no {_TITLES.get(kind, 'Pascal VOC or COCO')} annotations, among "
+            f"{len(xml)} .xml and {len(json)} .json files. Export the labels in that format.",
+            "root",
+        )
+    return "coco", coco, category_ids
+
+
+def _class_names(
+    annotations: list[Annotation], declared: list[str], given: Any, findings: Findings
+) -> list[str]:
+    first_places: dict[str, str] = {}
+    for annotation in annotations:
+        for each in annotation.objects:
+            first_places.setdefault(each.name, annotation.place)
+    found = declared or sorted(first_places)
+    names = found if given is None else check_classes(given)
+    spellings = Counter(name.casefold() for name in names)
+    for name, place in first_places.items():
+        if name not in names:
+            what = "A class that is not among the model's was left out"
+            findings.note(what, f"{name} in {place}{suggestion(name, names)}")
+        elif spellings[name.casefold()] > 1:
+            findings.note("Classes that differ only in case stay apart", f"{name} in {place}")
+    return names
+
+
+def check_classes(given: Any) -> list[str]:
+    is_list = isinstance(given, (list, tuple)) and all(type(n) in (str, int) for n in given)
+    names = [clean_name(str(name)) for name in given] if is_list else []
+    if not names or len(set(names)) < len(names):
+        message = f"classes must be a list of different names, such as [cat, dog], not {given!r}."
+        raise BadArgument(message, "classes")
+    return names
+
+
+def _labelled_images(
+    annotations: list[Annotation], index: ImageIndex, names: list[str], findings: Findings
+) -> tuple[dict[Path, LabelledImage], dict[Path, list[Path]]]:
+    """Return the usable images, and the files that speak of each image."""
+    claims: dict[Path, list[Annotation]] = defaultdict(list)
+    for annotation in annotations:
+        with findings.reading(annotation.place):
+            claims[index.find(annotation, findings)].append(annotation)
+    labels, images = {name: label for label, name in enumerate(names)}, {}
+    for path, (first, *others) in claims.items():
+        with findings.reading(first.place):
+            if rivals := [each.place for each in others if each.objects != first.objects]:
+                raise DataError(f"{rivals[0]} gives other boxes for the same image, {path.name}.")
+            images[path] = clean(first, path, labels, len(claims) <= _MOST_DECODED, findings)
+    return images, {path: [each.file for each in own] for path, own in claims.items()}
+
+
+def _settle_faults(findings: Findings, root: Path, skip_bad: bool) -> None:
+    faults = findings.faults
+    if faults and not skip_bad:
+        lines = [printable(fault) for fault in faults[:_MOST_FAULTS_SHOWN]]
+        if len(faults) > len(lines):
+            lines.append(f"and {len(faults) - len(lines)} more.")
+        raise DataError(
+            f"Some annotations in {root} cannot be used. Mend them, or leave their images out with "
+            "data.skip_bad=true.\n  " + "\n  ".join(lines)
+        )
+    for fault in faults:
+        findings.note("Left out, as it cannot be used", fault)

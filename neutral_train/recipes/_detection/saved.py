@@ -1,0 +1,94 @@
+"""What a checkpoint holds about its detector, so that it can be used without the config."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import neutral_train as nt
+from neutral_train._checks import listing
+from neutral_train._yaml import Document
+from neutral_train.backend.registry import frameworks, get_backend
+from neutral_train.errors import CheckpointError
+from neutral_train.recipes._config import Config
+from neutral_train.recipes._detection.detector import Detector
+from neutral_train.recipes._detection.reading import check_classes
+from neutral_train.recipes._detection.settings import read_input_settings, read_model_settings
+from neutral_train.recipes._parts import choose_backend
+from neutral_train.recipes.centernet import build_model
+
+_VERSION = 1
+_MODEL_KEYS = ("name", "top_k", "nms")
+
+
+class DetectorRecord(nt.HookBase):
+    """The class's name is its key in checkpoints."""
+
+    def __init__(
+        self, resolved: Mapping[str, Any], classes: list[str], category_ids: Mapping[str, Any]
+    ) -> None:
+        self._state: dict[str, Any] = {
+            "version": _VERSION,
+            "model": {key: resolved["model"][key] for key in _MODEL_KEYS},
+            "data": dict(resolved["data"]),
+            "classes": classes,
+            "category_ids": dict(category_ids),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["classes"] != self._state["classes"]:
+            raise CheckpointError(
+                f"it was trained on the classes {listing(state['classes'])}, and this data has "
+                f"{listing(self._state['classes'])}"
+            )
+
+
+class Saved(NamedTuple):
+    detector: Detector
+    config: Config
+    category_ids: dict[str, Any]
+    path: Path
+
+
+def open_detector(source: str, overrides: Sequence[str], device: str) -> Saved:
+    """`source` is a checkpoint, a run's folder, or bare weights with `data.classes` given."""
+    path = Path(source).expanduser()
+    names_classes = any(override.startswith("data.classes=") for override in overrides)
+    path, record, saved_by = _read_record(path, names_classes or path.suffix != ".safetensors")
+    sections = {name: record.get(name, {}) for name in ("model", "data")}
+    config = Config(Document(str(path), sections), overrides)
+    classes = config.section("data").get("classes", record.get("classes"))
+    if classes is None:
+        raise CheckpointError(
+            f"{path} is no checkpoint of the CenterNet recipe. For a CenterNet's bare weights, add "
+            "what they lack: data.classes=[cat,dog] model.name=resnet18_v1b data.size=512."
+        )
+    with config.blaming("data"):
+        classes = check_classes(classes)
+    if record and classes != record["classes"]:
+        raise config.error(("data", "classes"), f"{path} has the classes {record['classes']}.")
+    model_settings, size = read_model_settings(config), read_input_settings(config).size
+    with config.blaming():
+        preferred = sorted(frameworks(), key=lambda name: name != saved_by)
+        backend = choose_backend(config.get("backend"), preferred)
+    model = build_model(classes, model_settings.name, backend=backend)
+    nt.load_weights(model, path, strict=True)
+    roles = get_backend(backend)
+    roles.model(model).move_to(roles.arrays.resolve_device(device))
+    detector = Detector(model, classes, size, model_settings.top_k, model_settings.nms)
+    return Saved(detector, config, record.get("category_ids", {}), path)
+
+
+def _read_record(path: Path, may_be_bare: bool) -> tuple[Path, dict[str, Any], str | None]:
+    try:
+        checkpoint = nt.read_checkpoint(path)
+    except CheckpointError:
+        if not (may_be_bare and path.is_file()):
+            raise
+        return path, {}, None  # `load_weights` reads it, or says what is wrong with it.
+    record = checkpoint.hooks.get(DetectorRecord.__name__, {})
+    if record.get("version", _VERSION) > _VERSION:
+        raise CheckpointError(f"{checkpoint.path} is from a later release. Upgrade neutral_train.")
+    return checkpoint.path, record, checkpoint.backend

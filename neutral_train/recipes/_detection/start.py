@@ -1,0 +1,76 @@
+"""The weights that training starts from."""
+
+import logging
+import math
+import zlib
+from typing import Any
+
+import numpy as np
+
+import neutral_train as nt
+from neutral_train._checks import BadArgument
+from neutral_train.backend.registry import get_backend
+from neutral_train.recipes._detection.boxes import Array
+from neutral_train.recipes._detection.maps import STRIDE
+
+_log = logging.getLogger("neutral_train")
+
+_RESNET_PARTS = {"conv1": "0", "bn1": "1", **{f"layer{n}": str(n + 3) for n in (1, 2, 3, 4)}}
+_CLASS_LAYER = "heads.0.2."
+GAIN = [1.0, 0.1, 1]
+
+
+def initialise(model: Any, backend: str, seed: int, box_sides: Array) -> None:
+    """Draw the kernels with NumPy, so that a seed gives the same start on every backend."""
+    for name, array in get_backend(backend).model(model).state().items():
+        if len(array.shape) == 4 and not name.endswith("offset_weight"):
+            random = np.random.default_rng([seed, zlib.crc32(name.encode())])
+            is_last = name.startswith("heads.") and name.endswith(".2.weight")
+            spread = GAIN[is_last] / math.sqrt(math.prod(array.shape[1:]))
+            nt.set_value(array, random.standard_normal(array.shape, np.float32) * spread)
+    if (
+        len(box_sides) and GAIN[2]
+    ):  # Or a short run spends its first epochs growing boxes from nothing.
+        nt.set_value(model.heads[1][2].bias, np.median(box_sides, axis=0) / STRIDE)
+    nt.set_value(model.heads[2][2].bias, 0.5)
+
+
+def load_backbone(model: Any, source: str) -> str:
+    """Take a ResNet classifier's weights, as timm, torchvision and GluonCV name them."""
+
+    def rename(name: str) -> str | None:
+        first, dot, rest = name.removeprefix("module.").partition(".")
+        return None if first == "fc" else _RESNET_PARTS.get(first, first) + dot + rest
+
+    try:
+        report = nt.load_weights(
+            model.base_network.base_network, source, strict=True, rename=rename
+        )
+    except nt.errors.NeutralTrainError as error:
+        raise BadArgument(
+            f"{error} model.backbone takes a ResNet of the model's depth, or null to start from "
+            "random weights.",
+            "backbone",
+        ) from error
+    count = sum(not name.endswith("num_batches_tracked") for name in report.loaded)
+    return f"Backbone: {count} arrays from {source}"
+
+
+def load_detector(model: Any, source: str) -> str:
+    """Take a whole CenterNet's weights. Its number of classes may be another."""
+    try:
+        report = nt.load_weights(model, source)
+    except nt.errors.NeutralTrainError as error:
+        raise BadArgument(str(error), "weights") from error
+    if report.missing or report.unused or any(_CLASS_LAYER not in n for n in report.mismatched):
+        raise BadArgument(
+            f"{source} is not a CenterNet of this kind: {report}. Set model.name to its kind, or "
+            "give a classifier as model.backbone.",
+            "weights",
+        )
+    if not report.mismatched:
+        return f"Weights: all from {source}"
+    return (
+        f"Weights: from {source}, but for the resized head. It has another number of classes, so "
+        f"{' and '.join(report.mismatched)} start afresh."
+    )

@@ -1,0 +1,111 @@
+"""Builds a CenterNet run from a config."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import neutral_train as nt
+from neutral_train._checks import check_int
+from neutral_train._files import write_text
+from neutral_train._text import printable
+from neutral_train.backend.registry import frameworks
+from neutral_train.errors import DataError
+from neutral_train.recipes._config import Config
+from neutral_train.recipes._detection import settings, start
+from neutral_train.recipes._detection.boxes import Array, DetectionData, LabelledImage
+from neutral_train.recipes._detection.detector import Detector
+from neutral_train.recipes._detection.inputs import Augmentation, normalised, sides_at
+from neutral_train.recipes._detection.maps import encode
+from neutral_train.recipes._detection.report import data_report
+from neutral_train.recipes._detection.saved import DetectorRecord
+from neutral_train.recipes._detection.validation import MEAN, Validation, score_table
+from neutral_train.recipes._parts import build_trainer, choose_backend, resolve_work_dir, where
+from neutral_train.recipes.centernet import build_loss, build_model
+
+TASK = "centernet"
+
+
+@dataclass
+class _Samples:
+    images: Sequence[LabelledImage]
+    num_classes: int
+    size: tuple[int, int]
+    augmentation: Augmentation
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[Array, ...]:
+        pixels, boxes, labels = self.augmentation(self.images[index], self.size)
+        return normalised(pixels), *encode(boxes, labels, self.num_classes, self.size)
+
+
+class _ReportSaver(nt.HookBase):
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def before_train(self) -> None:
+        if nt.is_main_process():
+            write_text(Path(self.trainer.work_dir, "data_report.txt"), f"{self._text}\n")
+
+
+def build(config: Config, default_name: str) -> nt.Trainer:
+    """Return a Trainer that is ready to train. Its folder defaults to `default_name`-backend."""
+    with config.blaming():
+        seed = check_int("seed", config.get("seed", 0))
+        backend = choose_backend(config.get("backend"), list(frameworks()))
+    config.resolved.update(task=TASK, backend=backend, work_dir=None, seed=seed)
+    resolve_work_dir(config, default_name)
+    loss = _build_loss(config, backend)
+    chosen, inputs = settings.read_model_settings(config), settings.read_input_settings(config)
+    augmentation, data = settings.read_augmentation(config), settings.read_data(config)
+    print(data_report(data, inputs.size))
+    if not any(len(image.boxes) for image in data.train):
+        raise DataError(f"There is no box to train on in {data.split_names[0]!r}.")
+    model = _build_model(config, chosen, data, inputs.size)
+    samples = _Samples(data.train, len(data.classes), inputs.size, augmentation)
+    loader = nt.data.Loader(samples, inputs.batch_size, True, seed=seed, workers=inputs.workers)
+    detector = Detector(model, data.classes, inputs.size, chosen.top_k, chosen.nms)
+    validation = Validation(detector, data.val, inputs.batch_size)
+    can_score = any((~image.difficult & ~image.crowd).any() for image in data.val)
+    if config.section("schedule").get("name") == "plateau":
+        config.values["schedule"].setdefault("mode", "max")
+    trainer = build_trainer(config, model, loader, loss, validation if can_score else None, MEAN)
+    record = DetectorRecord(config.resolved, data.classes, data.category_ids)
+    report = _ReportSaver(data_report(data, inputs.size, in_full=True))
+    trainer.register_hooks([record, report])
+    validation.log_image = trainer.log_image
+    unscored = "" if can_score else ". No box is held out, so the run is not scored"
+    height, width = inputs.size
+    print(f"{where(trainer, backend)}: CenterNet {chosen.name}, {width} by {height}{unscored}")
+    return trainer
+
+
+def outcome(trainer: nt.Trainer) -> str | None:
+    latest = {name: buffer.latest for name, buffer in trainer.metric_storage.items()}
+    if MEAN not in latest:
+        return None
+    by_class = {name[3:]: value for name, value in latest.items() if name.startswith("AP/")}
+    return score_table(by_class, latest[MEAN])
+
+
+def _build_loss(config: Config, backend: str) -> Any:
+    weights = config.get("loss", {})
+    if not isinstance(weights, dict):
+        raise config.error(("loss",), "loss holds the weights size_weight and offset_weight.")
+    return config.build("loss", build_loss, weights, {"backend": backend}, also_known=())
+
+
+def _build_model(
+    config: Config, chosen: settings.ModelSettings, data: DetectionData, size: tuple[int, int]
+) -> Any:
+    backend, seed = config.resolved["backend"], config.resolved["seed"]
+    model = build_model(data.classes, chosen.name, backend=backend)
+    start.initialise(model, backend, seed, sides_at(data.train, size))
+    with config.blaming("model"):
+        if chosen.weights:
+            print(printable(start.load_detector(model, chosen.weights)))
+        elif chosen.backbone:
+            print(printable(start.load_backbone(model, chosen.backbone)))
+    return model

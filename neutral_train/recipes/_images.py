@@ -1,0 +1,52 @@
+"""Finds image files, and opens them as a viewer shows them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from neutral_train.errors import DataError
+
+SUFFIXES = {f".{end}" for end in "bmp gif jfif jpeg jpg pgm png ppm tif tiff webp".split()}  # noqa: SIM905
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini")
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX" or name.lower() in _SYSTEM_FILES
+
+
+def files_under(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Follow links, but not in circles. Leave out hidden files, and the folders of runs."""
+    try:
+        paths = sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+    except OSError as error:
+        raise DataError(f"Cannot list the folder {folder}: {error.strerror}.") from None
+    seen |= {folder.resolve()}
+    for path in paths:
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in seen and not (path / "metrics.jsonl").exists():
+            yield from files_under(path, seen)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise DataError(f"Cannot read the image {path}: {error}. Replace or remove it.") from None
+
+
+def open_upright(path: Path, mode: str = "RGB") -> Image.Image:
+    """Turn the image as its EXIF tag says, and put it on white."""
+    with opened(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip, not scale.
+            image = Image.fromarray((np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
+        if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image.convert(mode)
