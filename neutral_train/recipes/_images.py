@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 from neutral_train.errors import DataError
 
 SUFFIXES = {f".{end}" for end in "bmp gif jfif jpeg jpg pgm png ppm tif tiff webp".split()}  # noqa: SIM905
+DRAWING_SUFFIX = ".boxes.jpg"
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 
 
@@ -18,7 +19,7 @@ def is_hidden(name: str) -> bool:
 
 
 def files_under(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Follow links, but not in circles. Leave out hidden files, and the folders of runs."""
+    """Follow links, but not in circles. Leave out hidden files, runs and their drawings."""
     try:
         paths = sorted(path for path in folder.iterdir() if not is_hidden(path.name))
     except OSError as error:
@@ -26,7 +27,8 @@ def files_under(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[P
     seen |= {folder.resolve()}
     for path in paths:
         if not path.is_dir():
-            yield path
+            if not path.name.endswith(DRAWING_SUFFIX):
+                yield path
         elif path.resolve() not in seen and not (path / "metrics.jsonl").exists():
             yield from files_under(path, seen)
 

@@ -42,17 +42,15 @@ def read_folder(
     names = _class_names(annotations, list(category_ids), classes, findings)
     index = ImageIndex(files, folder)
     images, sources = _labelled_images(annotations, index, names, findings)
-    unlabelled = [path for path in index.paths if path not in sources]
-    if check_bool("background", background) and not findings.faults:
-        for path in unlabelled:
-            with findings.reading(path.relative_to(folder)):
-                images[path] = clean(
-                    Annotation(path, path.name, "", None), path, {}, True, findings
-                )
-    else:
-        for path in unlabelled:
-            what = "Not used, as it has no annotation (see data.background)"
-            findings.note(what, path.relative_to(folder))
+    # Where an annotation cannot be read, no image is known to be empty.
+    takes_unlabelled = check_bool("background", background) and not findings.faults
+    for path in (path for path in index.paths if path not in sources):
+        place = path.relative_to(folder)
+        if takes_unlabelled:
+            with findings.reading(place):
+                images[path] = clean(Annotation(path, str(place), "", None), path, {}, True, findings)
+        else:
+            findings.note("Not used, as it has no annotation (see data.background)", place)
     splits = find_splits({path: sources.get(path, []) for path in images}, files, folder, findings)
     _settle_faults(findings, folder, check_bool("skip_bad", skip_bad))
     if not images:

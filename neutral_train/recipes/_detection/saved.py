@@ -18,6 +18,7 @@ from neutral_train.recipes.centernet import build_model
 
 _VERSION = 1
 _MODEL_KEYS = ("name", "top_k", "nms")
+_INPUT_KEYS = ("size", "batch_size")
 
 
 class DetectorRecord(nt.HookBase):
@@ -59,6 +60,14 @@ def open_detector(source: str, overrides: Sequence[str], device: str) -> Saved:
     path, record, saved_by = _read_record(path, names_classes or path.suffix != ".safetensors")
     sections = {name: record.get(name, {}) for name in ("model", "data")}
     config = Config(Document(str(path), sections), overrides)
+    if config.section("data").get("root") != sections["data"].get("root"):
+        # How the run's own folder was read and split says nothing of another.
+        kept = {key: sections["data"][key] for key in _INPUT_KEYS if key in sections["data"]}
+        config = Config(Document(str(path), {**sections, "data": kept}), overrides)
+        config.values["data"].setdefault("holdout", 0)
+    for section in ("optimizer", "schedule", "trainer"):
+        if config.section(section):
+            raise config.error((section,), "only model and data settings apply here.")
     classes = config.section("data").get("classes", record.get("classes"))
     if classes is None:
         raise CheckpointError(

@@ -1,6 +1,5 @@
 """The weights that training starts from."""
 
-import logging
 import math
 import zlib
 from typing import Any
@@ -13,26 +12,27 @@ from neutral_train.backend.registry import get_backend
 from neutral_train.recipes._detection.boxes import Array
 from neutral_train.recipes._detection.maps import STRIDE
 
-_log = logging.getLogger("neutral_train")
-
 _RESNET_PARTS = {"conv1": "0", "bn1": "1", **{f"layer{n}": str(n + 3) for n in (1, 2, 3, 4)}}
 _CLASS_LAYER = "heads.0.2."
-GAIN = [1.0, 0.1, 1]
+_SIZE_LAYER, _OFFSET_LAYER = "heads.1.2.", "heads.2.2."
 
 
 def initialise(model: Any, backend: str, seed: int, box_sides: Array) -> None:
-    """Draw the kernels with NumPy, so that a seed gives the same start on every backend."""
-    for name, array in get_backend(backend).model(model).state().items():
+    """Draw the kernels with NumPy, so that a seed gives the same start on every backend.
+
+    The size head starts with the middle and the spread of the data's boxes. From small weights it
+    would spend most of a short run growing to that scale.
+    """
+    sides = box_sides / STRIDE
+    gains = {f"{_SIZE_LAYER}weight": max(1.0, float(sides.std())), f"{_OFFSET_LAYER}weight": 0.1}
+    state = get_backend(backend).model(model).state()
+    for name, array in state.items():
         if len(array.shape) == 4 and not name.endswith("offset_weight"):
             random = np.random.default_rng([seed, zlib.crc32(name.encode())])
-            is_last = name.startswith("heads.") and name.endswith(".2.weight")
-            spread = GAIN[is_last] / math.sqrt(math.prod(array.shape[1:]))
+            spread = gains.get(name, 1.0) / math.sqrt(math.prod(array.shape[1:]))
             nt.set_value(array, random.standard_normal(array.shape, np.float32) * spread)
-    if (
-        len(box_sides) and GAIN[2]
-    ):  # Or a short run spends its first epochs growing boxes from nothing.
-        nt.set_value(model.heads[1][2].bias, np.median(box_sides, axis=0) / STRIDE)
-    nt.set_value(model.heads[2][2].bias, 0.5)
+    nt.set_value(state[f"{_SIZE_LAYER}bias"], np.median(sides, axis=0))
+    nt.set_value(state[f"{_OFFSET_LAYER}bias"], 0.5)
 
 
 def load_backbone(model: Any, source: str) -> str:
