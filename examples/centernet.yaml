@@ -13,20 +13,24 @@ data:
   flip: true
 
 loss:
-  size_weight: 0.1
+  size_weight: 0.05
 
 optimizer:
   name: adamw
   lr: 2e-3
   weight_decay: 0.01
+  groups:
+    heads.*.0.*: {lr_mult: 0.5}  # At the full rate many of the heads' ReLUs die.
+    heads.0.2.*: {lr_mult: 2}
+    heads.1.2.*: {lr_mult: 8}  # Sizes are in cells, so this layer has far to grow.
 
 schedule:
   name: cosine
 
 trainer:
-  max_epochs: 12
+  max_epochs: 15
   by_epoch: false  # The schedule counts updates.
   warmup_t: 100
-  eval_period: 3
+  eval_period: 5
   max_num_checkpoints: 2
   device: auto

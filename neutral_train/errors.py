@@ -3,6 +3,7 @@
 __all__ = [
     "CheckpointError",
     "ConfigError",
+    "ConversionError",
     "DataError",
     "DistributedError",
     "MissingDependencyError",
@@ -39,6 +40,10 @@ class ShapeError(UsageError):
 
 class PairingError(UsageError):
     """Two models' weights cannot be paired, or can be in several ways."""
+
+
+class ConversionError(UsageError):
+    """A model that cannot be converted exactly, or whose conversion fails its check."""
 
 
 class CheckpointError(UsageError):

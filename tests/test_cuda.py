@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import neutral_train as nt
+from neutral_train.cli import main
 from neutral_train.testing._conformance import SPECS
-from support import assert_close, assert_same_bits, stop_after
+from support import ROOT, assert_close, assert_same_bits, jsonl_points, stop_after
 
 pytestmark = pytest.mark.cuda
 
@@ -68,3 +69,15 @@ def test_a_resume_with_dropout_is_exact_and_the_file_loads_on_the_cpu(kit, train
     on_cpu.load_checkpoint(auto_resume=True)
     assert_same_bits(kit.weights(second.model), kit.weights(whole.model))
     assert_same_bits(kit.weights(on_cpu.model), kit.weights(whole.model))
+
+
+@pytest.mark.parametrize("name", ["resnet18_v1b", "resnet18_v1b_dcnv2"])
+@pytest.mark.parametrize("low_type", [None, "float16"])
+def test_centernet_learns_shapes(kit, name, low_type):
+    settings = [f"model.name={name}", "model.backbone=null", "data.size=[96,128]", "data.count=128"]
+    settings += ["data.batch_size=8", "trainer.warmup_t=20", "trainer.eval_period=0"]
+    settings += ["trainer.checkpoint_period=0", f"backend={kit.name}", "work_dir=run"]
+    if low_type:
+        settings += ["trainer.enable_amp=true", f"trainer.amp_dtype={low_type}"]
+    assert main(["train", str(ROOT / "examples/centernet.yaml"), *settings]) == 0
+    assert jsonl_points("run")["mAP"][-1][1] > 0.6

@@ -18,6 +18,7 @@ from neutral_train.backend.contracts import (
 from neutral_train.optim import OptimizerSpec
 from neutral_train_mxnet._arrays import MXNetArrays
 from neutral_train_mxnet._grad_sync import MXNetGradSync
+from neutral_train_mxnet._graphs import MXNetGraphs
 from neutral_train_mxnet._inspector import MXNetInspector
 from neutral_train_mxnet._losses import LOSSES
 from neutral_train_mxnet._model import MXNetModel
@@ -95,3 +96,6 @@ class MXNetBackend(Backend):
 
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
         return {**_classification.MODELS, **_centernet.MODELS}.get(name)
+
+    def _graph_runner(self) -> MXNetGraphs:
+        return MXNetGraphs()

@@ -10,7 +10,7 @@ from neutral_train._imports import require
 from neutral_train.errors import UsageError
 
 
-def build(name: str) -> Any:
+def build(name: str, **options: Any) -> Any:
     zoo = require("gluoncv.model_zoo.model_zoo", "gluoncv", "A zoo name")
     if (builder := zoo._models.get(name.lower())) is None:
         raise UsageError(
@@ -23,7 +23,7 @@ def build(name: str) -> Any:
             patches.enter_context(mock.patch(f"{store}.model_store.get_model_file"))
         patches.enter_context(mock.patch("mxnet.gluon.Block.load_parameters"))
         try:
-            return builder(pretrained_base=False) if takes_it else builder()
+            return builder(pretrained_base=False, **options) if takes_it else builder(**options)
         except Exception as error:
             raise UsageError(
                 f"GluonCV cannot build {name!r} from its name alone ({error}). Write a function "

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from neutral_train.backend._graphs import Converter
 from neutral_train.backend.contracts import (
     Array,
     Backend,
@@ -91,3 +92,8 @@ class TorchBackend(Backend):
 
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
         return {**_classification.MODELS, **_centernet.MODELS}.get(name)
+
+    def _converter(self) -> Converter:
+        from neutral_train_torch.convert._entry import TorchConverter
+
+        return TorchConverter()

@@ -9,6 +9,7 @@ from neutral_train._version import __version__
 from neutral_train.cli import (
     _board,
     _compare,
+    _convert,
     _demo,
     _doctor,
     _evaluate,
@@ -30,6 +31,7 @@ _COMMANDS = {
     "predict": _predict,
     "summary": _summary,
     "compare": _compare,
+    "convert": _convert,
     "inspect": _inspect,
     "plot": _plot,
     "board": _board,

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from neutral_train.cli._models import MODEL_HELP, build_model, parse_shape
-from neutral_train.errors import DataError, UsageError
+from neutral_train.cli._models import MODEL_HELP, build_model, parse_input
+from neutral_train.errors import UsageError
 from neutral_train.weights import load_weights
 
 
@@ -62,9 +62,5 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _input(text: str, generator: np.random.RandomState) -> Any:
-    if not text.endswith(".npy"):
-        return generator.standard_normal(parse_shape(text))
-    try:
-        return np.load(text, allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
-        raise DataError(f"Cannot read an array from {text}: {error}") from error
+    given = parse_input(text)
+    return generator.standard_normal(given) if isinstance(given, tuple) else given

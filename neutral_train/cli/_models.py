@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from neutral_train.backend.registry import backend_of, frameworks
-from neutral_train.errors import UsageError
+from neutral_train.errors import DataError, UsageError
 from neutral_train.recipes._user_code import import_callable
 
 MODEL_HELP = "file.py:name or package.module:name, for a function or a model; or a GluonCV zoo name"
@@ -35,3 +37,13 @@ def parse_shape(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[(\[]?[0-9]+(\s*[x,]\s*[0-9]+)*,?[)\]]?", text.strip()):
         raise UsageError(f"A shape looks like 1x3x224x224, not {text!r}.")
     return tuple(map(int, re.findall("[0-9]+", text)))
+
+
+def parse_input(text: str) -> Any:
+    """Return a shape, or the array in a .npy file."""
+    if not text.endswith(".npy"):
+        return parse_shape(text)
+    try:
+        return np.load(text, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise DataError(f"Cannot read an array from {text}: {error}") from error

@@ -17,7 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="images, folders of them, and settings such as model.top_k=300",
     )
     parser.add_argument(
-        "-o", "--output", type=Path, default="predictions", metavar="DIR", help="default: predictions"
+        "-o",
+        "--output",
+        type=Path,
+        default="predictions",
+        metavar="DIR",
+        help="default: predictions",
     )
     parser.add_argument(
         "--threshold", type=float, default=0.3, help="the least score to keep (default: 0.3)"

@@ -16,7 +16,7 @@ import neutral_train as nt
 from neutral_train.checkpoint import _file
 from neutral_train.cli import main
 from neutral_train.errors import CheckpointError
-from support import ROOT, assert_close, jsonl_points, run_python
+from support import ROOT, assert_close, assert_same_bits, jsonl_points, run_python
 from support.format_1 import build
 
 FIXTURES = ROOT / "tests/fixtures/format_1"
@@ -143,3 +143,15 @@ def test_inspect_reports_damage_and_prints_names_as_text(trainer_for, capsys):
     Path("cut").write_bytes(Path("work_dir/checkpoints/mine").read_bytes()[:-1])
     assert main(["inspect", "cut"]) == 2
     assert "cut is cut short" in capsys.readouterr().err
+
+
+def test_a_checkpoint_is_read_without_a_trainer(kit, trainer_for):
+    trainer = trainer_for()
+    trainer.register_hook(nt.EMAHook(0.5))
+    trainer.train()
+    saved = nt.read_checkpoint("work_dir")
+    assert (saved.path.name, saved.backend) == ("epoch_1.safetensors", kit.name)
+    assert (saved.num_epochs_completed, saved.num_iters_completed) == (2, trainer.max_iters)
+    assert_same_bits(saved.weights, kit.weights(trainer.model))
+    assert all(type(a) is np.ndarray for a in saved.hooks["EMAHook"]["averages"].values())
+    assert nt.read_checkpoint("work_dir/checkpoints/epoch_0.safetensors").num_epochs_completed == 1

@@ -3,6 +3,7 @@ import pytest
 
 import neutral_train as nt
 from neutral_train.errors import DataError, UsageError
+from support import assert_same_bits
 
 
 def test_metrics_are_averaged_by_sample_count(kit):
@@ -57,3 +58,11 @@ def test_cross_entropy_with_ignored_labels_does_not_depend_on_the_batch_size(kit
         nt.evaluate(kit.mlp(), nt.data.Loader(dataset, n), "cross_entropy") for n in (4, 2, 1)
     ]
     assert results[1:] == [pytest.approx(results[0])] * 2
+
+
+def test_predict_gives_numpy_outputs_of_evaluation_mode_and_changes_nothing(kit):
+    model, (x, _) = kit.mlp(norm=True, dropout=0.5), kit.batches()[0]
+    before, whole = kit.weights(model), nt.predict(model, x)
+    assert isinstance(whole, np.ndarray) and len(whole) == len(x)
+    np.testing.assert_allclose(nt.predict(model, x[:1]), whole[:1], atol=1e-6)
+    assert_same_bits(kit.weights(model), before)

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from neutral_train.backend._graphs import Converter, GraphRunner
 from neutral_train.backend._transport import Engine
 from neutral_train.backend.contracts._arrays import Array, Arrays
 from neutral_train.backend.contracts._inspector import Inspector
@@ -84,6 +85,12 @@ class Backend(ABC):
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
         """Return the factory of a model that configs may name, such as "cnn"."""
         return None
+
+    def _graph_runner(self) -> GraphRunner:
+        raise UsageError(f"A {self.name} model cannot be converted. Give a Gluon block.")
+
+    def _converter(self) -> Converter:
+        raise UsageError(f"Nothing converts to the {self.name} backend.")
 
 
 class Framework(ABC):

@@ -65,11 +65,11 @@ def predict(
     write_json(json_path, {**about, "images": entries})
     _say_what_was_found(entries, json_path, draws)
     if crowded:
-        print(
-            printable(f"model.top_k={detector.top_k} may have cut short: {listing(crowded)}.")
-        )
+        print(printable(f"model.top_k={detector.top_k} may have cut short: {listing(crowded)}."))
     if faults:
-        raise DataError("\n  ".join([f"{len(faults)} of {len(images)} images were left out.", *faults]))
+        raise DataError(
+            "\n  ".join([f"{len(faults)} of {len(images)} images were left out.", *faults])
+        )
 
 
 def _objects(found: Detections, saved: Saved) -> list[dict[str, Any]]:
@@ -77,12 +77,16 @@ def _objects(found: Detections, saved: Saved) -> list[dict[str, Any]]:
     for box, score, label in zip(*found, strict=True):
         name = saved.detector.classes[label]
         ids = {"category_id": saved.category_ids[name]} if name in saved.category_ids else {}
-        objects.append({"class": name, **ids, "score": round(score, 5), "box": box.round(2).tolist()})
+        objects.append(
+            {"class": name, **ids, "score": round(score, 5), "box": box.round(2).tolist()}
+        )
     return objects
 
 
 def _say_what_was_found(entries: Sequence[dict[str, Any]], json_path: Path, draws: bool) -> None:
     counts = Counter(each["class"] for entry in entries for each in entry["objects"])
     found = listing([f"{count} {name}" for name, count in counts.most_common()], 10)
-    print(printable(f"Found in {len(entries)} images: {found or 'nothing. Try a lower --threshold'}."))
+    print(
+        printable(f"Found in {len(entries)} images: {found or 'nothing. Try a lower --threshold'}.")
+    )
     print(printable(f"The boxes are in {json_path}{', and the drawings beside it' * draws}."))

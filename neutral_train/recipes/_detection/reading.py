@@ -48,7 +48,9 @@ def read_folder(
         place = path.relative_to(folder)
         if takes_unlabelled:
             with findings.reading(place):
-                images[path] = clean(Annotation(path, str(place), "", None), path, {}, True, findings)
+                images[path] = clean(
+                    Annotation(path, str(place), "", None), path, {}, True, findings
+                )
         else:
             findings.note("Not used, as it has no annotation (see data.background)", place)
     splits = find_splits({path: sources.get(path, []) for path in images}, files, folder, findings)

@@ -19,7 +19,9 @@ def score(saved: Saved, json_path: Path | None) -> None:
     if "root" in config.section("data"):
         config.values["data"]["classes"] = classes  # Labels are matched by name.
     data = settings.read_data(config)
-    split, images = (data.split_names[1], data.val) if data.val else (data.split_names[0], data.train)
+    split, images = (
+        (data.split_names[1], data.val) if data.val else (data.split_names[0], data.train)
+    )
     print(printable(f"{saved.path} on {len(images)} images ({split}). {data.origin}"))
     for line in note_lines(data):
         print(line)

@@ -15,23 +15,23 @@ from neutral_train.recipes._detection.maps import STRIDE
 _RESNET_PARTS = {"conv1": "0", "bn1": "1", **{f"layer{n}": str(n + 3) for n in (1, 2, 3, 4)}}
 _CLASS_LAYER = "heads.0.2."
 _SIZE_LAYER, _OFFSET_LAYER = "heads.1.2.", "heads.2.2."
+_LAST_LAYERS = {_CLASS_LAYER: 0.3, _SIZE_LAYER: 1.0, _OFFSET_LAYER: 0.1}
 
 
 def initialise(model: Any, backend: str, seed: int, box_sides: Array) -> None:
     """Draw the kernels with NumPy, so that a seed gives the same start on every backend.
 
-    The size head starts with the middle and the spread of the data's boxes. From small weights it
-    would spend most of a short run growing to that scale.
+    The heads start quiet, on the data's middle box. Noise at their outputs would be cured by
+    switching their ReLUs off, for good.
     """
-    sides = box_sides / STRIDE
-    gains = {f"{_SIZE_LAYER}weight": max(1.0, float(sides.std())), f"{_OFFSET_LAYER}weight": 0.1}
     state = get_backend(backend).model(model).state()
     for name, array in state.items():
         if len(array.shape) == 4 and not name.endswith("offset_weight"):
             random = np.random.default_rng([seed, zlib.crc32(name.encode())])
-            spread = gains.get(name, 1.0) / math.sqrt(math.prod(array.shape[1:]))
+            gain = _LAST_LAYERS.get(name.removesuffix("weight"), 1.0)
+            spread = gain / math.sqrt(math.prod(array.shape[1:]))
             nt.set_value(array, random.standard_normal(array.shape, np.float32) * spread)
-    nt.set_value(state[f"{_SIZE_LAYER}bias"], np.median(sides, axis=0))
+    nt.set_value(state[f"{_SIZE_LAYER}bias"], np.median(box_sides, axis=0) / STRIDE)
     nt.set_value(state[f"{_OFFSET_LAYER}bias"], 0.5)
 
 

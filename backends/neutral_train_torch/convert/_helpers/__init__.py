@@ -1,1 +1,1 @@
-"""Code that is copied into the models that need it. Each piece uses PyTorch alone."""
+"""Code that is copied into converted models and their tests. It uses PyTorch alone."""

@@ -1,0 +1,11 @@
+"""MXNet's part in a conversion: tracing a block, and running a graph to check its port."""
+
+from neutral_train.backend._graphs import GraphRunner
+from neutral_train_mxnet._graphs import running, shapes, tracing
+
+
+class MXNetGraphs(GraphRunner):
+    export = staticmethod(tracing.export)
+    guess_shapes = staticmethod(shapes.guess_shapes)
+    outputs = staticmethod(running.outputs)
+    gradients = staticmethod(running.gradients)

@@ -1,0 +1,134 @@
+"""Runs a graph on the CPU, in a chosen float type and without dropout."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from mxnet import MXNetError, autograd, cpu, nd, sym
+
+from neutral_train._text import last_line
+from neutral_train.backend._graphs import Values
+from neutral_train.errors import ConversionError
+from neutral_train_mxnet._graphs.shapes import inferred
+
+_FLOAT32_BY_DEFAULT = ("topk", "argsort", "one_hot", "Embedding", "_zeros", "_ones", "_arange")
+
+
+def _rewritten(graph: str, float_type: str) -> dict[str, Any]:
+    content: dict[str, Any] = json.loads(sym.load_json(graph).tojson())  # Today's spelling.
+    for node in content["nodes"]:
+        attributes = node.setdefault("attrs", {})
+        attributes.pop("__dtype__", None)
+        if attributes.get("dtype", "float32" * (node["op"] in _FLOAT32_BY_DEFAULT)).startswith(
+            "float"
+        ):
+            attributes["dtype"] = float_type
+        if node["op"] in ("Dropout", "RNN"):
+            attributes["p"] = "0"
+    return content
+
+
+def _arguments(symbol: sym.Symbol, values: Values, float_type: str) -> dict[str, nd.NDArray]:
+    names = symbol.list_inputs()
+    if set(names) - values.keys():  # A loss's label, which the output does not depend on.
+        shapes = inferred(symbol, {}, values) or {}
+        values = {
+            **{name: np.zeros(shapes.get(name, 1)) for name in names if name not in values},
+            **values,
+        }
+    return {
+        name: nd.array(
+            values[name],
+            cpu(),
+            float_type if values[name].dtype.kind == "f" else values[name].dtype,
+        )
+        for name in names
+    }
+
+
+def _call(symbol: sym.Symbol, arguments: dict[str, nd.NDArray]) -> list[nd.NDArray]:
+    results = nd.CachedOp(symbol)(*(arguments[name] for name in symbol.list_inputs()))
+    return list(results) if isinstance(results, list) else [results]
+
+
+def outputs(graph: str, values: Values, training: bool, float_type: str) -> list[Any]:
+    try:
+        content = _rewritten(graph, float_type)
+        nodes, heads = content["nodes"], list(content["heads"])
+        rankings = [n for n, node in enumerate(nodes) if node["op"] == "topk"]
+        content["heads"] += [nodes[n]["inputs"][0] for n in rankings]
+        symbol = sym.load_json(json.dumps(content, ensure_ascii=False))
+        with autograd.pause(train_mode=training):
+            results = [
+                each.asnumpy() for each in _call(symbol, _arguments(symbol, values, float_type))
+            ]
+    except MXNetError as error:
+        _drain()
+        raise ConversionError(
+            f"MXNet itself cannot run the graph on this input: {last_line(error)}"
+        ) from error
+    tied = [
+        n
+        for n, ranked in zip(rankings, results[len(heads) :], strict=True)
+        if _has_ties(nodes[n], ranked)
+    ]
+    unsure = {(n, int(nodes[n]["attrs"].get("ret_typ") in ("both", "value"))) for n in tied}
+    later: set[int] = set()
+    for n, node in enumerate(nodes):
+        if any(edge[0] in later or tuple(edge[:2]) in unsure for edge in node["inputs"]):
+            later.add(n)
+    return [
+        None if head[0] in later or tuple(head[:2]) in unsure else result
+        for head, result in zip(heads, results, strict=False)
+    ]
+
+
+def _has_ties(node: dict[str, Any], ranked: Any) -> bool:
+    attributes = node["attrs"]
+    ordered = np.sort(np.moveaxis(ranked, int(attributes.get("axis", -1)), -1).astype(np.float64))
+    best = ordered if attributes.get("is_ascend") in ("True", "1") else ordered[..., ::-1]
+    best = best[..., : k + 1] if (k := int(attributes.get("k", 1))) > 0 else best
+    rounding = 100 * np.finfo(ranked.dtype).eps if ranked.dtype.kind == "f" else 0
+    return bool((np.abs(np.diff(best)) <= rounding * np.abs(best[..., 1:])).any())
+
+
+def gradients(
+    graph: str, values: Values, weighting: Sequence[Any], float_type: str
+) -> Values | None:
+    content = _rewritten(graph, float_type)
+    if any(_lacks_a_true_backward(node, content["nodes"], float_type) for node in content["nodes"]):
+        return None
+    content["heads"] = [
+        head for head, w in zip(content["heads"], weighting, strict=True) if w is not None
+    ]
+    symbol = sym.load_json(json.dumps(content, ensure_ascii=False))
+    try:
+        arguments = _arguments(symbol, values, float_type)
+        leaves = {n: arguments[n] for n in symbol.list_arguments() if values[n].dtype.kind == "f"}
+        for leaf in leaves.values():
+            leaf.attach_grad()
+        with autograd.record():
+            results = _call(symbol, arguments)
+        given = (w for w in weighting if w is not None)
+        autograd.backward(
+            results, [nd.array(w, cpu(), y.dtype) for w, y in zip(given, results, strict=True)]
+        )
+        return {name: leaf.grad.asnumpy() for name, leaf in leaves.items()}
+    except MXNetError:
+        _drain()
+        return None
+
+
+def _lacks_a_true_backward(node: dict[str, Any], nodes: list[Any], float_type: str) -> bool:
+    if node["op"] == "Deconvolution":  # It would crash the process.
+        return float_type == "float32" and nodes[node["inputs"][1][0]]["op"] != "null"
+    # An output layer of the Module API gives its loss's gradient, whatever it is handed.
+    return bool(node["op"].endswith(("Output", "ModulatedDeformableConvolution")))
+
+
+def _drain() -> None:
+    """Other queued operators may have failed too, and would raise in some later call."""
+    with suppress(MXNetError):
+        nd.waitall()

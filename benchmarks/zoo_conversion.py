@@ -1,0 +1,156 @@
+"""Converts GluonCV's zoo, and checks each model's outputs and gradients against MXNet.
+
+Each model gets a process of its own. Results are added to a file, so a stopped run goes on.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import time
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import numpy as np  # noqa: E402
+
+import neutral_train_mxnet  # noqa: E402, F401
+from neutral_train.backend.registry import get_backend  # noqa: E402
+from neutral_train.errors import NeutralTrainError  # noqa: E402
+
+FAMILIES = {
+    "CenterNet": "center_net",
+    "SSD": "ssd_",
+    "YOLO": "yolo",
+    "R-CNN": "rcnn",
+    "Segmentation": "^(fcn|psp|deeplab|icnet|fastscnn|danet)",
+    "Pose": "pose",
+    "Video": "kinetics|ucf101|hmdb51|sthsth|_custom$",
+    "Depth and tracking": "monodepth|siamrpn",
+    "Classification": "",
+}
+SIDES = (32, 64, 96, 112, 128, 224, 256, 299, 300, 331, 512)
+# These bake the size of their output, or of their pooling, into the graph.
+SMALL = {"Segmentation": {"crop_size": 64, "base_size": 64}}
+
+
+def family_of(name):
+    return next(family for family, pattern in FAMILIES.items() if re.search(pattern, name))
+
+
+def shapes_for(name):
+    """Small ones first. At 32 pixels most nets end in a 1x1 map, where BatchNorm sees two values."""
+    if "center_net" in name:
+        return [(2, 3, 64, 64)]
+    sides = SIDES if "cifar" in name else SIDES[1:]
+    clips = [(2, 3, frames, side, side) for side in (32, *sides[:5]) for frames in (4, 8, 16, 32, 36, 40, 64, 72)]
+    images = [(2, 3, side, side) for side in sides]
+    return [*clips, *images] if family_of(name) == "Video" else images
+
+
+def traced(name):
+    from mxnet import sym
+
+    from neutral_train_mxnet._graphs.shapes import inferred
+    from neutral_train_mxnet._graphs.tracing import export, trace
+    from neutral_train_mxnet._zoo import build
+
+    try:
+        model = build(name, **SMALL.get(family_of(name), {}))
+    except NeutralTrainError:
+        model = build(name)
+    symbols = [sym.load_json(graph) for graph in trace(model, name, ["data"]).graphs.values()]
+    for shape in shapes_for(name):
+        if all(inferred(symbol, {"data": shape}, {}) for symbol in symbols):
+            return export(model, name, [shape])
+    return export(model, name, [])
+
+
+def randomise(export):
+    """The check itself then moves every scale, shift and statistic as well."""
+    random = np.random.default_rng(0)
+    for name, values in export.weights.items():
+        if values.ndim > 1 and name not in export.constants:
+            draw = random.standard_normal(values.shape, np.float32)
+            export.weights[name] = draw / np.float32(values[0].size ** 0.5)
+
+
+def check(name):
+    from neutral_train_torch.convert._proving import convert_and_verify
+
+    warnings.simplefilter("ignore")
+    started, result = time.perf_counter(), {"name": name, "status": "not traced"}
+    try:
+        export, shapes = traced(name)
+        result["status"] = "failed"
+        randomise(export)
+        outcome = convert_and_verify(export, shapes)
+        proof = outcome.proof
+        if proof is None or not proof.worst.keys() & {"gradient", "slope"}:
+            raise NeutralTrainError(" ".join([outcome.verdict, *outcome.notes]))
+        result |= {"status": "passed", "type": proof.float_type, "shapes": shapes, **proof.worst}
+        result["notes"] = proof.notes
+    except NeutralTrainError as error:
+        result["reason"] = " ".join(str(error).split())
+    return result | {"seconds": round(time.perf_counter() - started, 1)}
+
+
+def work(name, path):
+    line = json.dumps(check(name))
+    print(line[:200], flush=True)
+    with path.open("a") as file:
+        file.write(f"{line}\n")
+
+
+def results_in(path):
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {result["name"]: result for result in map(json.loads, lines)}
+
+
+def print_tables(names, results):
+    print("| Family | Models | Traced | Passed | Worst output | Worst gradient |\n|---|---|---|---|---|---|")
+    for family in (*FAMILIES, "All"):
+        own = [results[name] for name in names if family in (family_of(name), "All")]
+        passed = [each for each in own if each["status"] == "passed"]
+        worst = (max((each.get(key, 0) for each in passed), default=0) for key in ("output", "gradient"))
+        counts = len(own), sum(each["status"] != "not traced" for each in own), len(passed)
+        print("|", " | ".join([family, *map(str, counts), *(f"{e:.0e}" if e else "" for e in worst)]), "|")
+    remarks = defaultdict(list)
+    for name in names:
+        result = results[name]
+        said = [f"{result['status']}: {result['reason']}"] if "reason" in result else result["notes"]
+        for remark in said + ["float32"] * (result.get("type") == "float32"):
+            remarks[remark.replace(name, "it")].append(name)
+    for remark, own in remarks.items():
+        print(f"\n{remark}\n  {', '.join(own)}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="only the names that match this")
+    parser.add_argument("--results", type=Path, default="zoo_conversion.jsonl")
+    parser.add_argument("--processes", type=int, default=2)
+    args = parser.parse_args()
+    # Imported once, and forked for each model: nothing has computed yet.
+    get_backend("torch")._converter()
+    get_backend("mxnet")
+    from gluoncv.model_zoo import get_model_list
+
+    names = [n for n in get_model_list() if "int8" not in n and re.search(args.pattern, n)]
+    waiting, running = [name for name in names if name not in results_in(args.results)], []
+    while waiting or running:
+        while waiting and len(running) < args.processes:
+            fork = multiprocessing.get_context("fork")
+            running.append(fork.Process(target=work, args=(waiting.pop(0), args.results)))
+            running[-1].start()
+        time.sleep(0.1)
+        running = [process for process in running if process.is_alive()]
+    crashed = {name: {"status": "failed", "reason": "The process died."} for name in names}
+    print_tables(names, crashed | results_in(args.results))
+
+
+if __name__ == "__main__":
+    main()

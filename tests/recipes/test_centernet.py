@@ -1,0 +1,233 @@
+"""The CenterNet recipe from end to end, in a tiny form."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import neutral_train as nt
+from neutral_train.cli import main
+from neutral_train.recipes._detection.shapes import generate_shapes
+from neutral_train.recipes.centernet import build_model
+from support import ROOT, assert_same_bits, jsonl_points, kit_for, tensorboard_events
+from support.labelled import image, voc, voc_text, write
+
+both = pytest.mark.needs("torch", "mxnet")
+TINY = "model.backbone=null data.size=[32,64] trainer.warmup_t=0 trainer.checkpoint_period=0"
+
+
+def command(*words):
+    return main(list(map(str, words)))
+
+
+def train(backend, *words, iters=1):
+    settings = [
+        *TINY.split(),
+        f"trainer.max_iters={iters}",
+        "trainer.eval_period=0",
+        "work_dir=run",
+    ]
+    return command(
+        "train", ROOT / "examples/centernet.yaml", *settings, *words, "--backend", backend
+    )
+
+
+def stock_model(name="center_net_resnet18_v1b_voc"):
+    kit = kit_for("mxnet")
+    from gluoncv.model_zoo import get_model
+
+    net = get_model(name, pretrained_base=False)
+    net(kit.array(np.zeros((1, 3, 64, 64), "float32")))
+    return net
+
+
+@both
+def test_a_run_begun_on_gluon_is_finished_on_pytorch_and_finds_the_objects(capsys):
+    shapes = generate_shapes(2)
+    for n, each in enumerate(shapes.train):
+        objects = zip((shapes.classes[label] for label in each.labels), each.boxes, strict=True)
+        write(f"d/{n}.xml", voc_text(objects, size=None))
+        each.source.save(f"d/{n}.png")
+    words = [
+        "data.root=d",
+        "data.val=all",
+        "data.size=[64,96]",
+        "data.flip=false",
+        "optimizer.lr=1e-3",
+    ]
+    words += ["data.flip_vertical=false", "data.zoom=0", "data.shift=0", "data.colour=0"]
+    assert train("mxnet", *words, "schedule.t_max=36", iters=4) == 0
+    assert train("torch", *words, iters=36) == 0
+    assert "at iteration 4" in Path("run/log_rank0.txt").read_text()
+    assert (score := jsonl_points("run")["mAP"][-1][1]) > 0.9
+    assert set(tensorboard_events("run/tb_logs").Tags()["images"]) == {"predictions", "heatmaps"}
+    assert "Pascal VOC" in Path("run/data_report.txt").read_text()
+
+    shutil.move("run/checkpoints/iter_35.safetensors", "kept")
+    shutil.rmtree("run")
+    assert command("evaluate", "kept", "--backend", "mxnet", "--json", "scores.json") == 0
+    scores = json.loads(Path("scores.json").read_text())
+    assert scores["mAP"] == pytest.approx(score, abs=1e-6) and scores["coco"]["AP50"] > 0.8
+
+    first = shapes.train[0]
+    first.source.resize((576, 432)).save("large.png")
+    write("broken.jpg", "no image")
+    assert command("predict", "kept", "broken.jpg", "large.png", "--threshold", 0.1) == 2
+    assert "broken.jpg" in capsys.readouterr().err
+    [entry] = json.loads(Path("predictions/predictions.json").read_text())["images"]
+    best = entry["objects"][0]
+    nearest = np.abs(first.boxes * 3 - best["box"]).max(axis=1)
+    assert nearest.min() < 25 and best["class"] == shapes.classes[first.labels[nearest.argmin()]]
+    assert Image.open("predictions/large.boxes.jpg").size == (576, 432)
+
+    voc("other/a")
+    assert train("torch", "data.root=other", "--resume", "kept", iters=40) == 2
+    assert command("evaluate", "kept", "data.root=other") == 2
+    assert "no box of the model's classes" in capsys.readouterr().err
+
+
+@both
+def test_both_backends_start_alike_and_train_in_mixed_precision_with_and_without_objects():
+    voc("d/a")
+    voc("d/b", objects=[])
+    words = ["data.root=d", "data.holdout=0", "data.batch_size=1", "trainer.log_period=1"]
+    losses = []
+    for backend in ("torch", "mxnet"):
+        assert (
+            train(
+                backend, *words, "trainer.enable_amp=true", "optimizer.lr=1e-6", "--fresh", iters=2
+            )
+            == 0
+        )
+        losses.append([value for _, value in jsonl_points("run")["total_loss"]])
+        sizes = nt.read_checkpoint("run").hooks  # Written, so no update was refused.
+        assert sizes["DetectorRecord"]["classes"] == ["cat"]
+        assert "skipped_updates" not in jsonl_points("run")
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.05)
+
+
+@both
+@pytest.mark.filterwarnings("ignore:Parameter")
+def test_the_twins_are_the_same_model_as_gluoncvs():
+    example = np.random.RandomState(0).randn(2, 3, 32, 64).astype("float32")
+    gluon, torch = (build_model(list("abc"), backend=name) for name in ("mxnet", "torch"))
+    report = nt.parity.compare(gluon, torch, example, steps=0)
+    assert report.ok, report
+
+
+@both
+@pytest.mark.filterwarnings("ignore:Parameter")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resnet18_v1b_dcnv2",
+        "resnet50_v1b",
+        pytest.param("resnet101_v1b_dcnv2", marks=pytest.mark.slow),
+    ],
+)
+def test_the_other_twins_take_gluons_weights_and_give_its_maps(name):
+    random = np.random.RandomState(0)
+    gluon, torch = (build_model(["a"], name, backend=backend) for backend in ("mxnet", "torch"))
+    weights = {}
+    for key, parameter in gluon._collect_params_with_prefix().items():
+        draw = random.uniform(0.5, 1, parameter.shape) if len(parameter.shape) == 1 else None
+        fan_in = np.prod(parameter.shape[1:])
+        weights[key] = (
+            random.uniform(-2, 2, parameter.shape) / fan_in**0.5 if draw is None else draw
+        )
+    example = random.randn(1, 3, 64, 96)
+    for model in (gluon, torch):
+        nt.load_weights(model, weights, strict=True)
+    for theirs, ours in zip(nt.predict(gluon, example), nt.predict(torch, example), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
+    assert theirs.std() > 1e-3
+
+
+@pytest.mark.needs("mxnet")
+@pytest.mark.filterwarnings("ignore:Parameter")
+def test_gluoncvs_params_load_with_a_resized_head_and_predict_as_they_are(kit, capsys):
+    stock = stock_model()
+    stock.save_parameters("voc.params")
+    assert train(kit.name, "model.weights=voc.params", "optimizer.lr=0", "data.count=4") == 0
+    assert "resized head" in capsys.readouterr().out
+    kept = nt.read_checkpoint("run").weights["heads.0.0.weight"]
+    assert_same_bits({"": kept}, {"": stock.heads[0][0].weight.data().asnumpy()})
+    image("a.png")
+    assert command("predict", "voc.params", "a.png") == 2
+    assert "data.classes=" in capsys.readouterr().err
+    classes = f"data.classes=[{','.join(stock.classes)}]"
+    words = [classes, "data.size=64", "--backend", kit.name, "--threshold=0", "--no-draw"]
+    assert command("predict", "voc.params", "a.png", *words) == 0
+    assert [path.name for path in Path("predictions").iterdir()] == ["predictions.json"]
+
+
+@pytest.mark.needs("mxnet")
+def test_a_classifiers_weights_fill_the_backbone(kit):
+    from neutral_train.recipes._detection.start import load_backbone
+
+    kit_for("mxnet")
+    from gluoncv.model_zoo import get_model
+
+    classifier = get_model("resnet18_v1b")
+    classifier.initialize()
+    nt.predict(classifier, np.zeros((1, 3, 32, 32)))
+    classifier.save_parameters("imagenet.params")
+    model = build_model(["a"], backend=kit.name)
+    assert load_backbone(model, "imagenet.params") == "Backbone: 100 arrays from imagenet.params"
+    loaded = kit.weights(model)["base_network.base_network.7.1.conv2.weight"]
+    np.testing.assert_array_equal(loaded, classifier.layer4[1].conv2.weight.data().asnumpy())
+    classifier.layer1.save_parameters("part.params")
+    with pytest.raises(nt.errors.UsageError, match="ResNet of the model's depth"):
+        load_backbone(model, "part.params")
+
+
+@pytest.mark.needs("mxnet")
+def test_gluon_refuses_dcnv2_on_a_cpu_before_the_first_step(capsys):
+    words = ["model.name=center_net_resnet18_v1b_dcnv2_voc", "trainer.device=cpu", "data.count=4"]
+    assert train("mxnet", *words) == 2
+    assert "--backend torch" in capsys.readouterr().err
+    assert not Path("run/checkpoints").exists()
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("data.size=100", "multiples of 32: try [128, 128]"),
+        ("data.size=64x64", "[height, width]"),
+        ("data.flips=true", "Did you mean 'flip'?"),
+        ("data.root=nowhere", "not a folder"),
+        ("model.name=resnet34", "resnet18_v1b"),
+        ("loss=mse", "size_weight"),
+        ("task=centrenet", "Did you mean 'centernet'?"),
+    ],
+)
+def test_bad_settings(kit, word, message, capsys):
+    assert train(kit.name, word) == 2
+    error = capsys.readouterr().err
+    assert message in error and word in error
+
+
+def test_evaluate_and_predict_say_what_they_need(trainer_for, capsys):
+    trainer_for().train()
+    image("a.png")
+    for words, message in [
+        (["evaluate", "work_dir"], "no checkpoint of the CenterNet recipe"),
+        (["evaluate", "."], "no checkpoint in"),
+        (["predict", "gone.safetensors", "a.png"], "no checkpoint file"),
+        (["predict", "work_dir"], "Name the images"),
+        (["predict", "work_dir", "b.png"], "no image at b.png"),
+    ]:
+        assert command(*words) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_drawings_never_share_a_name_or_get_drawn_on():
+    from neutral_train.recipes._detection.predicting import list_images
+
+    for name in ("d/a.jpg", "d/A.png", "d/a-2.jpg", "d/more/a.jpg", "d/a.boxes.jpg", "a.jpg"):
+        image(name)
+    drawings = list_images(["d", "a.jpg"])
+    assert len(drawings) == len({str(name).lower() for name in drawings.values()}) == 5
