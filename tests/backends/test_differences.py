@@ -239,3 +239,17 @@ def test_stacked_recurrent_layers(mx, kind):
     wrong, right = gradient("float64", False), gradient("float32", False)
     assert np.allclose(gradient("float64", True), right, atol=1e-4)
     assert not np.allclose(wrong, right, atol=1e-2)
+
+
+def test_gradient_of_an_overhanging_average():
+    from mxnet import autograd, nd
+
+    totals = {}
+    for dtype in ("float32", "float64"):
+        x = nd.ones((1, 1, 6, 6), dtype=dtype)
+        x.attach_grad()
+        with autograd.record():
+            y = nd.Pooling(x, (3, 3), "avg", stride=(2, 2), pooling_convention="full")
+        y.backward()
+        totals[dtype] = x.grad.sum().asscalar() / y.sum().asscalar()  # 1 for any linear map.
+    assert totals["float64"] == pytest.approx(1) and totals["float32"] < 0.9
