@@ -15,11 +15,11 @@ from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-import numpy as np  # noqa: E402
+import numpy as np
 
-import neutral_train_mxnet  # noqa: E402, F401
-from neutral_train.backend.registry import get_backend  # noqa: E402
-from neutral_train.errors import NeutralTrainError  # noqa: E402
+import neutral_train_mxnet  # noqa: F401
+from neutral_train.backend.registry import get_backend
+from neutral_train.errors import NeutralTrainError
 
 FAMILIES = {
     "CenterNet": "center_net",
@@ -42,11 +42,15 @@ def family_of(name):
 
 
 def shapes_for(name):
-    """Small ones first. At 32 pixels most nets end in a 1x1 map, where BatchNorm sees two values."""
+    """Small ones first. At 32 pixels most nets end in a 1x1 map, too small for BatchNorm."""
     if "center_net" in name:
         return [(2, 3, 64, 64)]
     sides = SIDES if "cifar" in name else SIDES[1:]
-    clips = [(2, 3, frames, side, side) for side in (32, *sides[:5]) for frames in (4, 8, 16, 32, 36, 40, 64, 72)]
+    clips = [
+        (2, 3, frames, side, side)
+        for side in (32, *sides[:5])
+        for frames in (4, 8, 16, 32, 36, 40, 64, 72)
+    ]
     images = [(2, 3, side, side) for side in sides]
     return [*clips, *images] if family_of(name) == "Video" else images
 
@@ -111,17 +115,26 @@ def results_in(path):
 
 
 def print_tables(names, results):
-    print("| Family | Models | Traced | Passed | Worst output | Worst gradient |\n|---|---|---|---|---|---|")
+    print("| Family | Models | Traced | Passed | Worst output | Worst gradient |")
+    print("|---" * 6 + "|")
     for family in (*FAMILIES, "All"):
         own = [results[name] for name in names if family in (family_of(name), "All")]
         passed = [each for each in own if each["status"] == "passed"]
-        worst = (max((each.get(key, 0) for each in passed), default=0) for key in ("output", "gradient"))
+        worst = (
+            max((each.get(key, 0) for each in passed), default=0) for key in ("output", "gradient")
+        )
         counts = len(own), sum(each["status"] != "not traced" for each in own), len(passed)
-        print("|", " | ".join([family, *map(str, counts), *(f"{e:.0e}" if e else "" for e in worst)]), "|")
+        print(
+            "|",
+            " | ".join([family, *map(str, counts), *(f"{e:.0e}" if e else "" for e in worst)]),
+            "|",
+        )
     remarks = defaultdict(list)
     for name in names:
         result = results[name]
-        said = [f"{result['status']}: {result['reason']}"] if "reason" in result else result["notes"]
+        said = (
+            [f"{result['status']}: {result['reason']}"] if "reason" in result else result["notes"]
+        )
         for remark in said + ["float32"] * (result.get("type") == "float32"):
             remarks[remark.replace(name, "it")].append(name)
     for remark, own in remarks.items():

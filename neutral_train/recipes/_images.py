@@ -48,6 +48,8 @@ def open_upright(path: Path, mode: str = "RGB") -> Image.Image:
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip, not scale.
             image = Image.fromarray((np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
+        if image.mode == "F" and np.asarray(image).max() <= 1:
+            image = Image.fromarray(np.asarray(image) * np.float32(255))
         if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))

@@ -241,7 +241,7 @@ def test_stacked_recurrent_layers(mx, kind):
     assert not np.allclose(wrong, right, atol=1e-2)
 
 
-def test_gradient_of_an_overhanging_average():
+def test_gradient_of_an_overhanging_average(both):
     from mxnet import autograd, nd
 
     totals = {}

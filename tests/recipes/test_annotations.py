@@ -236,7 +236,7 @@ def test_coco_as_tools_write_it(changes, name):
 
     image("d/images/a.jpg")
     write("d/result.json", json.dumps(coco(name, **changes)).encode("utf-8-sig"))
-    assert_clean(read())
+    assert_clean(read(), None if name.startswith("a.") else "another folder.*images/a.jpg")
 
 
 @pytest.mark.parametrize(
@@ -297,3 +297,65 @@ def test_names_cannot_steer_the_terminal():
     image("d/a.jpg")
     write("d/x.json", coco("a.jpg") | {"categories": [{"id": 7, "name": "\x1b[2Jcat"}]})
     assert "\\x1b[2Jcat" in data_report(read(), (64, 64))
+
+
+def test_masks_and_namesakes_are_not_taken_for_the_image():
+    for name in ("train2017/1.jpg", "annotations/panoptic_train2017/1.png", "annotations/x/1.png"):
+        image(f"d/{name}")
+    write("d/annotations/all.json", coco("1.jpg"))
+    assert names(read().train) == ["train2017/1.jpg"]
+    image("d/camera/2.jpg")
+    write("d/annotations/all.json", coco("camera/1.jpg"))
+    with pytest.raises(DataError, match="only a namesake"):
+        read()
+    voc("d/masks/worn")
+    assert names(read("voc").train) == ["masks/worn.jpg"]
+
+
+def test_the_frames_of_many_videos_and_lists_of_their_paths():
+    frames = [f"video{n}/img/0.jpg" for n in range(25)]
+    for n, frame in enumerate(frames):
+        image(f"d/{frame}")
+        write(f"d/video{n}/labels/0.xml", voc_text([(f"class{n}", BOX)]))
+    write("d/train.txt", "\n".join(frames[:20]))
+    write("d/val.txt", "\n".join(frames[20:]))
+    data = read()
+    assert names(data.val) == frames[20:] and data.notes == {}
+    assert [data.classes[each.labels[0]] for each in data.train] == [f"class{n}" for n in range(20)]
+
+
+@pytest.mark.parametrize(
+    ("stems", "lists"),
+    [
+        (["train/a", "valid/b"], {"test.txt": ""}),
+        (["train_test_split/train/a", "train_test_split/test/b"], {}),
+        (["train_val/a", "test/b"], {}),
+        (["a", "b"], {"Main/cat_train.txt": "a.jpg 1", "Main/cat_val.txt": "b.jpg -1"}),
+        (["a", "b"], {"Main/Training set.txt": "a", "Main/Validation set.txt": "b"}),
+    ],
+)
+def test_other_ways_to_name_the_splits(stems, lists):
+    for stem in stems:
+        voc(f"d/{stem}")
+    for name, text in lists.items():
+        write(f"d/{name}", text)
+    data = read()
+    assert [names(data.train), names(data.val)] == [[f"{stem}.jpg"] for stem in stems]
+
+
+def test_a_name_that_divides_nothing_is_no_split():
+    image("d/a.jpg")
+    write("d/labels_blood-test_2024.json", coco("a.jpg"))
+    assert_clean(read())
+
+
+def test_a_box_slightly_over_the_edge_does_not_turn_the_others():
+    image("d/a.jpg", orientation=6)
+    write("d/a.xml", voc_text([("cat", (10, 5, 30, 42))]))
+    assert read().train[0].boxes.tolist() == [[10, 5, 30, 40]]
+
+
+def test_a_rotated_box_becomes_the_one_around_it():
+    image("d/a.jpg")
+    write("d/a.json", coco("a.jpg", bbox=[10, 17, 30, 6], attributes={"rotation": 90}))
+    assert read().train[0].boxes.tolist() == [[22, 5, 28, 35]]

@@ -68,9 +68,14 @@ def test_a_run_begun_on_gluon_is_finished_on_pytorch_and_finds_the_objects(capsy
 
     shutil.move("run/checkpoints/iter_35.safetensors", "kept")
     shutil.rmtree("run")
-    assert command("evaluate", "kept", "--backend", "mxnet", "--json", "scores.json") == 0
+    assert (
+        command("evaluate", "kept", "data.root=d/", "--backend", "mxnet", "--json", "scores.json")
+        == 0
+    )
     scores = json.loads(Path("scores.json").read_text())
     assert scores["mAP"] == pytest.approx(score, abs=1e-6) and scores["coco"]["AP50"] > 0.8
+
+    assert scores["split"] == "all, again"
 
     first = shapes.train[0]
     first.source.resize((576, 432)).save("large.png")

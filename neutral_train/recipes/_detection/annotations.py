@@ -1,6 +1,8 @@
 """What an annotation file says, before it is checked against the image."""
 
+import itertools
 import math
+import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.errors import DataError
+from neutral_train.recipes._images import SUFFIXES
 
 
 @dataclass
@@ -19,6 +22,7 @@ class Object:
     difficult: bool = False
     crowd: bool = False
     area: float | None = None
+    degrees: float = 0  # CVAT turns a box about its centre.
 
 
 @dataclass
@@ -52,6 +56,19 @@ class Findings:
 def clean_name(text: str) -> str:
     """macOS spells accents in two characters, and other systems in one."""
     return unicodedata.normalize("NFC", text.strip())
+
+
+def key_parts(path: str) -> list[str]:
+    """Return a path's folders and then its name without an image's suffix, spelt for comparing."""
+    *folders, name = clean_name(path).casefold().replace("\\", "/").split("/")
+    stem, suffix = os.path.splitext(name)
+    return [*(each for each in folders if each.strip(".")), stem if suffix in SUFFIXES else name]
+
+
+def shared_ending(first: str, second: str) -> int:
+    """Count the parts at the ends of two paths that agree."""
+    pairs = zip(key_parts(first)[::-1], key_parts(second)[::-1], strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def number(value: Any, what: str) -> float:

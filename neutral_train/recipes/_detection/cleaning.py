@@ -25,8 +25,11 @@ def clean(
     if (boxes[:, 2:] < boxes[:, :2]).any():
         findings.note("Corners in the wrong order were swapped", annotation.place)
         boxes = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
-    if len(boxes) and 0 < boxes.max() <= 1 and (boxes % 1).any():
+    if len(boxes) and 0 < boxes.max() < 1.05 and (boxes % 1).any():
         raise DataError("its coordinates are all between 0 and 1. Give them in pixels.")
+    if (degrees := np.array([each.degrees for each in annotation.objects])).any():
+        findings.note("A rotated box became the upright one around it", annotation.place)
+        boxes = _enclosing(boxes, np.radians(degrees))
     boxes = _on_upright_image(boxes, annotation, size, orientation, findings)
     inside = clipped(boxes, size)
     is_kept = area(inside) > 0
@@ -56,6 +59,12 @@ def clean(
     )
 
 
+def _enclosing(boxes: Array, angles: Array) -> Array:
+    centres, halves = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
+    halves = abs(np.cos(angles))[:, None] * halves + abs(np.sin(angles))[:, None] * halves[:, ::-1]
+    return np.concatenate([centres - halves, centres + halves], axis=1).round(6)
+
+
 def _measure(path: Path, decode: bool) -> tuple[tuple[int, int], int]:
     """Return the upright height and width, and the EXIF orientation."""
     with opened(path) as image:
@@ -67,8 +76,9 @@ def _measure(path: Path, decode: bool) -> tuple[tuple[int, int], int]:
     return (width, height) if tag in _MIRRORS and not is_turned_already else (height, width), tag
 
 
-def _fits(boxes: Array, size: tuple[float, float], slack: float = _SLACK) -> bool:
-    return bool((boxes[:, 2:] <= np.add(size[::-1], slack)).all())
+def _fits(boxes: Array, size: tuple[float, float]) -> bool:
+    """A box that is a little over the edge is no evidence of anything."""
+    return bool((boxes[:, 2:] <= np.add(size[::-1], 0.1 * min(size))).all())
 
 
 def _on_upright_image(
@@ -89,7 +99,7 @@ def _on_upright_image(
         findings.note("Turned upright by its EXIF tag; the boxes are taken as upright", place)
     if claimed is not None and claimed != size:
         sizes = f"{claimed[1]:g}x{claimed[0]:g} stated, {size[1]}x{size[0]} real"
-        if _fits(boxes, claimed) and not _fits(boxes, size, slack=0.1 * min(size)):
+        if _fits(boxes, claimed) and not _fits(boxes, size):
             raise DataError(
                 f"the image was resized or turned after it was labelled ({sizes}), and the boxes "
                 "do not fit it. Restore the image, or scale the boxes."

@@ -1,6 +1,7 @@
 """COCO: JSON files that list images, categories and boxes."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -115,13 +116,15 @@ def _annotations(
 def _object(entry: Entry, names: dict[str, str]) -> Object:
     if (category := _key(entry.get("category_id"))) not in names:
         raise DataError(f'its category_id {category} is not among the "categories".')
-    area = entry.get("area")
+    area, attributes = entry.get("area"), entry.get("attributes")
+    rotation = attributes.get("rotation") if isinstance(attributes, dict) else None
     return Object(
         names[category],
         _box(entry),
         difficult=flag(entry.get("ignore"), "ignore"),
         crowd=flag(entry.get("iscrowd"), "iscrowd"),
-        area=area if isinstance(area, (int, float)) and area > 0 else None,
+        area=area if isinstance(area, (int, float)) and 0 < area < math.inf else None,
+        degrees=number(rotation or 0, "its rotation"),
     )
 
 

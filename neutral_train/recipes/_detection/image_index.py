@@ -1,74 +1,88 @@
 """Finds the image that an annotation belongs to."""
 
-import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from neutral_train._checks import listing
 from neutral_train.errors import DataError
-from neutral_train.recipes._detection.annotations import Annotation, Findings, clean_name
+from neutral_train.recipes._detection.annotations import (
+    Annotation,
+    Findings,
+    key_parts,
+    shared_ending,
+)
 from neutral_train.recipes._detection.splits import splits_in_path
 from neutral_train.recipes._images import SUFFIXES
 
-_MASK_FOLDERS = {"segmentationclass", "segmentationobject", "masks"}
+_MASK_FOLDERS = re.compile(r"segmentation(class|object)|masks|trimaps|(panoptic|stuff)_.*")
+_FEW = 20  # Namesakes that are worth ranking one by one.
 
 
-def _folded(name: str) -> str:
-    return clean_name(name).casefold()
-
-
-def stem_of(name: str) -> str:
-    """Drop the folders and an image's suffix. Any other dot is part of the name."""
-    path = PurePosixPath(name.replace("\\", "/"))
-    return path.stem if path.suffix.lower() in SUFFIXES else path.name
+def _is_among_masks(path: Path) -> bool:
+    return any(_MASK_FOLDERS.fullmatch(part.lower()) for part in path.parent.parts)
 
 
 class ImageIndex:
     def __init__(self, files: Iterable[Path], root: Path) -> None:
         self._root = root
-        self.paths = [
-            file
-            for file in files
-            if file.suffix.lower() in SUFFIXES
-            and not _MASK_FOLDERS & set(map(str.lower, file.relative_to(root).parts))
-        ]
+        paths = [file.relative_to(root) for file in files if file.suffix.lower() in SUFFIXES]
+        self.photos = [root / path for path in paths if not _is_among_masks(path)]
         self._by_stem: dict[str, list[Path]] = defaultdict(list)
-        for path in self.paths:
-            self._by_stem[_folded(path.stem)].append(path)
+        self._by_folder: dict[tuple[str, str], list[Path]] = defaultdict(list)  # And by stem.
+        for path in paths:
+            *folders, stem = key_parts(str(path))
+            self._by_stem[stem].append(path)
+            for folder in set(folders):
+                self._by_folder[folder, stem].append(path)
+        self._folders = {folder for folder, _ in self._by_folder}
 
     def find(self, annotation: Annotation, findings: Findings) -> Path:
         """Only files under the root are found, whatever path the annotation gives."""
-        stems = [stem_of(annotation.image_name)]
-        if annotation.file.suffix.lower() == ".xml":  # Files get renamed, and their text does not.
-            stems.insert(0, stem_of(annotation.file.stem))
-        stem = next((stem for stem in stems if _folded(stem) in self._by_stem), None)
+        file, stated = annotation.file.relative_to(self._root), key_parts(annotation.image_name)
+        is_xml = file.suffix.lower() == ".xml"
+        # An XML file's own name comes first: files get renamed, and their text does not.
+        names = [file.stem] * is_xml + [annotation.image_name]
+        stem = next((s for name in names if (s := key_parts(name)[-1]) in self._by_stem), None)
         if stem is None:
-            names = " or ".join(map(repr, dict.fromkeys(filter(None, stems))))
-            raise DataError(f"there is no image named {names}." if names else "names no image.")
-        if stems[-1] and _folded(stems[-1]) != _folded(stem):
+            tried = " or ".join(map(repr, dict.fromkeys(filter(None, names))))
+            raise DataError(f"there is no image named {tried}." if tried else "names no image.")
+        if stated[-1] not in ("", stem):
             findings.note("Its <filename> is another's, so its own name counts", annotation.place)
-        candidates = self._by_stem[_folded(stem)]
+        found = self._likeliest(stem, file, annotation.image_name)
+        if not is_xml and len(stated) > 1 and stated[-2] not in key_parts(str(found)):
+            if stated[-2] in self._folders:
+                raise DataError(f"there is no such image, only a namesake: {found}.")
+            findings.note(
+                "Found in another folder than the stated one", f"{annotation.place}: {found}"
+            )
+        return self._root / found
+
+    def _likeliest(self, stem: str, file: Path, stated: str) -> Path:
+        candidates = self._by_stem[stem]
+        if len(candidates) > _FEW:  # The frames of many videos: go by the rarest folder.
+            folders = [*key_parts(stated)[:-1], *key_parts(str(file))[:-1]]
+            groups = (self._by_folder.get((folder, stem)) for folder in folders)
+            candidates = min(filter(None, groups), key=len, default=candidates)
         if len(candidates) == 1:
             return candidates[0]
-        ranks = {path: self._likelihood(path, stem, annotation) for path in candidates}
+        ranks = {path: _likelihood(path, file, stated) for path in candidates}
         highest = max(ranks.values())
         best = [path for path in candidates if ranks[path] == highest]
         if len(best) > 1:
-            names = listing([str(path.relative_to(self._root)) for path in best])
+            names = listing([str(path) for path in best])
             raise DataError(f"may belong to any of {names}. Rename or remove all but one.")
         return best[0]
 
-    def _likelihood(self, path: Path, stem: str, annotation: Annotation) -> tuple[int, ...]:
-        image, file = path.relative_to(self._root), annotation.file.relative_to(self._root)
-        named = _folded(annotation.image_name).replace("\\", "/").split("/")
-        parts = [_folded(part) for part in image.parts]
-        same_ending = len(os.path.commonprefix([named[::-1], parts[::-1]]))  # noqa: RUF071
-        return (
-            same_ending if same_ending > 1 else 0,  # The annotation gave its folder as well.
-            len(splits_in_path(file) & splits_in_path(image)),
-            len(set(file.parent.parts) & set(image.parent.parts)),
-            image.parent == file.parent,
-            clean_name(path.stem) == clean_name(stem),
-            same_ending,
-        )
+
+def _likelihood(image: Path, file: Path, stated: str) -> tuple[int, ...]:
+    return (
+        max(1, shared_ending(stated, str(image))),  # Above 1, the stated folders match too.
+        image.parent == file.parent,
+        not _is_among_masks(image),
+        len(splits_in_path(file) & splits_in_path(image)),
+        stated.lower().endswith(image.suffix.lower()),
+        len(set(file.parent.parts) & set(image.parent.parts)),
+        image.stem == file.stem or stated.endswith(image.name),
+    )

@@ -44,7 +44,7 @@ def read_folder(
     images, sources = _labelled_images(annotations, index, names, findings)
     # Where an annotation cannot be read, no image is known to be empty.
     takes_unlabelled = check_bool("background", background) and not findings.faults
-    for path in (path for path in index.paths if path not in sources):
+    for path in (path for path in index.photos if path not in sources):
         place = path.relative_to(folder)
         if takes_unlabelled:
             with findings.reading(place):
@@ -65,6 +65,9 @@ def read_folder(
         findings.note("In both splits, which flatters the score", path.relative_to(folder))
     for path in sorted(set(images).difference(train_paths, val_paths, *splits.values())):
         findings.note("Not used, as it is in no split", path.relative_to(folder))
+    used = {*train_paths, *val_paths}
+    for name in (name for name, paths in splits.items() if not used.issuperset(paths)):
+        findings.note("Other splits, which data.train or data.val can choose", name)
     return DetectionData(
         names,
         [images[path] for path in train_paths],

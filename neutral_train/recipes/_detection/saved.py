@@ -60,7 +60,8 @@ def open_detector(source: str, overrides: Sequence[str], device: str) -> Saved:
     path, record, saved_by = _read_record(path, names_classes or path.suffix != ".safetensors")
     sections = {name: record.get(name, {}) for name in ("model", "data")}
     config = Config(Document(str(path), sections), overrides)
-    if config.section("data").get("root") != sections["data"].get("root"):
+    roots = (config.section("data").get("root"), sections["data"].get("root"))
+    if len({root and Path(str(root)).expanduser().resolve() for root in roots}) > 1:
         # How the run's own folder was read and split says nothing of another.
         kept = {key: sections["data"][key] for key in _INPUT_KEYS if key in sections["data"]}
         config = Config(Document(str(path), {**sections, "data": kept}), overrides)

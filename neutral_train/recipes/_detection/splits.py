@@ -7,8 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from neutral_train._checks import BadArgument, check_choice
-from neutral_train.recipes._detection.annotations import Findings, clean_name, decode, read_bytes
-from neutral_train.recipes._images import SUFFIXES
+from neutral_train.recipes._detection.annotations import (
+    Findings,
+    clean_name,
+    decode,
+    key_parts,
+    read_bytes,
+)
 
 ALL = "all"
 _SPELLINGS = {
@@ -22,11 +27,15 @@ _USUAL_PAIRS = (("trainval", "test"), ("train", "val"), ("train", "test"))
 Splits = dict[str, list[Path]]
 
 
+def _split_named(text: str) -> str | None:
+    words = {_SPELLINGS.get(word) for word in re.findall(r"[^\W\d_]+", text.lower())} - {None}
+    return "trainval" if words == {"train", "val"} else words.pop() if len(words) == 1 else None
+
+
 def splits_in_path(path: Path) -> set[str]:
-    """Look at the folders, and at the name of a file that covers many images."""
+    """The deepest folder that names a split counts, or the name of a file of many images."""
     parts = path.parts if path.suffix.lower() == ".json" else path.parent.parts
-    words = re.findall(r"[^\W\d_]+", " ".join(parts).lower())
-    return {_SPELLINGS[word] for word in words if word in _SPELLINGS}
+    return set(list(filter(None, map(_split_named, parts)))[-1:])
 
 
 def find_splits(
@@ -36,9 +45,8 @@ def find_splits(
     splits: Splits = defaultdict(list)
     for file in _split_files(files, root):
         with findings.reading(file.relative_to(root)):
-            name = _SPELLINGS.get(file.stem.lower(), file.stem)
-            splits[name] += _listed(file, labelled, root, findings)
-    if not splits:
+            splits[_split_named(file.stem) or file.stem] += _listed(file, labelled, root, findings)
+    if not any(splits.values()):
         for image, sources in labelled.items():
             names = set().union(*(splits_in_path(file.relative_to(root)) for file in sources))
             for name in names or splits_in_path(image.relative_to(root)):
@@ -48,14 +56,11 @@ def find_splits(
 
 def _split_files(files: Iterable[Path], root: Path) -> list[Path]:
     lists = [file for file in files if file.suffix.lower() == ".txt"]
-    # VOC also has a list for each class, such as cat_train.txt, and lists for other tasks.
-    main = [
-        file
-        for file in lists
-        if file.parent.name.lower() == "main" and not re.search(r"_(train|val|test)", file.stem)
-    ]
+    main = [file for file in lists if file.parent.name.lower() == "main"]
+    # VOC also has a list for each class, such as cat_train.txt. VoTT writes only those.
+    whole = [file for file in main if not re.search(r"_(train|val|test)", file.stem)]
     near = (file for file in lists if root in (file.parent, file.parent.parent))
-    return main or [file for file in near if file.stem.lower() in _SPELLINGS]
+    return whole or main or [file for file in near if file.stem.lower() in _SPELLINGS]
 
 
 def _listed(
@@ -65,23 +70,28 @@ def _listed(
     home = next(
         (folder for folder in file.parents if any(p.is_relative_to(folder) for p in labelled)), root
     )
-    by_name = defaultdict(list)
+    by_ending = defaultdict(list)
     for image, sources in labelled.items():
         if image.is_relative_to(home):
-            stems = {image.stem, *(each.stem for each in sources if each.suffix.lower() == ".xml")}
-            for stem in {clean_name(stem).casefold() for stem in stems}:
-                by_name[stem].append(image)
+            names = [image, *(s.with_suffix("") for s in sources if s.suffix.lower() == ".xml")]
+            for ending in {e for name in names for e in _endings(str(name.relative_to(root)))}:
+                by_ending[ending].append(image)
     images = []
     for line in filter(None, map(clean_name, decode(read_bytes(file)).splitlines())):
-        entry = Path(line.replace("\\", "/"))
-        stem = entry.stem if entry.suffix.lower() in {*SUFFIXES, ".xml"} else entry.name
-        found = by_name.get(stem.casefold(), [])
-        found = [image for image in found if image.parent.name == entry.parent.name] or found
+        # A class's list has a second column, which says whether the image shows the class.
+        entries = (line.removesuffix(".xml"), re.sub(r"\s+(-?1|0)$", "", line))
+        found = next((by_ending[e] for n in entries for e in _endings(n) if e in by_ending), [])
         if not found:
             what = "Listed for a split, but there is no such labelled image"
             findings.note(what, f"{file.relative_to(root)}: {line}")
         images += found
     return images
+
+
+def _endings(path: str) -> list[tuple[str, ...]]:
+    """The longest first."""
+    parts = key_parts(path)
+    return [tuple(parts[start:]) for start in range(len(parts))]
 
 
 def choose(
@@ -93,16 +103,22 @@ def choose(
         None if name is None else check_choice(key, _SPELLINGS.get(name, name), known)
         for key, name in (("train", train), ("val", val))
     )
+    if val is None and all(len(images) == len(everything) for images in splits.values()):
+        splits = {}  # A name such as "blood-test.json" that divides nothing.
     for first, second in _USUAL_PAIRS:
         if {first, second} <= splits.keys() and train in (None, first) and val in (None, second):
             return {first: splits[first], second: splits[second]}
     train = train or next((name for name in ("train", "trainval") if name in splits), None)
     if train is None:
         val = val or next((name for name in ("val", "test") if name in splits), None)
-        apart = {image for name in ("val", "test", val) for image in known.get(name or "", ())}
+        apart = {image for name in ("val", "test") for image in splits.get(name, ())}
+        apart.update(known[val] if val else ())
         rest = [image for image in everything if image not in apart]
         train, known["the rest"] = "the rest" if apart else ALL, rest
-    if val is not None:
+    apart_from_it = (
+        n for n in ("val", "test") if n in splits and set(splits[n]).isdisjoint(known[train])
+    )
+    if (val := val or next(apart_from_it, None)) is not None:
         return {train: known[train], f"{val}, again" if val == train else val: known[val]}
     # By name, so that an image stays on its side when others are added.
     order = sorted(known[train], key=lambda path: zlib.crc32(path.name.encode(errors="replace")))

@@ -88,6 +88,7 @@ def _object(element: Element, count: int) -> Object:
     if box is None:
         raise DataError(f"object {count} ({name}) has no <bndbox>. Export upright boxes.")
     corners = tuple(number(_text(box, tag), f"<{tag}> of object {count}") for tag in _CORNERS)
-    return Object(
-        name, corners, flag(_text(element, "difficult"), f"<difficult> of object {count}")
-    )
+    attributes = (each for each in element.iter() if _tag(each) == "attribute")
+    rotation = next((_text(a, "value") for a in attributes if _text(a, "name") == "rotation"), 0)
+    difficult = flag(_text(element, "difficult"), f"<difficult> of object {count}")
+    return Object(name, corners, difficult, degrees=number(rotation, f"object {count}'s rotation"))
