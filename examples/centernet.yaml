@@ -6,11 +6,13 @@ seed: 0
 model:
   name: resnet18_v1b
   backbone: hf:timm/resnet18.a1_in1k  # Or a local file, or null.
+  flip_test: true  # Predict on the mirror image too, and average.
 
 data:
   size: [288, 384]  # Height and width, in multiples of 32.
   batch_size: 4
   flip: true
+  shift: 0.06  # Small objects are placed well only if they have been seen in many places.
 
 loss:
   size_weight: 0.05
@@ -28,9 +30,9 @@ schedule:
   name: cosine
 
 trainer:
-  max_epochs: 15
+  max_epochs: 16
   by_epoch: false  # The schedule counts updates.
   warmup_t: 100
-  eval_period: 5
+  eval_period: 4
   max_num_checkpoints: 2
   device: auto

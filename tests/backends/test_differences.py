@@ -253,3 +253,19 @@ def test_gradient_of_an_overhanging_average(both):
         y.backward()
         totals[dtype] = x.grad.sum().asscalar() / y.sum().asscalar()  # 1 for any linear map.
     assert totals["float64"] == pytest.approx(1) and totals["float32"] < 0.9
+
+
+def test_prelu_gradient(both):
+    import mxnet as mx
+
+    net = mx.gluon.nn.HybridSequential()
+    net.add(mx.gluon.nn.Dense(4), mx.gluon.nn.PReLU(), mx.gluon.nn.Dense(2))
+    net.initialize(mx.init.Constant(-1))
+    gradients = []
+    for hybridized in (False, True):
+        net.hybridize(hybridized)
+        with mx.autograd.record():
+            output = net(mx.nd.ones((2, 4)))
+        output.backward()
+        gradients.append(net[1].alpha.grad().asscalar())
+    assert gradients[0] and gradients[1] == pytest.approx(0.25 * gradients[0])

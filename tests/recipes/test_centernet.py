@@ -58,7 +58,7 @@ def test_a_run_begun_on_gluon_is_finished_on_pytorch_and_finds_the_objects(capsy
         "data.flip=false",
         "optimizer.lr=1e-3",
     ]
-    words += ["data.flip_vertical=false", "data.zoom=0", "data.shift=0", "data.colour=0"]
+    words += ["data.shift=0", "model.flip_test=false"]
     assert train("mxnet", *words, "schedule.t_max=36", iters=4) == 0
     assert train("torch", *words, iters=36) == 0
     assert "at iteration 4" in Path("run/log_rank0.txt").read_text()

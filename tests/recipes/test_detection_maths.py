@@ -194,3 +194,12 @@ def test_only_a_kept_box_of_the_same_class_removes_another():
     found = Detections(boxes, np.array([0.9, 0.8, 0.7, 0.6]), np.array([0, 0, 0, 1]))
     assert maps.without_duplicates(found, 0.5).scores.tolist() == [0.9, 0.7, 0.6]
     assert len(maps.without_duplicates(found, 1).scores) == 4
+
+
+def test_the_maps_of_a_mirror_image_are_turned_back():
+    box = np.array([[10.5, 7, 41, 30]])
+    mirror = np.array([[SIZE[1] - 41, 7, SIZE[1] - 10.5, 30]])
+    own, other = (maps.encode(each, [0], 1, SIZE) for each in (box, mirror))
+    turned = maps.mirrored(*other[:3])
+    np.testing.assert_array_equal(turned[0], own.heatmap)
+    np.testing.assert_allclose(maps.decode(*turned, top_k=1).boxes, box)

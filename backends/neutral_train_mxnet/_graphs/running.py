@@ -13,6 +13,7 @@ from neutral_train.backend._graphs import Values
 from neutral_train.errors import ConversionError
 from neutral_train_mxnet._graphs.shapes import inferred
 
+_AS_FLOATS = ("float16", "float32", "float64", "int64")  # Gluon's users pass indices as floats.
 _FLOAT32_BY_DEFAULT = ("topk", "argsort", "one_hot", "Embedding", "_zeros", "_ones", "_arange")
 
 
@@ -42,7 +43,7 @@ def _arguments(symbol: sym.Symbol, values: Values, float_type: str) -> dict[str,
         name: nd.array(
             values[name],
             cpu(),
-            float_type if values[name].dtype.kind == "f" else values[name].dtype,
+            float_type if values[name].dtype in _AS_FLOATS else values[name].dtype,
         )
         for name in names
     }

@@ -11,7 +11,6 @@ from neutral_train.backend._graphs import Export, Shape
 from neutral_train.errors import ConversionError
 from neutral_train_mxnet._blocks import Block, Parameter, all_parameters
 from neutral_train_mxnet._graphs.shapes import guess_shapes, inferred
-from neutral_train_mxnet._statistics import is_statistic
 
 
 def export(model: Block, origin: str, shapes: Sequence[Shape]) -> tuple[Export, list[Shape]]:
@@ -36,7 +35,7 @@ def export(model: Block, origin: str, shapes: Sequence[Shape]) -> tuple[Export, 
     for name, parameter in parameters.items():
         if isinstance(parameter, gluon.Constant):
             result.constants.add(name)
-        elif parameter.grad_req == "null" and not is_statistic(name):
+        elif parameter.grad_req == "null":
             result.frozen.add(name)
         result.note_factor(name, "lr_mult", parameter.lr_mult)
         result.note_factor(name, "wd_mult", parameter.wd_mult)

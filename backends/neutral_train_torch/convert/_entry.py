@@ -46,6 +46,8 @@ class TorchConverter(Converter):
         files = write_folder(outcome, folder)
         count = sum(parameter.numel() for parameter in outcome.port.model.parameters())
         lines = [f"Converted {export.origin}: {count:,} parameters.", outcome.verdict]
+        if len(outcome.port.inputs) > 1:
+            lines.append(f"It takes, in this order: {', '.join(outcome.port.inputs)}.")
         lines += [f"Note: {note}" for note in outcome.notes]
         rows = table((folder / name, purpose) for name, purpose in files.items())
         return "\n".join([*map(printable, lines), "", rows])

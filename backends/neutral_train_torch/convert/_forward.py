@@ -14,13 +14,14 @@ from neutral_train_torch.convert._names import Namespace, identifier
 from neutral_train_torch.convert._program import PLACEHOLDER, Branch, Statement
 
 _SHORT_NAMES = "xyzuvw"
+_CONSTANTS = {name: parse(f"torch.{name}") for name in ("inf", "nan")}  # As floats print.
 _LONGEST_NESTING = 68  # Characters.
 _FAR = 6  # A tensor that is needed more lines later than this gets a name of its own.
 
 
 @dataclass
 class _Line:
-    results: list[str]  # None for a return.
+    results: list[str]  # A return has none.
     expression: ast.expr
     section: int
 
@@ -48,11 +49,10 @@ def forward_method(
     """`inputs` and `attributes` map placeholders to labels, and to paths below `self`."""
 
     def line(results: Iterable[object], expression: str, section: int) -> _Line:
-        expression = re.sub(r"\b(inf|nan)\b", r"torch.\1", expression)
         named = PLACEHOLDER.sub(
             lambda m: f"self.{attributes[m[0]]}" if m[0] in attributes else m[0], expression
         )
-        return _Line(list(map(str, results)), parse(named), section)
+        return _Line(list(map(str, results)), _with(parse(named), _CONSTANTS), section)
 
     lines = [line(each.results, each.expression, 0) for each in shared]
     for number, branch in enumerate(branches, len(branches) > 1):

@@ -37,4 +37,5 @@ def input_ranks(export: Export, graphs: Sequence[Graph]) -> dict[str, int]:
                     kernel = layer.attributes.get("kernel", "").strip("([]), ")
                     if kernel and "onvolution" in layer.op:
                         ranks[node.name] = 3 + kernel.count(",")
-    return ranks | export.ranks
+    # A dense layer flattens whatever it gets, so a flat example says nothing of later inputs.
+    return ranks | {name: rank for name, rank in export.ranks.items() if rank > 2}

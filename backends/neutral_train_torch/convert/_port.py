@@ -44,6 +44,8 @@ def convert(export: Export) -> Port:
     model = _build(source.code, export.origin)
     if any(export.weights[weight].dtype == "float64" for weight in source.places):
         model.double()
+    if any(export.weights[weight].dtype == "float16" for weight in source.places):
+        program.notes.append("The float16 weights were widened to float32.")
     _load(model, source, export)
     return Port(export, source, model, list(program.inputs), [*export.notes, *program.notes])
 

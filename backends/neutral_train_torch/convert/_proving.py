@@ -1,5 +1,6 @@
 """Converts, and verifies the result wherever that is possible."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train._checks import listing
+from neutral_train._text import shapes_text
 from neutral_train.backend._graphs import Export, GraphRunner
 from neutral_train.backend.registry import get_backend
 from neutral_train.errors import ConversionError, MissingDependencyError
@@ -48,17 +50,42 @@ def convert_and_verify(export: Export, inputs: Sequence[Any], verifies: bool = T
     inputs = inputs or runner.guess_shapes(export, port.inputs) or ()
     if not inputs:
         return Outcome(port, None, "Not verified: no usual input shape fits the graph. Give one.")
+    proof = _proof(port, runner, inputs)
+    if not proof.worst:
+        reason = "MXNet gives no output to compare on this input. Give a real one, as a .npy file."
+        return Outcome(port, None, f"Not verified: {reason}")
+    return Outcome(port, proof, str(proof))
+
+
+def _proof(port: Port, runner: GraphRunner, inputs: Sequence[Any]) -> Proof:
     random = np.random.RandomState(0)
     example = [
-        _example(export, name, each, random) for name, each in zip(port.inputs, inputs, strict=True)
+        _example(port.export, *pair, random) for pair in zip(port.inputs, inputs, strict=True)
     ]
-    proof = verify(port, runner, example)
-    return Outcome(port, proof, str(proof))
+    try:
+        proof = verify(port, runner, example)
+    except ConversionError as error:
+        if "more than 1 value per channel" not in str(error) or any(len(x) > 1 for x in example):
+            raise
+        # Unlike MXNet's, PyTorch's BatchNorm refuses to train on one value.
+        return _proof(port, runner, [(2, *x.shape[1:]) for x in example])
+    if proof.met_nan and not any(isinstance(each, np.ndarray) for each in inputs):
+        return verify(port, runner, [abs(x) for x in example])  # It may take a root or a logarithm.
+    return proof
 
 
 def _example(export: Export, name: str, given: Any, random: np.random.RandomState) -> NDArray[Any]:
     layers = first_layers(parse_graph(next(iter(export.graphs.values())), export.origin), name)
-    counts = [int(layer.attributes["input_dim"]) for layer in layers if layer.op == "Embedding"]
-    if not isinstance(given, np.ndarray):
-        given = random.randint(0, counts[0], given) if counts else random.standard_normal(given)
+    counts = [layer.attributes["input_dim"] for layer in layers if layer.op == "Embedding"]
+    if isinstance(given, np.ndarray):
+        if given.dtype.kind not in "biuf" or not given.ndim or not given.size:
+            raise ConversionError(f"An input must be an array of numbers, not {given!r:.40}.")
+    elif not 0 < math.prod(given) < 2**28:
+        raise ConversionError(
+            f"Give a small input with no length of 0, not {shapes_text([given])}."
+        )
+    elif counts:
+        given = random.randint(0, int(counts[0].removesuffix("L")), given)
+    else:
+        given = random.standard_normal(given)
     return np.array(given, np.int64 if counts else np.float32)

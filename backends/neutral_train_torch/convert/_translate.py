@@ -9,6 +9,7 @@ from neutral_train._checks import listing
 from neutral_train._text import printable
 from neutral_train.backend._graphs import Export
 from neutral_train.errors import ConversionError
+from neutral_train_torch.convert._formatting import parse
 from neutral_train_torch.convert._graph import Edge, Graph, Node, parse_graph, share_nodes
 from neutral_train_torch.convert._inputs import input_ranks
 from neutral_train_torch.convert._operator import USERS_RULES, Operator, Unsupported
@@ -22,6 +23,7 @@ from neutral_train_torch.convert._program import (
 )
 from neutral_train_torch.convert._rules import BUILT_IN
 
+_LAYER_NAME = re.compile("Convolution|Deconvolution|FullyConnected|Embedding|.*Norm")
 _WEIGHT_NAME = re.compile(r"(^|_)(weight|bias|gamma|beta|(moving|running)_(mean|var))$")
 
 
@@ -54,9 +56,7 @@ class _Translation:
         self._statements: list[Statement] = []
         self._layers: dict[str, Layer] = {}
         nodes = list(dict.fromkeys(node for graph in graphs for node in graph.nodes))
-        self._add_variables(
-            [node for node in nodes if node.is_variable], input_ranks(export, graphs)
-        )
+        self._add_variables(nodes, input_ranks(export, graphs))
         for node in nodes:
             if not node.is_variable:
                 self._apply_rule(node)
@@ -64,15 +64,23 @@ class _Translation:
     def _add_variables(self, nodes: list[Node], ranks: Mapping[str, int]) -> None:
         export, missing = self._export, []
         self._inputs = {name: Value(ranks.get(name)) for name in export.inputs}
-        for node in nodes:
+        in_layers = {
+            source for node in nodes for source, _ in node.inputs[1:] if _LAYER_NAME.match(node.op)
+        }
+        for node in (node for node in nodes if node.is_variable):
             name, array = node.name, export.weights.get(node.name)
             if array is not None:
                 value = Value(array.ndim, array.dtype.kind != "f", array.shape, name)
                 self._outputs[node] = [self._weights.setdefault(name, value)]
             else:
                 self._outputs[node] = [self._inputs.setdefault(name, Value(ranks.get(name)))]
-                if _WEIGHT_NAME.search(name) or "__lr_mult__" in node.attributes:
+                if (
+                    node in in_layers and _WEIGHT_NAME.search(name)
+                ) or "__lr_mult__" in node.attributes:
                     missing.append(printable(name))
+        # A graph lists its inputs in the order of their use. Gluon numbers them as they are passed.
+        if all(re.fullmatch(r"data\d+", name) for name in self._inputs):
+            self._inputs = dict(sorted(self._inputs.items(), key=lambda item: int(item[0][4:])))
         if missing:
             raise ConversionError(
                 f"The weights lack {listing(missing)}, which {export.origin} needs. Use the "
@@ -116,6 +124,13 @@ class _Translation:
         if op._unread:
             raise op.refusal(*sorted(op._unread))
         result = op.result(result) if isinstance(result, str) else result
+        try:
+            for statement in op._statements:
+                parse(statement.expression)
+        except SyntaxError:
+            raise Unsupported(f"has a rule that wrote {statement.expression!r:.60}") from None
+        if not isinstance(result, (Value, list, tuple)):
+            raise Unsupported("has a rule that returns no expression")
         return [result] if isinstance(result, Value) else list(result)
 
     def program(self, returned: list[str]) -> Program:

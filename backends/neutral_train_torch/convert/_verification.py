@@ -13,6 +13,8 @@ from neutral_train._checks import listing
 from neutral_train._text import last_line, shapes_text
 from neutral_train.backend._graphs import GraphRunner
 from neutral_train.errors import ConversionError
+from neutral_train_torch.convert import _changed_weights, _slopes
+from neutral_train_torch.convert._graph import parse_graph
 from neutral_train_torch.convert._helpers import checking
 from neutral_train_torch.convert._port import Port
 
@@ -23,7 +25,6 @@ _LIMITS = {
 }
 _WIDEST_LIMITS = {"output": 1e-3, "gradient": 5e-2, "slope": 1e-3}
 _CASES = (("eval", "own"), ("eval", "changed"), ("train", "changed"))
-_STEP = 1e-9  # Of the central differences: small, to cross few of the ReLUs' kinks.
 
 
 class Mismatch(ConversionError):
@@ -42,6 +43,7 @@ class Proof:
     cases: list[dict[str, Any]] = field(default_factory=list)
     worst: dict[str, float] = field(default_factory=dict)  # By "output", "gradient" or "slope".
     notes: list[str] = field(default_factory=list)
+    met_nan: bool = False
 
     def __str__(self) -> str:
         words = {"output": "outputs", "gradient": "gradients", "slope": "numerical slopes"}
@@ -84,55 +86,25 @@ class _Verification:
             )
             if weights == "own":
                 self._change_weights()
-        if not self._proof.worst:
-            raise ConversionError(
-                "No output could be compared: all depend on the order of equal values."
-            )
         return self._proof
 
-    def _noise(self, like: torch.Tensor) -> torch.Tensor:
-        return torch.randn(like.shape, generator=self._random)
-
     def _change_weights(self) -> None:
-        """Fresh weights hide mistakes: every BatchNorm starts alike, and much starts at zero."""
-        port, changed = self._port, {}
-        state = port.model.state_dict()
-        for place, weight in self._graph_names.items():
-            values = state[place]
-            if weight in port.export.constants or not values.is_floating_point():
-                continue
-            if place.endswith("running_var"):
-                changed[place] = values * (0.3 * self._noise(values)).exp()
-            elif sum(side > 1 for side in values.shape) <= 1:
-                changed[place] = values + 0.2 * self._noise(values)
-            elif not values.any():
-                changed[place] = 0.5 * self._noise(values) / values[0].numel() ** 0.5
+        changed = _changed_weights.changed_weights(self._port, self._random)
         self._recording |= {f"changed/{place}": values for place, values in changed.items()}
-        self._calibrate()
-
-    def _calibrate(self) -> None:
-        """With statistics that fit the example, its signal neither dies out nor saturates."""
+        # With statistics that fit the example, its signal neither dies out nor saturates.
         case = {"name": "", "training": True, "weights": "changed", "float_type": self._float_type}
         model = checking.prepared(self._port.model, self._recording, case)
-        norms = {
-            path: layer
-            for path, layer in model.named_modules()
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm)
-        }
-        for layer in norms.values():
-            layer.momentum = 1.0
-        if norms:
+        if norms := _changed_weights.batch_norms(model).values():
+            for layer in norms:
+                layer.momentum = 1.0
             self._ours(model, case)
-        for path, layer in norms.items():
-            assert layer.running_mean is not None and layer.running_var is not None
-            variance = layer.running_var + 0.1 * layer.running_var.mean()
-            self._recording[f"changed/{path}.running_mean"] = layer.running_mean.float()
-            self._recording[f"changed/{path}.running_var"] = variance.float()
+            statistics = _changed_weights.statistics_of(model)
+            self._recording |= {f"changed/{place}": values for place, values in statistics.items()}
 
     def _ours(self, model: nn.Module, case: dict[str, Any]) -> dict[str, torch.Tensor]:
         try:
             return checking.results(model, self._recording, case)
-        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+        except Exception as error:  # A rule of the user's may have written anything.
             raise _CannotRun(
                 f"The converted model fails on {shapes_text(self._proof.shapes)}: "
                 f"{last_line(error)}"
@@ -155,6 +127,13 @@ class _Verification:
             self._proof.notes.append(
                 f"Not compared ({name}): outputs that depend on how `topk` orders equal values."
             )
+        for n, output in enumerate(outputs):
+            self._proof.met_nan |= output is not None and bool(np.isnan(output).any())
+            if output is not None and output.size and not np.isfinite(output).any():
+                outputs[n] = None
+                self._proof.notes.append(f"Not compared ({name}): output {n}, which is not finite.")
+        if all(output is None for output in outputs):
+            return
         expected = {f"output/{n}": torch.tensor(y) for n, y in enumerate(outputs) if y is not None}
         weighting = [self._weighting(y) for y in outputs] if case["training"] else []
         for n, weights in enumerate(weighting):
@@ -164,6 +143,8 @@ class _Verification:
         self._require(found, expected, case)
         if checking.under("gradient/", found):
             expected |= self._check_gradients(found, case, graph, values, weighting)
+        elif case["training"]:
+            self._proof.notes.append("No gradient was compared: no finite output has one.")
         self._recording |= {f"{name}/{key}": tensor for key, tensor in expected.items()}
         self._proof.cases.append(case)
 
@@ -185,7 +166,7 @@ class _Verification:
         names = self._graph_names | {f"input {n}": name for n, name in enumerate(self._example)}
         wanted = {key: names[key] for key in checking.under("gradient/", found)}
         gradients = self._runner.gradients(graph, values, weighting, self._float_type)
-        why, mismatch = "MXNet has no backward pass for this graph on a CPU", None
+        why, parsed = "MXNet has no backward pass for this graph on a CPU", parse_graph(graph, "")
         if gradients is not None:
             whole = {
                 key: gradients.get(name, np.zeros(values[name].shape))
@@ -197,50 +178,27 @@ class _Verification:
             }
             try:
                 return self._require(found, expected, case)
-            except Mismatch as error:
-                why, mismatch = (
-                    "MXNet's backward pass is not the derivative of its forward pass",
-                    error,
-                )
-        if self._float_type != "float64":
-            if mismatch is not None:
-                raise mismatch
+            except Mismatch:
+                if not _slopes.has_a_faulty_backward(parsed):
+                    raise
+                why = "MXNet's backward pass is not the derivative of its forward pass"
+        if self._float_type != "float64" or _slopes.stops_gradients(parsed):
             self._proof.notes.append(f"{why}, so the gradients were not compared.")
             return {}
-        slopes = {
-            f"slope/{n}": self._slope(graph, values, weighting, list(wanted.values()), n)
-            for n in range(2)
-        }
-        try:
-            self._require(found, slopes, case)
-        except Mismatch as error:
-            raise mismatch or error from None
+        leaves = {name: values[name] for name in wanted.values()}
+        for step in _slopes.STEPS:
+            slopes = _slopes.slopes(
+                lambda moved: self._theirs(graph, {**values, **moved}, True),
+                leaves,
+                weighting,
+                step,
+            )
+            if not checking.beyond_limits(checking.errors(found, slopes), case):
+                break
         self._proof.notes.append(
             f"{why}. PyTorch's agrees with central differences of MXNet's outputs."
         )
-        return slopes
-
-    def _slope(
-        self,
-        graph: str,
-        values: dict[str, Any],
-        weighting: list[Any],
-        names: list[str],
-        number: int,
-    ) -> torch.Tensor:
-        sides = []
-        for step in (_STEP, -_STEP):
-            moved = {name: torch.tensor(values[name], dtype=torch.float64) for name in names}
-            for tensor in moved.values():
-                part = checking.sample(tensor)
-                part += step * checking.direction(len(part), number)
-            sides.append(
-                self._theirs(graph, values | {n: t.numpy() for n, t in moved.items()}, True)
-            )
-        terms = (
-            ((a - b) * w).sum() for a, b, w in zip(*sides, weighting, strict=True) if w is not None
-        )
-        return torch.tensor(sum(terms) / (2 * _STEP))
+        return self._require(found, slopes, case)
 
     def _require(
         self, found: checking.Tensors, expected: dict[str, torch.Tensor], case: dict[str, Any]
@@ -265,7 +223,9 @@ class _Verification:
         model = checking.prepared(self._port.model, self._recording, case)
         with torch.no_grad():
             for parameter in model.parameters():
-                parameter.add_(1e-7 * parameter * self._noise(parameter))
+                parameter.add_(
+                    1e-7 * parameter * torch.randn(parameter.shape, generator=self._random)
+                )
         limits = dict(case["limits"])
         for name, error in checking.errors(self._ours(model, case), found).items():
             kind = name.partition("/")[0]

@@ -10,7 +10,8 @@ from PIL import Image
 import neutral_train as nt
 from neutral_train.recipes._detection.boxes import Array, Detections, LabelledImage, area
 from neutral_train.recipes._detection.inputs import Placement, normalised
-from neutral_train.recipes._detection.maps import decode, without_duplicates
+from neutral_train.recipes._detection.maps import decode, mirrored, without_duplicates
+from neutral_train.recipes._detection.settings import ModelSettings
 
 
 @dataclass
@@ -18,14 +19,17 @@ class Detector:
     model: Any
     classes: list[str]
     size: tuple[int, int]
-    top_k: int
-    nms: float
+    settings: ModelSettings
 
     def maps(self, images: Sequence[Image.Image]) -> Sequence[Array]:
         """Return the batch's heatmaps, sizes and offsets."""
         pixels = [self.placement(image).pixels(image, self.size) for image in images]
-        maps: Sequence[Array] = nt.predict(self.model, normalised(np.stack(pixels)))
-        return maps
+        batch = normalised(np.stack(pixels))
+        maps: Sequence[Array] = nt.predict(self.model, batch)
+        if not self.settings.flip_test:
+            return maps
+        others = mirrored(*nt.predict(self.model, batch[..., ::-1].copy()))
+        return [(own + other) / 2 for own, other in zip(maps, others, strict=True)]
 
     def placement(self, image: Image.Image) -> Placement:
         return Placement.fitting((image.height, image.width), self.size)
@@ -33,9 +37,9 @@ class Detector:
     def detect(self, images: Sequence[Image.Image]) -> Iterator[Detections]:
         """Yield each image's boxes, in its own pixels."""
         for image, heatmap, sizes, offsets in zip(images, *self.maps(images), strict=True):
-            found = decode(heatmap, sizes, offsets, self.top_k)
+            found = decode(heatmap, sizes, offsets, self.settings.top_k)
             found = found._replace(boxes=self.placement(image).to_original(found.boxes))
-            yield without_duplicates(found.select(area(found.boxes) > 0), self.nms)
+            yield without_duplicates(found.select(area(found.boxes) > 0), self.settings.nms)
 
     def detect_all(self, images: Sequence[LabelledImage], batch_size: int) -> list[Detections]:
         """Each rank takes a share of the images, and all get the whole result."""

@@ -51,6 +51,12 @@ def _draw_peak(plane: Array, row: int, column: int, radius: int) -> None:
     window[:] = np.maximum(window, np.exp(-squared / (2 * ((2 * radius + 1) / 6) ** 2)))
 
 
+def mirrored(heatmap: Array, sizes: Array, offsets: Array) -> list[Array]:
+    """Turn the maps of mirror images into those of the images."""
+    across, down = np.split(offsets, 2, axis=-3)
+    return [each[..., ::-1] for each in (heatmap, sizes, np.concatenate([1 - across, down], -3))]
+
+
 def decode(heatmap: Array, sizes: Array, offsets: Array, top_k: int) -> Detections:
     """Return one image's highest peaks, as boxes in pixels of the input."""
     padded = np.pad(heatmap, ((0, 0), (1, 1), (1, 1)))

@@ -65,7 +65,11 @@ def predict(
     write_json(json_path, {**about, "images": entries})
     _say_what_was_found(entries, json_path, draws)
     if crowded:
-        print(printable(f"model.top_k={detector.top_k} may have cut short: {listing(crowded)}."))
+        print(
+            printable(
+                f"model.top_k={detector.settings.top_k} may have cut short: {listing(crowded)}."
+            )
+        )
     if faults:
         raise DataError(
             "\n  ".join([f"{len(faults)} of {len(images)} images were left out.", *faults])

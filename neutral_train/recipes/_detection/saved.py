@@ -17,7 +17,7 @@ from neutral_train.recipes._parts import choose_backend
 from neutral_train.recipes.centernet import build_model
 
 _VERSION = 1
-_MODEL_KEYS = ("name", "top_k", "nms")
+_MODEL_KEYS = ("name", "top_k", "nms", "flip_test")
 _INPUT_KEYS = ("size", "batch_size")
 
 
@@ -87,7 +87,7 @@ def open_detector(source: str, overrides: Sequence[str], device: str) -> Saved:
     nt.load_weights(model, path, strict=True)
     roles = get_backend(backend)
     roles.model(model).move_to(roles.arrays.resolve_device(device))
-    detector = Detector(model, classes, size, model_settings.top_k, model_settings.nms)
+    detector = Detector(model, classes, size, model_settings)
     return Saved(detector, config, record.get("category_ids", {}), path)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from neutral_train._checks import BadArgument, check_int, check_number
+from neutral_train._checks import BadArgument, check_bool, check_int, check_number
 from neutral_train.recipes._config import Config
 from neutral_train.recipes._detection.boxes import DetectionData
 from neutral_train.recipes._detection.inputs import Augmentation, check_size
@@ -25,11 +25,13 @@ class ModelSettings:
     weights: str | None = None
     top_k: int = 100
     nms: float = 0.5
+    flip_test: bool = False
 
     def __post_init__(self) -> None:
         self.name = _short_name(self.name)
         self.top_k = check_int("top_k", self.top_k, 1)
         self.nms = check_number("nms", self.nms)
+        self.flip_test = check_bool("flip_test", self.flip_test)
 
 
 @dataclass

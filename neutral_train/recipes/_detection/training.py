@@ -66,7 +66,7 @@ def build(config: Config, default_name: str) -> nt.Trainer:
     model = _build_model(config, chosen, data, inputs.size)
     samples = _Samples(data.train, len(data.classes), inputs.size, augmentation)
     loader = nt.data.Loader(samples, inputs.batch_size, True, seed=seed, workers=inputs.workers)
-    detector = Detector(model, data.classes, inputs.size, chosen.top_k, chosen.nms)
+    detector = Detector(model, data.classes, inputs.size, chosen)
     validation = Validation(detector, data.val, inputs.batch_size)
     can_score = any((~image.difficult & ~image.crowd).any() for image in data.val)
     if config.section("schedule").get("name") == "plateau":

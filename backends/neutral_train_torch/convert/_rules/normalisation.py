@@ -29,9 +29,7 @@ def batch_norm(op: Operator) -> Result:
     _refuse_statistics(op)
     if "Sync" in op.kind:
         op.ignore("key", "ndev")
-        op.note(
-            "SyncBatchNorm became BatchNorm. For several GPUs, use nn.SyncBatchNorm's converter."
-        )
+        op.note("SyncBatchNorm became BatchNorm, whose statistics are each device's own.")
     names = ("weight", "bias", "running_mean", "running_var")
     weights = dict(zip(names, op.inputs[1:], strict=True))
     fixed = {"weight": 1.0} if op.flag("fix_gamma", True) else {}

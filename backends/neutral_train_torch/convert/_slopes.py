@@ -1,0 +1,53 @@
+"""Central differences of MXNet's outputs, for graphs whose backward pass cannot be trusted."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from neutral_train_torch.convert._graph import Graph
+from neutral_train_torch.convert._helpers import checking
+
+# The smallest crosses fewest of the ReLUs' kinks, but some operators round to float32 inside.
+STEPS = (1e-9, 1e-6, 1e-4)
+
+
+def has_a_faulty_backward(graph: Graph) -> bool:
+    """Whether MXNet's gradient is known not to be the derivative of its output."""
+    return any(
+        node.op in ("max", "min", "RNN", "SequenceLast")
+        or node.attributes.get("act_type") in ("selu", "prelu")
+        or (
+            (node.attributes.get("pool_type"), node.attributes.get("pooling_convention"))
+            == ("avg", "full")
+            and node.attributes.get("global_pool") != "True"
+        )
+        for node in graph.nodes
+    )
+
+
+def stops_gradients(graph: Graph) -> bool:
+    return any(node.op in ("BlockGrad", "_contrib_box_decode") for node in graph.nodes)
+
+
+def slopes(
+    outputs_for: Callable[[Mapping[str, Any]], Sequence[Any]],
+    leaves: Mapping[str, Any],
+    weighting: Sequence[Any],
+    step: float,
+) -> dict[str, torch.Tensor]:
+    """`outputs_for` takes other values for the `leaves`."""
+
+    def outputs(number: int, distance: float) -> Sequence[Any]:
+        moved = {name: torch.tensor(values, dtype=torch.float64) for name, values in leaves.items()}
+        for part in map(checking.sample, moved.values()):
+            part += distance * checking.direction(len(part), number)
+        return outputs_for({name: tensor.numpy() for name, tensor in moved.items()})
+
+    def slope(number: int) -> torch.Tensor:
+        sides = zip(outputs(number, step), outputs(number, -step), weighting, strict=True)
+        return torch.tensor(
+            sum(((a - b) * w).sum() for a, b, w in sides if w is not None) / (2 * step)
+        )
+
+    return {f"slope/{number}": slope(number) for number in range(2)}
