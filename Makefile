@@ -3,12 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test pytest lint
 
 demo: $(VENV)/.demo
 	$(BIN)/neutral-train demo
 
-test: lint
+# Side by side, because mypy alone would leave a core idle.
+test: $(VENV)/.test
+	$(MAKE) --jobs=2 lint pytest
+
+pytest: $(VENV)/.test
 	$(BIN)/python -m compileall -q neutral_train backends tests/support
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup -m "not slow" $(PYTEST_ARGS)
 

@@ -1,4 +1,5 @@
 import logging
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -71,6 +72,12 @@ def kit(request):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def without_waiting_for_the_disk(monkeypatch):
+    """Only a power cut could tell, and the tests write thousands of checkpoints."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture

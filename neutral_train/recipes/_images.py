@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
+from neutral_train.backend._patching import attribute
 from neutral_train.errors import DataError
 
 SUFFIXES = {f".{end}" for end in "bmp gif jfif jpeg jpg pgm png ppm tif tiff webp".split()}  # noqa: SIM905
@@ -36,7 +37,8 @@ def files_under(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[P
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        # Importing GluonCV makes Pillow fill a file that is cut short with grey, and say nothing.
+        with attribute(ImageFile, "LOAD_TRUNCATED_IMAGES", False), Image.open(path) as image:
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise DataError(f"Cannot read the image {path}: {error}. Replace or remove it.") from None

@@ -6,7 +6,8 @@ import pytest
 
 import neutral_train as nt
 from neutral_train.errors import UsageError
-from support import assert_same_bits, hook, kit_for, run_python
+from support import assert_same_bits, hook, kit_for
+from support.warm import run_warm
 
 pytestmark = pytest.mark.needs("mxnet")
 
@@ -151,7 +152,7 @@ def test_memory_is_flat_over_2000_steps_with_logging_off():
         trainer.train()
         print((max(pages[200:]) - pages[200]) * 4096 / 2**20)
     """
-    assert float(run_python(script).split()[-1]) < 8  # Megabytes.
+    assert float(run_warm(script)[0].split()[-1]) < 8  # Megabytes.
 
 
 def test_an_old_data_iterator_trains_and_evaluates_without_its_padding(kit, trainer_for):

@@ -1,6 +1,5 @@
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -9,7 +8,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from neutral_train.errors import CheckpointError, UsageError
-from support import ROOT, checkpoint_names, environment, hook, python_command, run
+from support import ROOT, checkpoint_names, hook, run
+from support.warm import Job, run_warm
 
 FOLDER = Path("work_dir/checkpoints")
 NEWEST = FOLDER / "epoch_1.safetensors"
@@ -84,7 +84,7 @@ def test_a_kill_while_writing_costs_no_older_file(kit, trainer_for):
     trainer.register_hook(support.hook(after_epoch=die_at_the_next_rename))
     trainer.train()
     """
-    run(python_command(script, kit.name), status=-signal.SIGKILL)
+    run_warm(script, kit.name, status=-signal.SIGKILL)
     assert [name[-7:] for name in checkpoint_names()] == ["partial", "tensors"]
     trainer = trainer_for(max_epochs=3, max_num_checkpoints=1)
     trainer.train()
@@ -100,7 +100,7 @@ def test_a_full_disk_costs_no_older_file(kit, trainer_for):
     trainer.register_hook(support.hook(after_epoch=fill_the_disk))
     trainer.train()
     """
-    error = run(python_command(script, kit.name), status=1).stderr
+    _, error = run_warm(script, kit.name, status=1)
     assert "Cannot write work_dir/checkpoints/epoch_1.safetensors" in error
     assert checkpoint_names() == ["epoch_0.safetensors"]
     trainer = trainer_for()
@@ -114,12 +114,10 @@ def test_two_live_runs_in_one_folder_are_refused(kit, trainer_for):
     trainer.register_hook(support.hook(before_iter=wait))
     trainer.train()
     """
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(python_command(script, kit.name), env=environment(), **pipes) as other:
+    with Job(script, kit.name) as other:
         assert other.stdout.readline() == "training\n"
         with pytest.raises(UsageError, match=f"in use by process {other.pid}"):
             trainer_for().train()
-        other.kill()
     outer = trainer_for()  # A killed run leaves no lock behind.
     outer.register_hook(hook(after_iter=lambda t: trainer_for(work_dir="./work_dir").train()))
     with pytest.raises(UsageError, match="another Trainer in this process"):

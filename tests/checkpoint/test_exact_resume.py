@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import neutral_train as nt
-from support import assert_same_bits, differ, full_run, hook, kit_for, run_python, stop_after
+from support import assert_same_bits, differ, full_run, hook, kit_for, stop_after
+from support.warm import run_warm
 
 
 def resume(trainer, **options):
@@ -63,7 +64,7 @@ def test_a_stop_in_the_second_epoch_resumes_in_a_new_process(kit, loader):
     first = full_run.build(kit, "parts", loader)
     first.register_hook(stop_after(6))
     first.train()
-    assert "at iteration 7" in run_python(script, kit.name, loader)
+    assert "at iteration 7" in run_warm(script, kit.name, loader)[0]
     full_run.assert_same_outcome("parts", "whole")
 
 

@@ -1,6 +1,5 @@
 import os
 import signal
-import subprocess
 import threading
 
 import pytest
@@ -9,11 +8,10 @@ from neutral_train.errors import TrainingInterrupted
 from support import (
     assert_same_bits,
     checkpoint_names,
-    environment,
     full_run,
     hook,
-    python_command,
 )
+from support.warm import Job
 
 SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
 
@@ -103,17 +101,10 @@ def test_a_job_scheduler_signals_every_process(kit, loader):
         trainer.register_hook(support.hook(after_backward=wait))
         trainer.train()
     """
-    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = python_command(script, kit.name, loader)
-    with subprocess.Popen(command, env=environment(), start_new_session=True, **options) as job:
+    with Job(script, kit.name, loader) as job:
         assert "ready\n" in job.stdout
         os.killpg(job.pid, signal.SIGTERM)  # The group that was made for this job just above.
-        try:
-            output, _ = job.communicate("\n", timeout=30)
-        except subprocess.TimeoutExpired:
-            os.killpg(job.pid, signal.SIGKILL)
-            raise
-    assert job.returncode == 128 + signal.SIGTERM
+        output, _ = job.finish(128 + signal.SIGTERM, typed="\n")
     assert "Stopped after 7 iterations" in output
     assert "iter_6.safetensors" in checkpoint_names()
 

@@ -15,7 +15,7 @@ from neutral_train.cli import main
 from neutral_train.errors import CheckpointError, ConversionError
 from neutral_train_torch import from_mxnet
 from neutral_train_torch.convert import _operator
-from support import assert_close, kit_for, python_command, run, stop_after
+from support import assert_close, hook, kit_for, python_command, run, stop_after
 
 pytestmark = [pytest.mark.needs("torch", "mxnet"), pytest.mark.filterwarnings("ignore:Parameter")]
 
@@ -225,7 +225,6 @@ def test_recurrent_layers(mx, kind, takes_states, caplog):
         "yolo3_mobilenet0.25_voc 2x3x64x64",
         "ssd_300_mobilenet0.25_voc 2x3x96x96",
         "mobile_pose_mobilenetv3_small 2x3x32x32",
-        "fastscnn_citys 2x3x64x64",
         "r2plus1d_resnet18_kinetics400 2x3x2x16x16",
     ],
 )
@@ -233,6 +232,16 @@ def test_a_zoo_model_of_each_family(mx, words, capsys):
     converted(*words.split())
     said = capsys.readouterr().out
     assert "gradients within" in said and "untrained" in said
+
+
+def test_a_segmentation_model(mx, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("segment.py").write_text(
+        "from gluoncv.model_zoo import FastSCNN\n"
+        "def build(): return FastSCNN(3, aux=True, crop_size=64)"
+    )
+    converted("segment.py:build", "2x3x64x64")
+    assert "gradients within" in capsys.readouterr().out
 
 
 def test_the_converted_dcnv2_centernet_trains_on_the_cpu(mx, capsys):
@@ -247,9 +256,12 @@ def test_the_converted_dcnv2_centernet_trains_on_the_cpu(mx, capsys):
         samples.append((inputs.normalised(pixels), *maps.encode(boxes, labels, 20, (64, 64))))
     options = {"max_iters": 8, "loss_fn": build_loss(backend="torch"), "checkpoint_period": 0}
     trainer = nt.Trainer(model, nt.optim.SGD(1e-4), None, nt.data.Loader(samples, 2), **options)
+    losses = []
+    trainer.register_hook(
+        hook(after_iter=lambda t: losses.append(t.metric_storage["total_loss"].latest))
+    )
     trainer.train()
-    losses = trainer.metric_storage["total_loss"]
-    assert losses.latest < 0.7 * losses.global_avg
+    assert losses == sorted(losses, reverse=True) and losses[-1] < 0.7 * losses[0]
     assert [each.shape for each in nt.predict(model, samples[0][0][None])] == [
         (1, 40),
         (1, 40),

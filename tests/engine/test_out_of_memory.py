@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import neutral_train as nt
-from support import run_python
+from support.warm import run_warm
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
@@ -30,7 +30,7 @@ def test_a_retry_finds_the_failed_calls_memory_freed(kit):
         status, result = nt.torch_safe_run(allocate, {"count": 2})
         print(status, kit.numpy(result))
     """
-    assert run_python(script, kit.name).splitlines() == ["(1, None)", "(1, None)", "0 [2. 2. 2.]"]
+    assert run_warm(script, kit.name)[0].splitlines() == ["(1, None)", "(1, None)", "0 [2. 2. 2.]"]
 
 
 def test_other_errors_pass_through(kit):

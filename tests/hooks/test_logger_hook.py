@@ -19,10 +19,10 @@ from support import (
     hook,
     jsonl_points,
     python_command,
-    run,
     tensorboard_events,
     tensorboard_points,
 )
+from support.warm import run_warm
 
 
 def test_lines_go_to_the_console_and_the_file(kit, trainer_for, capsys):
@@ -152,6 +152,5 @@ def test_the_root_loggers_console_doubles_nothing(kit, level):
             trainer.register_hook(support.hook(before_iter=lambda t: logging.info("new rate")))
             trainer.train()
     """
-    result = run(python_command(script, kit.name, level))
-    counts = result.stdout.count("Epoch: [0]"), result.stderr.count("Epoch: [0]")
+    counts = tuple(text.count("Epoch: [0]") for text in run_warm(script, kit.name, level))
     assert counts == ((0, 2) if level == "INFO" else (2, 0))

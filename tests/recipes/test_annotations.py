@@ -144,7 +144,8 @@ def test_a_bad_voc_file_is_named_and_can_be_left_out(content, cause):
     assert names(read(skip_bad=True, background=True).train) == ["a.jpg"]
 
 
-def test_every_missing_damaged_or_doubtful_image_is_listed_at_once():
+def test_every_missing_damaged_or_doubtful_image_is_listed_at_once(monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)  # As GluonCV sets it.
     for stem in ("cut", "gone", "good", "twice"):
         voc(f"d/{stem}")
     Path("d/gone.jpg").unlink()

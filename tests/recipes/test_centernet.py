@@ -53,6 +53,7 @@ def test_a_run_begun_on_gluon_is_finished_on_pytorch_and_finds_the_objects(capsy
         each.source.save(f"d/{n}.png")
     words = [
         "data.root=d",
+        "data.train=all",
         "data.val=all",
         "data.size=[64,96]",
         "data.flip=false",

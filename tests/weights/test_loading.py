@@ -7,7 +7,8 @@ from safetensors.numpy import load_file, save_file
 
 import neutral_train as nt
 from neutral_train.errors import CheckpointError, UsageError
-from support import assert_close, assert_same_bits, differ, kit_for, run_python
+from support import assert_close, assert_same_bits, differ, kit_for
+from support.warm import run_warm
 
 
 def classifier(kit, classes=2):
@@ -172,7 +173,7 @@ def test_the_hub_through_its_real_client_and_a_local_cache(kit):
             except nt.errors.CheckpointError as error:
                 print(str(error)[:30])
     """
-    output = run_python(script, kit.name, HF_HUB_CACHE="cache", HF_HUB_OFFLINE="1").splitlines()
+    output = run_warm(script, kit.name, HF_HUB_CACHE="cache", HF_HUB_OFFLINE="1")[0].splitlines()
     both, bias = f"['weight', 'bias'] {weights['bias']}", f"['bias'] {weights['bias']}"
     assert output == [both, both, bias, "Cannot fetch model.safetensors"]
 

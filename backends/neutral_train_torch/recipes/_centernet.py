@@ -54,9 +54,10 @@ class CenterNet(nn.Module):
             nn.Sequential(_convolution(64, 64, 3), nn.ReLU(), _convolution(64, outputs, 1, bias))
             for outputs, bias in ((len(classes), -2.19), (2, 0.0), (2, 0.0))
         )
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # It is faster.
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        features = self.base_network(images.contiguous(memory_format=torch.channels_last))
+        features = self.base_network(images)
         logits, sizes, offsets = (head(features) for head in self.heads)
         # In 16 bits the upper limit would round to 1, and the loss takes log(1 - heatmap).
         heatmap = logits.to(torch.promote_types(logits.dtype, torch.float32)).sigmoid()

@@ -62,7 +62,7 @@ def build(config: Config, default_name: str) -> nt.Trainer:
     augmentation, data = settings.read_augmentation(config), settings.read_data(config)
     print(data_report(data, inputs.size))
     if not any(len(image.boxes) for image in data.train):
-        raise DataError(f"There is no box to train on in {data.split_names[0]!r}.")
+        raise DataError(f"There is no box to train on in {data.split_names[0]!r}. See data.train.")
     model = _build_model(config, chosen, data, inputs.size)
     samples = _Samples(data.train, len(data.classes), inputs.size, augmentation)
     loader = nt.data.Loader(samples, inputs.batch_size, True, seed=seed, workers=inputs.workers)
