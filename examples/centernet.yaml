@@ -6,12 +6,11 @@ seed: 0
 model:
   name: resnet18_v1b
   backbone: hf:timm/resnet18.a1_in1k  # Or a local file, or null.
-  flip_test: true  # Predict on the mirror image too, and average.
 
 data:
   size: [288, 384]  # Height and width, in multiples of 32.
   batch_size: 4
-  flip: true
+  flip: true  # Not for objects that a mirror changes, such as letters.
   shift: 0.06  # Small objects are placed well only if they have been seen in many places.
 
 loss:

@@ -86,7 +86,7 @@ class ParallelStep(Step):
             super().run(batch)
 
     def _forward(self, batch: Any) -> tuple[dict[str, Array], float, int]:
-        count = 0 if self._stream.gave_a_stand_in else count_samples(batch)
+        count = self._own_samples
         terms = count and self._num_terms(batch, count)
         fingerprint = None if self._has_compared_batches else self._fingerprint(batch)
         while True:

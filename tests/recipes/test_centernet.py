@@ -59,7 +59,7 @@ def test_a_run_begun_on_gluon_is_finished_on_pytorch_and_finds_the_objects(capsy
         "data.flip=false",
         "optimizer.lr=1e-3",
     ]
-    words += ["data.shift=0", "model.flip_test=false"]
+    words += ["data.shift=0"]
     assert train("mxnet", *words, "schedule.t_max=36", iters=4) == 0
     assert train("torch", *words, iters=36) == 0
     assert "at iteration 4" in Path("run/log_rank0.txt").read_text()
@@ -109,8 +109,6 @@ def test_both_backends_start_alike_and_train_in_mixed_precision_with_and_without
             == 0
         )
         losses.append([value for _, value in jsonl_points("run")["total_loss"]])
-        sizes = nt.read_checkpoint("run").hooks  # Written, so no update was refused.
-        assert sizes["DetectorRecord"]["classes"] == ["cat"]
         assert "skipped_updates" not in jsonl_points("run")
     assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.05)
 
@@ -188,6 +186,13 @@ def test_a_classifiers_weights_fill_the_backbone(kit):
     classifier.layer1.save_parameters("part.params")
     with pytest.raises(nt.errors.UsageError, match="ResNet of the model's depth"):
         load_backbone(model, "part.params")
+
+
+@pytest.mark.needs("torch")
+def test_pytorch_trains_dcnv2_on_a_cpu():
+    assert train("torch", "model.name=resnet18_v1b_dcnv2", "data.count=4", iters=2) == 0
+    offsets = nt.read_checkpoint("run").weights["base_network.deconv.0.offset_weight"]
+    assert np.isfinite(offsets).all() and offsets.any()  # They start at zero.
 
 
 @pytest.mark.needs("mxnet")

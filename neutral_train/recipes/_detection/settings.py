@@ -55,8 +55,8 @@ def _from_data_section(config: Config, kind: Any) -> Any:
     return config.build("data", kind, own)
 
 
-def read_model_settings(config: Config) -> ModelSettings:
-    settings = config.section("model")
+def read_model_settings(config: Config, trains_on_flips: bool = False) -> ModelSettings:
+    settings = {"flip_test": trains_on_flips, **config.section("model")}
     for key in settings.keys() & {"backbone", "weights"}:
         source = str(settings[key])
         settings[key] = source if source.startswith("hf:") else _absolute(source)

@@ -58,8 +58,9 @@ def build(config: Config, default_name: str) -> nt.Trainer:
     config.resolved.update(task=TASK, backend=backend, work_dir=None, seed=seed)
     resolve_work_dir(config, default_name)
     loss = _build_loss(config, backend)
-    chosen, inputs = settings.read_model_settings(config), settings.read_input_settings(config)
-    augmentation, data = settings.read_augmentation(config), settings.read_data(config)
+    inputs, augmentation = settings.read_input_settings(config), settings.read_augmentation(config)
+    chosen = settings.read_model_settings(config, augmentation.flip)
+    data = settings.read_data(config)
     print(data_report(data, inputs.size))
     if not any(len(image.boxes) for image in data.train):
         raise DataError(f"There is no box to train on in {data.split_names[0]!r}. See data.train.")
