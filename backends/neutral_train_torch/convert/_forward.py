@@ -95,7 +95,8 @@ def _nested(lines: list[_Line]) -> list[_Line]:
                 and now.startswith("self.")
                 and (is_complete or before.count("self.") > 1 or not _is_norm(now))
             )
-            if starts_a_layer or len(PLACEHOLDER.sub("x", text_of(merged))) > _LONGEST_NESTING:
+            text = PLACEHOLDER.sub("x", text_of(merged))
+            if starts_a_layer or len(text) > _LONGEST_NESTING or text.count("self.") > 2:
                 break
             done.pop()
             line.expression = merged

@@ -52,7 +52,7 @@ class Namespace:
 
     def claim(self, wanted: str, numbered: bool = False) -> str:
         joint = "_" if wanted[-1].isdigit() else ""
-        options = (f"{wanted}{joint}{n}" for n in itertools.count(1))
+        options = (f"{wanted}{joint}{n}" for n in itertools.count(1 if numbered else 2))
         name = next(
             n for n in itertools.chain([wanted] * (not numbered), options) if n not in self._taken
         )

@@ -62,7 +62,7 @@ def clean(
 def _enclosing(boxes: Array, angles: Array) -> Array:
     centres, halves = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
     halves = abs(np.cos(angles))[:, None] * halves + abs(np.sin(angles))[:, None] * halves[:, ::-1]
-    return np.concatenate([centres - halves, centres + halves], axis=1).round(6)
+    return np.asarray(np.hstack([centres - halves, centres + halves]).round(6))
 
 
 def _measure(path: Path, decode: bool) -> tuple[tuple[int, int], int]:
