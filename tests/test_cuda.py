@@ -75,7 +75,7 @@ def test_a_resume_with_dropout_is_exact_and_the_file_loads_on_the_cpu(kit, train
 @pytest.mark.parametrize("low_type", [None, "float16"])
 def test_centernet_learns_shapes(kit, name, low_type):
     settings = [f"model.name={name}", "model.backbone=null", "data.size=[96,128]", "data.count=128"]
-    settings += ["data.batch_size=8", "trainer.warmup_t=20", "trainer.eval_period=0"]
+    settings += ["trainer.max_epochs=24", "trainer.warmup_t=20", "trainer.eval_period=0"]
     settings += ["trainer.checkpoint_period=0", f"backend={kit.name}", "work_dir=run"]
     if low_type:
         settings += ["trainer.enable_amp=true", f"trainer.amp_dtype={low_type}"]

@@ -10,7 +10,7 @@ _CLASSES = ["disc", "square", "triangle"]
 _SIZE = (144, 192)
 
 
-def generate_shapes(count: int = 64) -> DetectionData:
+def generate_shapes(count: int = 96) -> DetectionData:
     """`count` pictures to train on, and a quarter as many to score. They never change."""
     count = check_int("count", count, 1)
     train = [_picture(seed) for seed in range(0, 2 * count, 2)]
@@ -28,7 +28,9 @@ def _picture(seed: int) -> LabelledImage:
         box = np.array([[left, top, left + side, top + side]], np.float64)
         if iou(box, boxes).any():
             continue
-        label, colour = random.randint(len(_CLASSES)), tuple(random.randint(110, 256, 3).tolist())
+        # Each class has a leading colour. By outline alone they take thousands of updates to part.
+        label = random.randint(len(_CLASSES))
+        colour = tuple((random.randint(40, 130, 3) + 125 * (np.arange(3) == label)).tolist())
         right, bottom = left + side - 1, top + side - 1  # Pillow draws the last pixel as well.
         if _CLASSES[label] == "triangle":
             draw.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], colour)

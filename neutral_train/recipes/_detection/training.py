@@ -72,6 +72,8 @@ def build(config: Config, default_name: str) -> nt.Trainer:
     can_score = any((~image.difficult & ~image.crowd).any() for image in data.val)
     if config.section("schedule").get("name") == "plateau":
         config.values["schedule"].setdefault("mode", "max")
+    if chosen.name.endswith("dcnv2"):
+        _slow_the_offsets(config)
     trainer = build_trainer(config, model, loader, loss, validation if can_score else None, MEAN)
     record = DetectorRecord(config.resolved, data.classes, data.category_ids)
     report = _ReportSaver(data_report(data, inputs.size, in_full=True))
@@ -89,6 +91,13 @@ def outcome(trainer: nt.Trainer) -> str | None:
         return None
     by_class = {name[3:]: value for name, value in latest.items() if name.startswith("AP/")}
     return score_table(by_class, latest[MEAN])
+
+
+def _slow_the_offsets(config: Config) -> None:
+    """At the full rate the taps fly off the image in the first updates."""
+    groups = config.section("optimizer").get("groups", {})
+    if isinstance(groups, dict):
+        config.values["optimizer"]["groups"] = {"*.offset_*": {"lr_mult": 0.1}, **groups}
 
 
 def _build_loss(config: Config, backend: str) -> Any:
