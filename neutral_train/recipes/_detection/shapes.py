@@ -28,7 +28,6 @@ def _picture(seed: int) -> LabelledImage:
         box = np.array([[left, top, left + side, top + side]], np.float64)
         if iou(box, boxes).any():
             continue
-        # Each class has a leading colour. By outline alone they take thousands of updates to part.
         label = random.randint(len(_CLASSES))
         colour = tuple((random.randint(40, 130, 3) + 125 * (np.arange(3) == label)).tolist())
         right, bottom = left + side - 1, top + side - 1  # Pillow draws the last pixel as well.
