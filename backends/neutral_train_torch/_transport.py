@@ -50,7 +50,11 @@ class TorchTransport(Transport):
         options = AllgatherOptions()
         options.timeout = timedelta(seconds=timeout)
         outputs = [torch.from_numpy(each) for each in rows]
-        self._control.allgather([outputs], [torch.from_numpy(row)], options).wait()
+        inputs = [torch.from_numpy(row)]
+        work = self._control.allgather([outputs], inputs, options)
+        # If gloo's thread frees NumPy's memory while Python exits, the process aborts.
+        self._kept = (work, inputs, outputs)
+        work.wait()
         return rows
 
     def broadcast(self, buffer: Bytes, source: int) -> None:

@@ -46,7 +46,7 @@ def check(mx, expression, shapes, dtype="float64", backward=True, modes=(True,),
         arrays = {name: value.copy() for name, value in values.items()}
         for name in symbol.list_arguments():
             arrays[name].attach_grad()
-        with mx.autograd.record(train_mode=training):
+        with (mx.autograd.record if backward else mx.autograd.pause)(train_mode=training):
             theirs = mx.nd.CachedOp(symbol)(*(arrays[name] for name in symbol.list_inputs()))
         theirs = theirs if isinstance(theirs, list) else [theirs]
         leaves = {n: torch.tensor(values[n].asnumpy(), requires_grad=True) for n in port.inputs}
@@ -101,7 +101,7 @@ def test_forward_and_backward(mx, expression, shapes):
             [ROWS], "one_hot(round(a * 2), 3)", "one_hot(round(a), 2, on_value=3, off_value=-1)"
         ),
         *cases(
-            [ROWS], "LeakyReLU(a, act_type='selu')", "SequenceLast(a, axis=1)"
+            [ROWS], "LeakyReLU(a, act_type='selu')", "SequenceLast(a)", "SequenceLast(a, axis=1)"
         ),  # MXNet's gradients are wrong.
         *cases(
             [CUBE],
@@ -134,7 +134,10 @@ BOXES = "concat(round(a), slice_axis(b, 2, 0, 1), tanh(c) - 1, tanh(c * 3) + 1.5
         ),
         *cases([IMAGE, (2, 4, 3, 3)], "Crop(a, b, center_crop=True)"),
         *cases(
-            [CUBE], "InstanceNorm(a)", *call("SoftmaxActivation(a", mode=["instance", "channel"])
+            [CUBE],
+            "InstanceNorm(a)",
+            "SoftmaxActivation(a, mode='channel')",
+            "SoftmaxActivation(Flatten(a))",
         ),
         *cases(
             [IMAGE],

@@ -274,7 +274,7 @@ CASES = [
         *call("topk(a, k=2, ret_typ='value'", axis=[-1, 1], is_ascend=BOTH),
         *call("sort(a", axis=[1], is_ascend=BOTH),
     ),
-    *cases([CUBE], "SequenceReverse(a)", "SequenceLast(a)", "SequenceMask(a) * 1"),
+    *cases([CUBE], "SequenceReverse(a)", "SequenceMask(a) * 1"),
     *cases(
         [CUBE],
         "a + ones_like(a) + zeros_like(a)",

@@ -125,6 +125,8 @@ def gradients(
 def _lacks_a_true_backward(node: dict[str, Any], nodes: list[Any], float_type: str) -> bool:
     if node["op"] == "Deconvolution":  # It would crash the process.
         return float_type == "float32" and nodes[node["inputs"][1][0]]["op"] != "null"
+    if node["op"] == "SequenceLast":  # Its gradient is wrong, and differs from run to run.
+        return True
     # An output layer of the Module API gives its loss's gradient, whatever it is handed.
     return bool(node["op"].endswith(("Output", "ModulatedDeformableConvolution")))
 

@@ -15,7 +15,7 @@ STEPS = (1e-9, 1e-6, 1e-4)
 def has_a_faulty_backward(graph: Graph) -> bool:
     """Whether MXNet's gradient is known not to be the derivative of its output."""
     return any(
-        node.op in ("max", "min", "RNN", "SequenceLast")
+        node.op in ("max", "min", "RNN")
         or node.attributes.get("act_type") in ("selu", "prelu")
         or (
             (node.attributes.get("pool_type"), node.attributes.get("pooling_convention"))

@@ -62,9 +62,10 @@ def _softmax_of_each_sample(x: Value) -> str:
 
 @rule("SoftmaxActivation")
 def softmax_activation(op: Operator) -> Result:
-    if op.choice("mode", ("instance", "channel"), "instance") == "channel":
-        return f"F.softmax({op.x}, dim=1)"
-    return _softmax_of_each_sample(op.x)
+    # On more than two axes, "instance" means one thing to MKLDNN and another to MXNet's own kernel.
+    if op.choice("mode", ("instance", "channel"), "instance") == "instance" and op.x.rank != 2:
+        raise Unsupported("by instance, on an input that is not known to have two axes")
+    return f"F.softmax({op.x}, dim=1)"
 
 
 def _note_the_missing_loss(op: Operator) -> None:
