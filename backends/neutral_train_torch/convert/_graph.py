@@ -28,11 +28,6 @@ class Graph:
     nodes: list[Node]  # Each after its inputs.
     outputs: list[Edge]
 
-    def users_of(self, node: Node) -> Iterator[tuple[Node, int]]:
-        """Yield each node that takes `node`, with the place among its inputs."""
-        for user in self.nodes:
-            yield from ((user, n) for n, (source, _) in enumerate(user.inputs) if source is node)
-
 
 def parse_graph(text: str, origin: str) -> Graph:
     try:

@@ -8,6 +8,7 @@ import numpy as np
 
 import neutral_train as nt
 from neutral_train._checks import BadArgument
+from neutral_train._weight_names import BATCH_COUNTER
 from neutral_train.backend.registry import get_backend
 from neutral_train.recipes._detection.boxes import Array
 from neutral_train.recipes._detection.maps import STRIDE
@@ -52,7 +53,7 @@ def load_backbone(model: Any, source: str) -> str:
             "random weights.",
             "backbone",
         ) from error
-    count = sum(not name.endswith("num_batches_tracked") for name in report.loaded)
+    count = sum(not name.endswith(BATCH_COUNTER) for name in report.loaded)
     return f"Backbone: {count} arrays from {source}"
 
 

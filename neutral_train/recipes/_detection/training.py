@@ -94,7 +94,7 @@ def outcome(trainer: nt.Trainer) -> str | None:
 
 
 def _slow_the_offsets(config: Config) -> None:
-    """At the full rate the taps fly off the image in the first updates."""
+    """At the full rate the dcnv2 models score lower, above all on small objects."""
     groups = config.section("optimizer").get("groups", {})
     if isinstance(groups, dict):
         config.values["optimizer"]["groups"] = {"*.offset_*": {"lr_mult": 0.1}, **groups}

@@ -33,13 +33,17 @@ def slice_all(op: Operator) -> Result:
     return f"{op.x}{flipped}[{', '.join(_range(*each) for each in ranges)}]"
 
 
-@rule("slice_axis")
-def slice_axis(op: Operator) -> Result:
-    axis, part = op.integer("axis"), _range(op.integer("begin"), op.integer("end", None))
+def _indexed(op: Operator, axis: int, part: str) -> str:
+    """Apply the index `part` to one axis."""
     if abs(axis) > 32:
         raise op.refusal("axis")
     ranges = [*":" * axis, part] if axis >= 0 else ["...", part, *":" * (-1 - axis)]
     return f"{op.x}[{', '.join(ranges)}]"
+
+
+@rule("slice_axis")
+def slice_axis(op: Operator) -> Result:
+    return _indexed(op, op.integer("axis"), _range(op.integer("begin"), op.integer("end", None)))
 
 
 @rule("slice_like")
@@ -63,11 +67,8 @@ def _within(op: Operator, indices: Value, axis: int) -> str:
 @rule("take")
 def take(op: Operator) -> Result:
     (x, indices), axis = op.inputs, op.integer("axis", 0)
-    if abs(axis) > 32:
-        raise op.refusal("axis")
-    part = _within(op, indices, axis)
-    ranges = [*":" * axis, part] if axis >= 0 else ["...", part, *":" * (-1 - axis)]
-    return op.result(f"{x}[{', '.join(ranges)}]", indices.rank and plus(x.rank, indices.rank - 1))
+    rank = indices.rank and plus(x.rank, indices.rank - 1)
+    return op.result(_indexed(op, axis, _within(op, indices, axis)), rank)
 
 
 @rule("pick")
