@@ -27,13 +27,25 @@ def initialise(model: Any, backend: str, seed: int, box_sides: Array) -> None:
     """
     state = get_backend(backend).model(model).state()
     for name, array in state.items():
-        if len(array.shape) == 4 and not name.endswith("offset_weight"):
+        if tuple(array.shape[2:]) == (4, 4):
+            nt.set_value(array, _bilinear(array.shape[0]))
+        elif len(array.shape) == 4 and not name.endswith("offset_weight"):
             random = np.random.default_rng([seed, zlib.crc32(name.encode())])
             gain = _LAST_LAYERS.get(name.removesuffix("weight"), 1.0)
             spread = gain / math.sqrt(math.prod(array.shape[1:]))
             nt.set_value(array, random.standard_normal(array.shape, np.float32) * spread)
     nt.set_value(state[f"{_SIZE_LAYER}bias"], np.median(box_sides, axis=0) / STRIDE)
     nt.set_value(state[f"{_OFFSET_LAYER}bias"], 0.5)
+
+
+def _bilinear(channels: int) -> Array:
+    """The kernel with which a transposed convolution only enlarges its input.
+
+    Three random ones scramble each of 64 neighbouring cells in another way. A few objects an
+    image are too little to unlearn that, and the classes are never told apart.
+    """
+    ramp = np.array([0.25, 0.75, 0.75, 0.25])
+    return np.multiply.outer(np.eye(channels), np.outer(ramp, ramp))
 
 
 def load_backbone(model: Any, source: str) -> str:
