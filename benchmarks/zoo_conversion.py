@@ -5,6 +5,7 @@ Each model gets a process of its own. Results are added to a file, so a stopped 
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import re
@@ -52,7 +53,8 @@ def shapes_for(name):
         for frames in (4, 8, 16, 32, 36, 40, 64, 72)
     ]
     images = [(2, 3, side, side) for side in sides]
-    return [*clips, *images] if family_of(name) == "Video" else images
+    shapes = [*clips, *images] if family_of(name) == "Video" else images
+    return [(1, *shape[1:]) if math.prod(shape[2:]) > 128**2 else shape for shape in shapes]
 
 
 def traced(name):

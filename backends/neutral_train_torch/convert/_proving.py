@@ -12,9 +12,10 @@ from neutral_train._text import shapes_text
 from neutral_train.backend._graphs import Export, GraphRunner
 from neutral_train.backend.registry import get_backend
 from neutral_train.errors import ConversionError, MissingDependencyError
-from neutral_train_torch.convert._graph import parse_graph
+from neutral_train_torch.convert._graph import Graph, parse_graph
 from neutral_train_torch.convert._inputs import first_layers
 from neutral_train_torch.convert._port import Port, convert
+from neutral_train_torch.convert._translate import translate
 from neutral_train_torch.convert._verification import Proof, verify
 
 
@@ -30,17 +31,9 @@ class Outcome(NamedTuple):
 
 def convert_and_verify(export: Export, inputs: Sequence[Any], verifies: bool = True) -> Outcome:
     """`inputs` holds a shape or an array for each input, or nothing."""
+    if inputs:
+        export.ranks = _ranks(export, inputs)
     port = convert(export)
-    if inputs and len(inputs) != len(port.inputs):
-        raise ConversionError(
-            f"{export.origin} takes {len(port.inputs)} inputs ({listing(port.inputs)}), but "
-            f"{len(inputs)} shapes were given."
-        )
-    shapes = [np.shape(each) if isinstance(each, np.ndarray) else tuple(each) for each in inputs]
-    ranks = {name: len(shape) for name, shape in zip(port.inputs, shapes, strict=False)}
-    if ranks != export.ranks and ranks:
-        export.ranks = ranks
-        port = convert(export)
     if not verifies:
         return Outcome(port, None, "Not verified, as asked.")
     try:
@@ -57,11 +50,21 @@ def convert_and_verify(export: Export, inputs: Sequence[Any], verifies: bool = T
     return Outcome(port, proof, str(proof))
 
 
+def _ranks(export: Export, inputs: Sequence[Any]) -> dict[str, int]:
+    names = export.inputs or list(translate(export).inputs)
+    if len(inputs) != len(names):
+        raise ConversionError(
+            f"{export.origin} takes {len(names)} inputs ({listing(names)}), but "
+            f"{len(inputs)} shapes were given."
+        )
+    ranks = (each.ndim if isinstance(each, np.ndarray) else len(each) for each in inputs)
+    return dict(zip(names, ranks, strict=True))
+
+
 def _proof(port: Port, runner: GraphRunner, inputs: Sequence[Any]) -> Proof:
     random = np.random.RandomState(0)
-    example = [
-        _example(port.export, *pair, random) for pair in zip(port.inputs, inputs, strict=True)
-    ]
+    graph = parse_graph(next(iter(port.export.graphs.values())), port.export.origin)
+    example = [_example(graph, *pair, random) for pair in zip(port.inputs, inputs, strict=True)]
     try:
         proof = verify(port, runner, example)
     except ConversionError as error:
@@ -74,8 +77,8 @@ def _proof(port: Port, runner: GraphRunner, inputs: Sequence[Any]) -> Proof:
     return proof
 
 
-def _example(export: Export, name: str, given: Any, random: np.random.RandomState) -> NDArray[Any]:
-    layers = first_layers(parse_graph(next(iter(export.graphs.values())), export.origin), name)
+def _example(graph: Graph, name: str, given: Any, random: np.random.RandomState) -> NDArray[Any]:
+    layers = first_layers(graph, name)
     counts = [layer.attributes["input_dim"] for layer in layers if layer.op == "Embedding"]
     if isinstance(given, np.ndarray):
         if given.dtype.kind not in "biuf" or not given.ndim or not given.size:
