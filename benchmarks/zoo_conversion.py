@@ -34,12 +34,17 @@ FAMILIES = {
     "Classification": "",
 }
 SIDES = (32, 64, 96, 112, 128, 224, 256, 299, 300, 331, 512)
-# These bake the size of their output, or of their pooling, into the graph.
-SMALL = {"Segmentation": {"crop_size": 64, "base_size": 64}}
 
 
 def family_of(name):
     return next(family for family, pattern in FAMILIES.items() if re.search(pattern, name))
+
+
+def small_settings(name):
+    """Some models bake the size of their output, pooling or DropBlock masks into the graph."""
+    if name.startswith("resnest"):
+        return {"input_size": 96}
+    return {"crop_size": 64, "base_size": 64} if family_of(name) == "Segmentation" else {}
 
 
 def shapes_for(name):
@@ -65,7 +70,7 @@ def traced(name):
     from neutral_train_mxnet._zoo import build
 
     try:
-        model = build(name, **SMALL.get(family_of(name), {}))
+        model = build(name, **small_settings(name))
     except NeutralTrainError:
         model = build(name)
     symbols = [sym.load_json(graph) for graph in trace(model, name, ["data"]).graphs.values()]

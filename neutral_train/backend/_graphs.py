@@ -53,13 +53,17 @@ class GraphRunner(ABC):
 
     @abstractmethod
     def outputs(self, graph: str, values: Values, training: bool, float_type: str) -> list[Any]:
-        """Run without dropout. An output that depends on the order of equal values is None."""
+        """Leave nothing to chance. An output that depends on the order of equal values is None."""
 
     @abstractmethod
     def gradients(
         self, graph: str, values: Values, weighting: Sequence[Any], float_type: str
     ) -> Values | None:
         """Differentiate the weighted sum of the training outputs, unless the framework cannot."""
+
+    @abstractmethod
+    def has_a_faulty_backward(self, graph: str) -> bool:
+        """Whether `gradients` is known not always to give the derivative of `outputs`."""
 
 
 class Converter(ABC):

@@ -21,6 +21,7 @@ from neutral_train.recipes._idx import read_idx_folder
 from neutral_train.recipes._image_folder import read_image_folder
 from neutral_train.recipes._labelled_data import LabelledData, from_user
 from neutral_train.recipes._parts import (
+    TaskDefaults,
     build_trainer,
     choose_backend,
     pop_name,
@@ -57,7 +58,7 @@ def build(config: Config, default_name: str) -> Trainer:
         return evaluate(model, val_loader or (), {"val_loss": loss, ACCURACY: "accuracy"})
 
     validation = None if val_loader is None else validate
-    trainer = build_trainer(config, model, train_loader, loss, validation, "val_loss")
+    trainer = build_trainer(config, model, train_loader, loss, validation, TaskDefaults("val_loss"))
     print(f"{where(trainer, backend)}: {data.describe()}")
     return trainer
 

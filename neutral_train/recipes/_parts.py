@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,15 @@ _SCHEDULES = {
 # The Trainer's arguments that other parts of the config supply.
 _SUPPLIED = ("model", "optimizer", "lr_scheduler", "data_loader", "work_dir", "loss_fn", "seed")
 _LENGTH_KEYS = {"cosine": "t_max", "polynomial": "total_iters"}
+
+
+@dataclass(frozen=True)
+class TaskDefaults:
+    """What a task supplies where its config is silent."""
+
+    plateau_metric: str
+    scores: tuple[str, ...] = ()  # How the names of metrics begin that are better when higher.
+    groups: Mapping[str, Any] = field(default_factory=dict)
 
 
 def pop_name(settings: dict[str, Any], default: str, known: Mapping[str, Any]) -> str:
@@ -66,7 +76,7 @@ def build_trainer(
     loader: Any,
     loss_fn: Any,
     evaluate: Callable[[], Mapping[str, float]] | None,
-    plateau_metric: str,
+    defaults: TaskDefaults,
 ) -> Trainer:
     settings = config.section("trainer")
     parameters = inspect.signature(Trainer).parameters
@@ -77,8 +87,8 @@ def build_trainer(
         _settle_length(settings, len(loader))
         every_epoch = 1 if settings["max_epochs"] else len(loader)
         eval_period = check_int("eval_period", every_epoch if eval_period is None else eval_period)
-    optimizer = _build_optimizer(config)
-    schedule, metric = _build_schedule(config, settings, len(loader), plateau_metric)
+    optimizer = _build_optimizer(config, defaults)
+    schedule, metric = _build_schedule(config, settings, len(loader), defaults)
     supplied = (model, optimizer, schedule, loader, config.resolved["work_dir"], loss_fn)
     offered = dict(zip(_SUPPLIED, (*supplied, config.resolved["seed"]), strict=True))
     trainer = config.build("trainer", Trainer, settings, offered)
@@ -100,8 +110,10 @@ def _settle_length(settings: dict[str, Any], epoch_len: int) -> None:
         settings.setdefault("checkpoint_period", epoch_len)
 
 
-def _build_optimizer(config: Config) -> optim.OptimizerSpec:
+def _build_optimizer(config: Config, defaults: TaskDefaults) -> optim.OptimizerSpec:
     settings = config.section("optimizer")
+    if defaults.groups and isinstance(groups := settings.get("groups", {}), dict):
+        settings["groups"] = {**defaults.groups, **groups}
     with config.blaming("optimizer"):
         name = pop_name(settings, "adam", _OPTIMIZERS)
     config.resolved["optimizer"] = {"name": name}
@@ -110,14 +122,16 @@ def _build_optimizer(config: Config) -> optim.OptimizerSpec:
 
 
 def _build_schedule(
-    config: Config, trainer_settings: Mapping[str, Any], epoch_len: int, metric: str
+    config: Config, trainer_settings: Mapping[str, Any], epoch_len: int, defaults: TaskDefaults
 ) -> tuple[Any, str]:
-    settings = config.section("schedule")
+    settings, metric = config.section("schedule"), defaults.plateau_metric
     with config.blaming("schedule"):
         name = pop_name(settings, "constant", _SCHEDULES)
     config.resolved["schedule"] = {"name": name}
     if name == "plateau":
         metric = config.resolved["schedule"]["metric"] = str(settings.pop("metric", metric))
+        if metric.startswith(defaults.scores):
+            settings.setdefault("mode", "max")
     if name in _LENGTH_KEYS:
         with config.blaming("trainer"):
             settings.setdefault(

@@ -244,6 +244,19 @@ def test_a_segmentation_model(mx, capsys, monkeypatch):
     assert "gradients within" in capsys.readouterr().out
 
 
+def test_dropblock_is_checked_with_a_mask_that_drops_something(mx, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("dropping.py").write_text(
+        "from gluoncv.nn.dropblock import DropBlock\ndef build(): return DropBlock(0.2, 3, 4, 9, 9)"
+    )
+    converted("dropping.py:build", "2x4x9x9")
+    run_its_test()
+    code = Path("converted/model.py").read_text()
+    Path("converted/model.py").write_text(code.replace("MaxPool2d", "AvgPool2d"))
+    with pytest.raises(AssertionError):
+        run_its_test()
+
+
 def test_the_converted_dcnv2_centernet_trains_on_the_cpu(mx, capsys):
     from neutral_train.recipes._detection import inputs, maps, shapes
     from neutral_train.recipes.centernet import build_loss

@@ -207,6 +207,22 @@ def test_dropout(mx, options):
     assert torch.equal(model.eval()(ones), ones) == ("training" in options)
 
 
+@pytest.mark.parametrize("draw", ["uniform(", "uniform(-1, 3, ", "normal(", "normal(2, 0.5, "])
+def test_random_values_have_the_distribution_of_mxnets(mx, draw):
+    import torch
+
+    symbol = eval(f"a + random.{draw}shape=(200, 100))", {**vars(mx.sym), "a": mx.sym.var("a")})
+    exported(mx, symbol, [(200, 100)], "float32", np.random)
+    model = from_mxnet("m-symbol.json", "m.params", input_shapes=[(200, 100)])
+    zeros = torch.zeros(200, 100)
+    torch.manual_seed(0)
+    mx.random.seed(0)
+    ours, theirs = model.eval()(zeros), symbol.eval(a=mx.nd.zeros((200, 100)))[0].asnumpy()
+    shares = [0.02, 0.25, 0.5, 0.75, 0.98]
+    np.testing.assert_allclose(np.quantile(ours, shares), np.quantile(theirs, shares), atol=0.08)
+    assert not torch.equal(model(zeros), ours)
+
+
 DEFORMABLE = [
     ("pad=(1, 1)", 1, (7, 6)),
     ("stride=(2, 1), dilate=(1, 2), pad=(0, 2), num_group=2, no_bias=True", 2, (3, 6)),

@@ -189,6 +189,59 @@ def test_a_classifiers_weights_fill_the_backbone(kit):
 
 
 @pytest.mark.needs("torch")
+def test_the_transposed_convolutions_start_as_bilinear_enlargements():
+    import torch
+
+    from neutral_train.recipes._detection.start import initialise
+
+    model = build_model(["a"], backend="torch")
+    initialise(model, "torch", 0, np.ones((1, 2)))
+    layers = [each for each in model.modules() if isinstance(each, torch.nn.ConvTranspose2d)]
+    assert len(layers) == 3
+    for layer in layers:
+        maps = torch.randn(1, layer.in_channels, 4, 5)
+        enlarged = torch.nn.functional.interpolate(maps, scale_factor=2, mode="bilinear")
+        torch.testing.assert_close(layer(maps)[..., 1:-1, 1:-1], enlarged[..., 1:-1, 1:-1])
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize(("metric", "mode"), [("null", "max"), ("total_loss", "min")])
+def test_a_plateau_schedule_wants_a_high_score_and_a_low_loss(metric, mode):
+    from neutral_train._yaml import read_document
+    from neutral_train.recipes._config import Config
+    from neutral_train.recipes._detection.training import build
+
+    words = [*TINY.split(), "backend=torch", "schedule=Plateau", f"schedule.metric={metric}"]
+    config = Config(read_document(ROOT / "examples/centernet.yaml"), [*words, "data.count=4"])
+    build(config, "run")
+    assert config.resolved["schedule"]["mode"] == mode
+
+
+@pytest.mark.needs("torch")
+def test_the_first_version_of_the_detectors_record_opens():
+    from neutral_train.recipes._detection.saved import open_detector
+
+    class DetectorRecord(nt.HookBase):
+        def state_dict(self):
+            return {
+                "version": 1,
+                "model": {"name": "resnet18_v1b", "top_k": 7, "nms": 0.4, "flip_test": True},
+                "data": {"name": "coco", "root": "/gone", "size": [32, 64], "batch_size": 2},
+                "classes": ["cat", "dog"],
+                "category_ids": {"cat": 3, "dog": 9},
+            }
+
+    model = build_model(["cat", "dog"], backend="torch")
+    batches, options = [(np.zeros((2, 3, 32, 32), "float32"),)], {"loss_fn": lambda y: y[1].sum()}
+    trainer = nt.Trainer(model, nt.optim.SGD(0.0), None, batches, 1, **options)
+    trainer.register_hook(DetectorRecord())
+    trainer.train()
+    saved = open_detector("work_dir", [], "cpu")
+    assert (saved.detector.classes, saved.category_ids) == (["cat", "dog"], {"cat": 3, "dog": 9})
+    assert saved.config.section("model")["top_k"] == 7
+
+
+@pytest.mark.needs("torch")
 def test_pytorch_trains_dcnv2_on_a_cpu():
     assert train("torch", "model.name=resnet18_v1b_dcnv2", "data.count=4", iters=2) == 0
     offsets = nt.read_checkpoint("run").weights["base_network.deconv.0.offset_weight"]

@@ -1,7 +1,7 @@
 """MXNet's part in a conversion: tracing a block, and running a graph to check its port."""
 
 from neutral_train.backend._graphs import GraphRunner
-from neutral_train_mxnet._graphs import running, shapes, tracing
+from neutral_train_mxnet._graphs import faults, running, shapes, tracing
 
 
 class MXNetGraphs(GraphRunner):
@@ -9,3 +9,4 @@ class MXNetGraphs(GraphRunner):
     guess_shapes = staticmethod(shapes.guess_shapes)
     outputs = staticmethod(running.outputs)
     gradients = staticmethod(running.gradients)
+    has_a_faulty_backward = staticmethod(faults.has_a_faulty_backward)

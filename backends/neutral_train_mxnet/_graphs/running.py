@@ -1,6 +1,8 @@
-"""Runs a graph on the CPU, in a chosen float type and without dropout."""
+"""Runs a graph on the CPU, in a chosen float type and with nothing left to chance."""
 
 import json
+import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,6 +13,7 @@ from mxnet import MXNetError, autograd, cpu, nd, sym
 from neutral_train._text import last_line
 from neutral_train.backend._graphs import Values
 from neutral_train.errors import ConversionError
+from neutral_train_mxnet._graphs.faults import lacks_a_backward
 from neutral_train_mxnet._graphs.shapes import inferred
 
 _AS_FLOATS = ("float16", "float32", "float64", "int64")  # Gluon's users pass indices as floats.
@@ -29,6 +32,22 @@ def _rewritten(graph: str, float_type: str) -> dict[str, Any]:
         if node["op"] in ("Dropout", "RNN"):
             attributes["p"] = "0"
     return content
+
+
+def _fix_the_draws(nodes: list[Any]) -> Values:
+    """Turn random operators into variables. The port's check puts in the same pattern."""
+    values = {}
+    for n, node in enumerate(nodes):
+        if node["op"] in ("_random_uniform", "_random_normal"):
+            settings = node["attrs"]
+            shape = [int(side) for side in re.findall(r"\d+", settings.get("shape", ""))] or [1]
+            shift = float(settings.get("low", settings.get("loc", 0)))
+            scale = float(settings.get("high", 1)) - shift
+            scale = scale if node["op"] == "_random_uniform" else float(settings.get("scale", 1))
+            pattern = (np.arange(math.prod(shape)).reshape(shape) * 633 % 1024 + 0.5) / 1024
+            node.update(op="null", name=f"draw {n}", attrs={})
+            values[node["name"]] = pattern * scale + shift
+    return values
 
 
 def _arguments(symbol: sym.Symbol, values: Values, float_type: str) -> dict[str, nd.NDArray]:
@@ -58,6 +77,7 @@ def outputs(graph: str, values: Values, training: bool, float_type: str) -> list
     try:
         content = _rewritten(graph, float_type)
         nodes, heads = content["nodes"], list(content["heads"])
+        values = {**values, **_fix_the_draws(nodes)}
         rankings = [n for n, node in enumerate(nodes) if node["op"] == "topk"]
         content["heads"] += [nodes[n]["inputs"][0] for n in rankings]
         symbol = sym.load_json(json.dumps(content, ensure_ascii=False))
@@ -99,8 +119,9 @@ def gradients(
     graph: str, values: Values, weighting: Sequence[Any], float_type: str
 ) -> Values | None:
     content = _rewritten(graph, float_type)
-    if any(_lacks_a_true_backward(node, content["nodes"], float_type) for node in content["nodes"]):
+    if lacks_a_backward(content["nodes"], float_type):
         return None
+    values = {**values, **_fix_the_draws(content["nodes"])}
     content["heads"] = [
         head for head, w in zip(content["heads"], weighting, strict=True) if w is not None
     ]
@@ -120,15 +141,6 @@ def gradients(
     except MXNetError:
         _drain()
         return None
-
-
-def _lacks_a_true_backward(node: dict[str, Any], nodes: list[Any], float_type: str) -> bool:
-    if node["op"] == "Deconvolution":  # It would crash the process.
-        return float_type == "float32" and nodes[node["inputs"][1][0]]["op"] != "null"
-    if node["op"] == "SequenceLast":  # Its gradient is wrong, and differs from run to run.
-        return True
-    # An output layer of the Module API gives its loss's gradient, whatever it is handed.
-    return bool(node["op"].endswith(("Output", "ModulatedDeformableConvolution")))
 
 
 def _drain() -> None:

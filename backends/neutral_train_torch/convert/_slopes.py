@@ -12,20 +12,6 @@ from neutral_train_torch.convert._helpers import checking
 STEPS = (1e-9, 1e-6, 1e-4)
 
 
-def has_a_faulty_backward(graph: Graph) -> bool:
-    """Whether MXNet's gradient is known not to be the derivative of its output."""
-    return any(
-        node.op in ("max", "min", "RNN")
-        or node.attributes.get("act_type") in ("selu", "prelu")
-        or (
-            (node.attributes.get("pool_type"), node.attributes.get("pooling_convention"))
-            == ("avg", "full")
-            and node.attributes.get("global_pool") != "True"
-        )
-        for node in graph.nodes
-    )
-
-
 def stops_gradients(graph: Graph) -> bool:
     return any(node.op in ("BlockGrad", "_contrib_box_decode") for node in graph.nodes)
 

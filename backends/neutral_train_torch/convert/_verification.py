@@ -166,7 +166,7 @@ class _Verification:
         names = self._graph_names | {f"input {n}": name for n, name in enumerate(self._example)}
         wanted = {key: names[key] for key in checking.under("gradient/", found)}
         gradients = self._runner.gradients(graph, values, weighting, self._float_type)
-        why, parsed = "MXNet has no backward pass for this graph on a CPU", parse_graph(graph, "")
+        why = "MXNet has no backward pass for this graph on a CPU"
         if gradients is not None:
             whole = {
                 key: gradients.get(name, np.zeros(values[name].shape))
@@ -179,10 +179,10 @@ class _Verification:
             try:
                 return self._require(found, expected, case)
             except Mismatch:
-                if not _slopes.has_a_faulty_backward(parsed):
+                if not self._runner.has_a_faulty_backward(graph):
                     raise
                 why = "MXNet's backward pass is not the derivative of its forward pass"
-        if self._float_type != "float64" or _slopes.stops_gradients(parsed):
+        if self._float_type != "float64" or _slopes.stops_gradients(parse_graph(graph, "")):
             self._proof.notes.append(f"{why}, so the gradients were not compared.")
             return {}
         leaves = {name: values[name] for name in wanted.values()}

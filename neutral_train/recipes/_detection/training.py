@@ -20,10 +20,18 @@ from neutral_train.recipes._detection.maps import encode
 from neutral_train.recipes._detection.report import data_report
 from neutral_train.recipes._detection.saved import DetectorRecord
 from neutral_train.recipes._detection.validation import MEAN, Validation, score_table
-from neutral_train.recipes._parts import build_trainer, choose_backend, resolve_work_dir, where
+from neutral_train.recipes._parts import (
+    TaskDefaults,
+    build_trainer,
+    choose_backend,
+    resolve_work_dir,
+    where,
+)
 from neutral_train.recipes.centernet import build_loss, build_model
 
 TASK = "centernet"
+# At the full rate the dcnv2 models score lower, above all on small objects.
+_SLOW_OFFSETS = {"*.offset_*": {"lr_mult": 0.1}}
 
 
 @dataclass
@@ -70,11 +78,10 @@ def build(config: Config, default_name: str) -> nt.Trainer:
     detector = Detector(model, data.classes, inputs.size, chosen)
     validation = Validation(detector, data.val, inputs.batch_size)
     can_score = any((~image.difficult & ~image.crowd).any() for image in data.val)
-    if config.section("schedule").get("name") == "plateau":
-        config.values["schedule"].setdefault("mode", "max")
-    if chosen.name.endswith("dcnv2"):
-        _slow_the_offsets(config)
-    trainer = build_trainer(config, model, loader, loss, validation if can_score else None, MEAN)
+    groups = _SLOW_OFFSETS if chosen.name.endswith("dcnv2") else {}
+    defaults = TaskDefaults(MEAN, (MEAN, "AP/"), groups)
+    evaluate = validation if can_score else None
+    trainer = build_trainer(config, model, loader, loss, evaluate, defaults)
     record = DetectorRecord(config.resolved, data.classes, data.category_ids)
     report = _ReportSaver(data_report(data, inputs.size, in_full=True))
     trainer.register_hooks([record, report])
@@ -91,13 +98,6 @@ def outcome(trainer: nt.Trainer) -> str | None:
         return None
     by_class = {name[3:]: value for name, value in latest.items() if name.startswith("AP/")}
     return score_table(by_class, latest[MEAN])
-
-
-def _slow_the_offsets(config: Config) -> None:
-    """At the full rate the dcnv2 models score lower, above all on small objects."""
-    groups = config.section("optimizer").get("groups", {})
-    if isinstance(groups, dict):
-        config.values["optimizer"]["groups"] = {"*.offset_*": {"lr_mult": 0.1}, **groups}
 
 
 def _build_loss(config: Config, backend: str) -> Any:

@@ -21,6 +21,11 @@ def direction(count: int, number: int) -> torch.Tensor:
     return torch.cos(torch.arange(count, dtype=torch.float64) * (1.7 + number) + count)
 
 
+def pattern(drawn: torch.Tensor) -> torch.Tensor:
+    """What MXNet took in place of random values."""
+    return ((torch.arange(drawn.numel()) * 633 % 1024 + 0.5) / 1024).view_as(drawn)
+
+
 def under(prefix: str, tensors: Tensors) -> dict[str, torch.Tensor]:
     named = tensors.items()
     return {
@@ -39,14 +44,17 @@ def flattened(output: Any) -> Iterator[torch.Tensor]:
 def prepared(
     model: nn.Module, recording: Tensors, case: Mapping[str, Any]
 ) -> nn.Module:
-    """Return a copy in the case's type and mode, with its weights and no dropout."""
-    model = copy.deepcopy(model).to("cpu", getattr(torch, case["float_type"]))
+    """Return a copy in the case's type and mode, with its weights and no chance."""
+    float_type = getattr(torch, case["float_type"])
+    model = copy.deepcopy(model).to("cpu", float_type)
     model.load_state_dict(under(f"{case['weights']}/", recording), strict=False)
     for layer in model.modules():
         if isinstance(layer, nn.Dropout):
             layer.p = 0.0
         elif isinstance(layer, nn.RNNBase):
             layer.dropout = 0.0
+        elif type(layer).__name__ == "RandomDraw":
+            layer.register_forward_hook(lambda _, __, y: pattern(y).to(float_type))
     return model.train(case["training"])
 
 

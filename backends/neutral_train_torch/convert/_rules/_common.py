@@ -26,6 +26,8 @@ def window(op: Operator) -> tuple[Any, Any, Any]:
     op.choice("layout", _CHANNELS_FIRST, None)
     kernel = op.integers("kernel")
     stride, pad = op.integers("stride", (1,) * len(kernel)), op.integers("pad", (0,) * len(kernel))
+    if op.kind == "Pooling":  # MXNet ignores further entries. GluonCV's DropBlock gives four.
+        pad = pad[: len(kernel)]
     if not 1 <= len(kernel) == len(stride) == len(pad) <= 3:
         raise op.refusal("kernel", "stride", "pad")
     return kernel, stride, pad

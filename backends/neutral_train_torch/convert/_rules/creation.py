@@ -1,5 +1,6 @@
 """Operators that make new arrays."""
 
+from neutral_train_torch.convert._helpers import layers
 from neutral_train_torch.convert._operator import Operator, Result, Unsupported, rule
 from neutral_train_torch.convert._program import Value
 from neutral_train_torch.convert._rules._common import (
@@ -34,6 +35,22 @@ def arange(op: Operator) -> Result:
     count = op.integer("repeat", 1)
     repeated = f".repeat_interleave({count})" * (count != 1)
     return _made(op, f"torch.arange({', '.join(str(tidy(n)) for n in limits)}, {{}}){repeated}", 1)
+
+
+@rule("_random_uniform", "_random_normal")
+def drawn(op: Operator) -> Result:
+    op.choice("dtype", ("float32",), None)
+    shape, is_normal = op.integers("shape", (1,)), op.kind == "_random_normal"
+    if min(shape) <= 0:
+        raise op.refusal("shape")
+    if is_normal:
+        shift, scale = op.number("loc", 0.0), op.number("scale", 1.0)
+    else:
+        shift = op.number("low", 0.0)
+        scale = op.number("high", 1.0) - shift
+    draw = f"{op.layer(layers.RandomDraw, shape, normal=is_normal)}({op.device})"
+    scaled = draw + f" * {tidy(scale)}" * (scale != 1) + f" + {tidy(shift)}" * (shift != 0)
+    return op.result(scaled, len(shape), False)
 
 
 @rule("zeros_like", "ones_like")
