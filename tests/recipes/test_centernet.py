@@ -231,9 +231,12 @@ def test_the_first_version_of_the_detectors_record_opens():
                 "category_ids": {"cat": 3, "dog": 9},
             }
 
+        def load_state_dict(self, state):
+            raise AssertionError("The folder was to be empty.")
+
     model = build_model(["cat", "dog"], backend="torch")
     batches, options = [(np.zeros((2, 3, 32, 32), "float32"),)], {"loss_fn": lambda y: y[1].sum()}
-    trainer = nt.Trainer(model, nt.optim.SGD(0.0), None, batches, 1, **options)
+    trainer = nt.Trainer(model, nt.optim.SGD(0.0), None, batches, max_epochs=1, **options)
     trainer.register_hook(DetectorRecord())
     trainer.train()
     saved = open_detector("work_dir", [], "cpu")
