@@ -44,7 +44,9 @@ def small_settings(name):
     """Some models bake the size of their output, pooling or DropBlock masks into the graph."""
     if name.startswith("resnest"):
         return {"input_size": 96}
-    return {"crop_size": 64, "base_size": 64} if family_of(name) == "Segmentation" else {}
+    if family_of(name) != "Segmentation":
+        return {}
+    return {"crop_size": 64, "base_size": 64} | ({"input_size": 64} if "resnest" in name else {})
 
 
 def shapes_for(name):
@@ -55,7 +57,7 @@ def shapes_for(name):
     clips = [
         (2, 3, frames, side, side)
         for side in (32, *sides[:5])
-        for frames in (4, 8, 16, 32, 36, 40, 64, 72)
+        for frames in (4, 8, 16, 32, 36, 40, 64, 72, 80)
     ]
     images = [(2, 3, side, side) for side in sides]
     shapes = [*clips, *images] if family_of(name) == "Video" else images

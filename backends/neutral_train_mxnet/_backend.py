@@ -66,8 +66,8 @@ class MXNetBackend(Backend):
     def samplers(self, loader: object) -> list[Any]:
         if not isinstance(loader, gluon.data.DataLoader):
             return []
-        batches = loader._batch_sampler
-        return [batches, getattr(batches, "_sampler", None), loader._dataset]
+        batches = getattr(loader, "_batch_sampler", None)  # A subclass may have neither.
+        return [batches, getattr(batches, "_sampler", None), getattr(loader, "_dataset", None)]
 
     def loader_state(self, loader: object) -> list[int] | None:
         # With last_batch="rollover", the samples left over from the last pass.

@@ -1,13 +1,20 @@
 """GluonCV's models by name, with nothing downloaded."""
 
 import inspect
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 from unittest import mock
 
 from neutral_train._checks import suggestion
 from neutral_train._imports import require
 from neutral_train.errors import UsageError
+
+
+def _initialise(block: Any, *args: Any, **kwargs: Any) -> None:
+    """In place of loading: some builders go on to use the backbone's arrays."""
+    for parameter in block.collect_params().values():
+        if parameter._data is None and not parameter._deferred_init:
+            parameter.initialize()
 
 
 def build(name: str, **options: Any) -> Any:
@@ -21,9 +28,12 @@ def build(name: str, **options: Any) -> Any:
     with ExitStack() as patches:  # Many builders fetch a backbone, and offer no way to decline.
         for store in ("gluoncv.model_zoo", "mxnet.gluon.model_zoo"):
             patches.enter_context(mock.patch(f"{store}.model_store.get_model_file"))
-        patches.enter_context(mock.patch("mxnet.gluon.Block.load_parameters"))
+        patches.enter_context(mock.patch("mxnet.gluon.Block.load_parameters", _initialise))
+        if takes_it:
+            with suppress(Exception):  # Some leave the backbone without arrays, and then use them.
+                return builder(pretrained_base=False, **options)
         try:
-            return builder(pretrained_base=False, **options) if takes_it else builder(**options)
+            return builder(**options)
         except Exception as error:
             raise UsageError(
                 f"GluonCV cannot build {name!r} from its name alone ({error}). Write a function "

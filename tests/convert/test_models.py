@@ -244,6 +244,23 @@ def test_a_segmentation_model(mx, capsys, monkeypatch):
     assert "gradients within" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("align_corners", [True, False])
+def test_the_check_of_a_resize_has_no_float32_noise_and_sees_an_edit(mx, align_corners):
+    size = {"height": 23, "width": 12, "align_corners": align_corners}
+    mx.sym.sin(1e3 * mx.sym.contrib.BilinearResize2D(mx.sym.var("data"), **size)).save(
+        "m-symbol.json"
+    )
+    mx.nd.save("m-0000.params", {"unused": mx.nd.ones(1)})
+    converted("m", "2x3x14x17")
+    cases = runpy.run_path("converted/test_model.py")["CASES"]
+    assert {case["limits"]["output"] for case in cases} == {1e-6} or not align_corners
+    code = Path("converted/model.py").read_text()
+    edited = code.replace(f"align_corners={align_corners}", f"align_corners={not align_corners}")
+    Path("converted/model.py").write_text(edited)
+    with pytest.raises(AssertionError):
+        run_its_test()
+
+
 def test_dropblock_is_checked_with_a_mask_that_drops_something(mx, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("dropping.py").write_text(

@@ -115,6 +115,7 @@ CASES = [
     *cases([(3,)] * 2, "dot(a, b)"),
     *cases([IMAGE], "GroupNorm(a, num_groups=2)", "LayerNorm(a)", "LayerNorm(a, axis=1, eps=0.1)"),
     *cases([IMAGE], *call("L2Normalization(a", mode=["instance", "channel", "spatial"], eps=[0.1])),
+    *cases([(1, 2, 2, 4, 4)], "Pooling(a, kernel=(3, 3, 3), pad=(1, 1, 1), pool_type='avg')"),
     *cases([IMAGE], "Pooling(a, kernel=(3, 3), pad=(1, 0, 2, 2))"),
     *cases([IMAGE], *call("Pooling(a, global_pool=True", pool_type=["max", "avg", "sum"])),
     *cases(

@@ -58,6 +58,30 @@ def prepared(
     return model.train(case["training"])
 
 
+class Float32Coordinates(torch.overrides.TorchFunctionMode):
+    """Bilinear resizing finds its places in float32, as MXNet's does in any type.
+
+    A deep net would magnify that rounding until it hid every other difference.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is not nn.functional.interpolate or kwargs["mode"] != "bilinear":
+            return func(*args, **kwargs)
+        if kwargs["size"] is None:  # A scale factor places the points in another way.
+            return func(*args, **kwargs)
+        x = args[0]
+        size, shares = func(x[:1, :1].detach(), **kwargs).shape[2:], []
+        for old, new in zip(x.shape[2:], size, strict=True):
+            along = kwargs | {"size": (new, 1)}
+            share = func(torch.eye(old)[None, :, :, None], **along)[0, :, :, 0].to(x)
+            first = (share > 0).int().argmax(0, keepdim=True)
+            shares.append(share.scatter_add(0, first, 1 - share.sum(0, keepdim=True)))
+        return shares[0].T @ x @ shares[1]
+
+
 def results(
     model: nn.Module, recording: Tensors, case: Mapping[str, Any]
 ) -> dict[str, torch.Tensor]:
@@ -67,7 +91,7 @@ def results(
     inputs = [x.to(float_type) if x.is_floating_point() else x for x in inputs]
     weighting = under(f"{case['name']}/weighting/", recording)
     leaves = {f"input {n}": x for n, x in enumerate(inputs) if x.is_floating_point()}
-    with torch.set_grad_enabled(bool(weighting)):
+    with torch.set_grad_enabled(bool(weighting)), Float32Coordinates():
         for leaf in leaves.values():
             leaf.requires_grad_(bool(weighting))
         outputs = list(flattened(model(*inputs)))

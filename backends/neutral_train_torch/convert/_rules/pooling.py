@@ -40,6 +40,8 @@ def pooling(op: Operator) -> Result:
         2 * p <= k and (not is_full or p + s <= k)
         for k, s, p in zip(kernel, stride, pad, strict=True)
     )
+    # Its 3-D average also refuses a clip shorter than the kernel, however it is padded.
+    is_alike &= not (kind == "avg" and rank == 5 and pad[0])
     if is_alike and kind in ("max", "avg"):
         options = {"stride": short(stride), "padding": short(pad), "ceil_mode": is_full}
         options |= {"count_include_pad": counts_padding} if kind == "avg" else {}

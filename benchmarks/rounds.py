@@ -1,0 +1,64 @@
+"""Interleaved rounds, so that a change in the machine's speed meets every contender alike."""
+
+import os
+import statistics
+import tempfile
+import time
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+
+
+class TimedBatches:
+    """One pass that times itself, leaving out a trainer's start, first steps and end."""
+
+    def __init__(self, batches, steps, warmup):
+        self._batches, self._steps, self._warmup = batches, steps, warmup
+        self.seconds_a_step = None
+
+    def __len__(self):
+        return self._warmup + self._steps + 1
+
+    def __iter__(self):
+        for n in range(len(self)):
+            if n == self._warmup:
+                started = self.clock()
+            elif n == len(self) - 1:
+                self.seconds_a_step = (self.clock() - started) / self._steps
+            yield self._batches[n % len(self._batches)]
+
+    def clock(self):
+        return time.perf_counter()
+
+
+@contextmanager
+def in_an_empty_folder():
+    """What is printed goes to a file there."""
+    before = os.getcwd()
+    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/console.txt", "w") as console:
+        os.chdir(folder)
+        try:
+            with redirect_stdout(console), redirect_stderr(console):
+                yield
+        finally:
+            os.chdir(before)
+
+
+def run_rounds(contenders, new_batches, rounds):
+    """Each contender trains on the batches that it is given."""
+    seconds = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name in list(contenders)[:: -1 if number % 2 else 1]:
+            batches = new_batches()
+            with in_an_empty_folder():
+                contenders[name](batches)
+            seconds[name].append(batches.seconds_a_step)
+    return seconds
+
+
+def print_ratios(seconds, base):
+    """Ratios are taken within each round. The spread is that of their middle half."""
+    print("| Trainer | Step | Ratio | Quartiles |\n|---|---|---|---|")
+    for name, own in seconds.items():
+        ratios = [ours / theirs for ours, theirs in zip(own, seconds[base], strict=True)]
+        low, middle, high = statistics.quantiles(ratios, method="inclusive")
+        step = 1000 * statistics.median(own)
+        print(f"| {name} | {step:.3g} ms | {middle:.2f} | {low:.2f} to {high:.2f} |")
