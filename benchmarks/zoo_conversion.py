@@ -12,6 +12,7 @@ import re
 import time
 import warnings
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -44,9 +45,7 @@ def small_settings(name):
     """Some models bake the size of their output, pooling or DropBlock masks into the graph."""
     if name.startswith("resnest"):
         return {"input_size": 96}
-    if family_of(name) != "Segmentation":
-        return {}
-    return {"crop_size": 64, "base_size": 64} | ({"input_size": 64} if "resnest" in name else {})
+    return {"crop_size": 64, "base_size": 64} if family_of(name) == "Segmentation" else {}
 
 
 def shapes_for(name):
@@ -65,6 +64,7 @@ def shapes_for(name):
 
 
 def traced(name):
+    from gluoncv.nn.dropblock import set_drop_prob
     from mxnet import sym
 
     from neutral_train_mxnet._graphs.shapes import inferred
@@ -75,6 +75,8 @@ def traced(name):
         model = build(name, **small_settings(name))
     except NeutralTrainError:
         model = build(name)
+    if name.startswith("deeplab_resnest"):  # Their DropBlock masks fit 224 pixels only.
+        model.apply(partial(set_drop_prob, 0))
     symbols = [sym.load_json(graph) for graph in trace(model, name, ["data"]).graphs.values()]
     for shape in shapes_for(name):
         if all(inferred(symbol, {"data": shape}, {}) for symbol in symbols):

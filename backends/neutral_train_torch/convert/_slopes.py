@@ -8,8 +8,8 @@ import torch
 from neutral_train_torch.convert._graph import Graph
 from neutral_train_torch.convert._helpers import checking
 
-# The smallest crosses fewest of the ReLUs' kinks, but some operators round to float32 inside.
-STEPS = (1e-9, 1e-6, 1e-4)
+# Small ones cross fewest of the ReLUs' kinks, but some operators round to float32 inside.
+STEPS = (1e-9, 1e-11, 1e-6, 1e-4)
 
 
 def stops_gradients(graph: Graph) -> bool:
