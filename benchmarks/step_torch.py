@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import logging
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 from rounds import TimedBatches, print_ratios, run_rounds
@@ -54,6 +55,7 @@ def core_pytorch_utils(model, batches):
     optimizer = torch.optim.SGD(model.parameters(), **SGD)
     schedule = torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)
     cpu.setup_logger("cpu")
+    batches.sampler, batches.batch_sampler = None, SimpleNamespace(sampler=None)  # It asks.
     cpu.Trainer(WithLoss(), optimizer, schedule, batches, max_epochs=1).train()
 
 
@@ -66,6 +68,7 @@ def ignite(model, batches):
 
 def lightning(model, batches):
     import lightning as pl
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 
     class Module(pl.LightningModule):
         def __init__(self):
@@ -79,7 +82,8 @@ def lightning(model, batches):
             return torch.optim.SGD(model.parameters(), **SGD)
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    pl.Trainer(max_epochs=1, accelerator="cpu", enable_progress_bar=False).fit(Module(), batches)
+    options = {"accelerator": "cpu", "enable_progress_bar": False}
+    pl.Trainer(max_epochs=1, plugins=LightningEnvironment(), **options).fit(Module(), batches)
 
 
 PEERS = {

@@ -36,9 +36,10 @@ class MetricStorage(dict[str, HistoryBuffer]):
             self._record(name, number, at, smooth)
 
     def _record(self, name: str, value: float, iter: int, smooth: bool = True) -> None:
-        if name not in self:
-            self[name] = HistoryBuffer(self._window_size)
-        self[name].update(value)
+        history = self.get(name)
+        if history is None:
+            history = self[name] = HistoryBuffer(self._window_size)
+        history.update(value)
         self._smooth[name] = smooth
         self._latest_iter[name] = iter
 

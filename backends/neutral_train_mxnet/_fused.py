@@ -1,8 +1,11 @@
 """MXNet's multi-array SGD operator, as a building block."""
 
+import functools
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+import numpy as np
 from mxnet import nd
 
 from neutral_train.backend.contracts import Array
@@ -10,7 +13,7 @@ from neutral_train.backend.contracts import Array
 _MOST_ARRAYS_PER_CALL = 60  # MXNet's limit. It does not check.
 _CALL_COST = 30_000  # In elements: about what the kernel gets through while Python makes a call.
 
-HasWeight = TypeVar("HasWeight", bound=Any)
+Kind = tuple[tuple[int, ...], Any]  # An array's shape and type.
 
 
 class Descent(NamedTuple):
@@ -27,21 +30,22 @@ def representable(scalar: float) -> float:
     return scalar if abs(scalar) > 1e-30 else 0.0
 
 
-def split_into_calls(items: Sequence[HasWeight]) -> list[list[HasWeight]]:
-    """Sort `items` into lists for the multi-array operators.
+@functools.lru_cache(maxsize=32)
+def split_into_calls(kinds: tuple[Kind, ...]) -> list[list[int]]:
+    """Sort the positions of arrays into lists for the multi-array operators.
 
     Their kernel visits every array of a call as often as the largest has elements, so an array
     joins a call only where that wastes less than a call of its own would cost.
     """
-    calls: list[list[HasWeight]] = []
+    calls: list[list[int]] = []
     largest, call_type = 0, None
-    for size, item in sorted(((item.weight.size, item) for item in items), key=lambda p: -p[0]):
-        dtype = item.weight.dtype
+    for index in sorted(range(len(kinds)), key=lambda index: -math.prod(kinds[index][0])):
+        size, dtype = math.prod(kinds[index][0]), np.dtype(kinds[index][1])
         fits = calls and len(calls[-1]) < _MOST_ARRAYS_PER_CALL and largest - size <= _CALL_COST
         if not fits or dtype != call_type:
             calls.append([])
             largest, call_type = size, dtype
-        calls[-1].append(item)
+        calls[-1].append(index)
     return calls
 
 
@@ -56,5 +60,5 @@ def descend_together(call: Sequence[Descent]) -> None:
 
 
 def descend(descents: Sequence[Descent]) -> None:
-    for call in split_into_calls(descents):
-        descend_together(call)
+    for call in split_into_calls(tuple((d.weight.shape, d.weight.dtype) for d in descents)):
+        descend_together([descents[index] for index in call])

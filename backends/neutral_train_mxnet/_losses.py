@@ -1,9 +1,11 @@
 """The named losses, by PyTorch's definitions. Gluon's own differ: its L2 loss is half of MSE."""
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
-from mxnet import nd
+from mxnet import nd, sym
 
 from neutral_train._loss_shapes import (
     IGNORED_LABEL,
@@ -20,18 +22,28 @@ Loss = Callable[[Array, Array], Array]
 
 def cross_entropy(output: Array, target: Array) -> Array:
     output = widen(output)
-    logits_shape = output.shape
-    shape, num_classes = label_shape(logits_shape, target.shape), logits_shape[1]
-    log_probabilities = nd.log_softmax(output, axis=1)
+    logits_shape, target_shape = output.shape, target.shape
+    shape, num_classes = label_shape(logits_shape, target_shape), logits_shape[1]
     if shape is None:
-        return -(log_probabilities * target.astype(output.dtype)).sum(axis=1).mean()
-    if target.shape != shape:
+        return -(nd.log_softmax(output, axis=1) * target.astype(output.dtype)).sum(axis=1).mean()
+    if target_shape != shape:
         target = target.reshape(shape)
     # `pick` silently clamps a label that is out of range, so each path checks for itself.
-    picked = nd.pick(log_probabilities, target, axis=1)
     if is_on_host(target) and _all_labels_count(target, num_classes):
-        return -picked.mean()
+        return _mean_cross_entropy()(output, target)
+    picked = _picked(nd, output, target)
     return _mean_of_counted(picked, target.astype(output.dtype), num_classes)
+
+
+def _picked(operators: Any, output: Array, target: Array) -> Array:
+    return operators.pick(operators.log_softmax(output, axis=1), target, axis=1)
+
+
+@functools.cache
+def _mean_cross_entropy() -> Loss:
+    """One call in place of four, each of which costs more than its work on a small batch."""
+    graph: Loss = nd.CachedOp(-_picked(sym, sym.var("output"), sym.var("target")).mean())
+    return graph
 
 
 def _all_labels_count(target: Array, num_classes: int) -> bool:

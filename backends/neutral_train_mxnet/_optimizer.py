@@ -12,7 +12,8 @@ from neutral_train.errors import UsageError
 from neutral_train_mxnet._arrays import dense
 from neutral_train_mxnet._blocks import Parameter
 from neutral_train_mxnet._fused import representable
-from neutral_train_mxnet._reading import read_with_squares
+from neutral_train_mxnet._host_views import HostViews
+from neutral_train_mxnet._reading import read_with_squares, transfer
 
 _SIGNS_OF_NO_GRADIENT = ("not in a computational graph", "no inputs in computation graph")
 
@@ -27,6 +28,7 @@ class MXNetOptimizer(Optimizer):
         # The parameters that backward reached. The others' gradient arrays hold old values.
         self._reached: dict[str, Parameter] = {}
         self._held: dict[str, Array] = {}  # Sums over the earlier batches of an update.
+        self._host_views = HostViews()
 
     def _gradients(self) -> list[Array]:
         return [parameter._grad[0] for parameter in self._reached.values()]
@@ -59,7 +61,7 @@ class MXNetOptimizer(Optimizer):
                 self._held[name] + gradient if name in self._held else gradient.copy()
             )
         self._forget_backward()
-        values, _ = read_with_squares(scalars, [], 0)
+        values = transfer(scalars)
         for held in self._held.values():  # Or backward's work would pile up in the queue.
             held.wait_to_read()
         return values
@@ -82,7 +84,8 @@ class MXNetOptimizer(Optimizer):
     ) -> Reading:
         gradients = [dense(gradient) for gradient in self._gradients()]
         exact = len(gradients) if clipping else 0
-        values, squares = read_with_squares(scalars, [*gradients, *watched.values()], exact)
+        arrays = [*gradients, *watched.values()]
+        values, squares = read_with_squares(scalars, arrays, exact, self._host_views)
         norm = math.sqrt(sum(squares[: len(gradients)]))
         if math.isfinite(sum(squares)):
             return Reading(values, norm, [], [])

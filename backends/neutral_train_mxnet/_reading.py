@@ -1,50 +1,52 @@
 """The step's one transfer to the host."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from mxnet import nd
+from numpy.typing import NDArray
 
 from neutral_train.backend.contracts import Array
-from neutral_train_mxnet._arrays import host_view, is_on_host
-
-_LARGE = 50_000  # Elements. From here on NumPy is faster than MXNet's loop on a CPU.
+from neutral_train_mxnet._host_views import HostViews
 
 
 def read_with_squares(
-    scalars: Sequence[Array], arrays: Sequence[Array], num_exact: int
+    scalars: Sequence[Array], arrays: Sequence[Array], num_exact: int, host_views: HostViews
 ) -> tuple[list[float], list[float]]:
     """Return the values of `scalars`, and each array's sum of squares.
 
-    On a CPU `multi_sum_sq` is a plain float32 running sum, 0.2% off at two million elements. There
-    the first `num_exact` arrays, and the large ones, are summed in place by NumPy instead.
+    On a CPU NumPy sums in place, and the first `num_exact` arrays in float64. `multi_sum_sq` would
+    be slower there, and 0.2% off at two million elements.
     """
-    on_host = bool(arrays) and is_on_host(arrays[0])
-    in_place: list[int] = []
+    squares: dict[int, float] = {}
     by_type: dict[object, list[int]] = {}
-    for index, array in enumerate(arrays):
-        if on_host and (index < num_exact or array.size > _LARGE):
-            in_place.append(index)
+    for index, flat in enumerate(host_views(arrays)):
+        if flat is None:
+            by_type.setdefault(arrays[index].dtype, []).append(index)
         else:
-            by_type.setdefault(array.dtype, []).append(index)
+            squares[index] = _sum_of_squares(flat, index < num_exact)
     sums = [
         nd.multi_sum_sq(*(arrays[index] for index in indices), num_arrays=len(indices))
         for indices in by_type.values()
     ]
-    numbers = _transfer([*scalars, *sums])
+    numbers = transfer([*scalars, *sums])
     queued = [index for indices in by_type.values() for index in indices]
-    squares = dict(zip(queued, numbers[len(scalars) :], strict=True))
-    for index in in_place:
-        flat = host_view(arrays[index]).ravel()
-        wide = np.float64 if index < num_exact or flat.dtype == np.float16 else None
-        squares[index] = float(np.einsum("i,i", flat, flat, dtype=wide))
+    squares.update(zip(queued, numbers[len(scalars) :], strict=True))
     return numbers[: len(scalars)], [squares[index] for index in range(len(arrays))]
 
 
-def _transfer(vectors: Sequence[Array]) -> list[float]:
+def _sum_of_squares(flat: NDArray[Any], is_exact: bool) -> float:
+    # Not `dot`, whose BLAS threads would then spin beside MXNet's.
+    if is_exact or flat.itemsize < 4:
+        return float(np.einsum("i,i", flat, flat, dtype=np.float64))
+    return float(np.einsum("i,i", flat, flat))
+
+
+def transfer(vectors: Sequence[Array]) -> list[float]:
     if not vectors:
         return []
-    if len({vector.dtype for vector in vectors}) > 1:
+    if len(vectors) > 1 and len({vector.dtype for vector in vectors}) > 1:
         vectors = [vector.astype("float64", copy=False) for vector in vectors]
     joined = vectors[0] if len(vectors) == 1 else nd.concat(*vectors, dim=0)
     values: list[float] = joined.asnumpy().tolist()

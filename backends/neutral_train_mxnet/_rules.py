@@ -16,6 +16,7 @@ from neutral_train.backend.contracts import Array
 from neutral_train.errors import UsageError
 from neutral_train_mxnet._fused import (
     Descent,
+    Kind,
     descend,
     descend_together,
     representable,
@@ -29,6 +30,7 @@ class Update(NamedTuple):
     slots: dict[str, Any]
     lr: float
     weight_decay: float
+    kind: Kind  # The Parameter knows it. Asking the array is a call into MXNet.
 
     def slot(self, name: str) -> Array:
         if name not in self.slots:
@@ -45,11 +47,16 @@ Rule = Callable[[Any, list[Update]], None]
 
 
 def _sgd(spec: optim.SGD, updates: list[Update]) -> None:
-    plain = [Descent(u.weight, u.gradient, u.lr, u.weight_decay) for u in updates]
+    positions = split_into_calls(tuple(update.kind for update in updates))
+    calls = [[updates[index] for index in call] for call in positions]
+
+    def follow_the_gradients() -> None:
+        for call in calls:
+            descend_together([Descent(u.weight, u.gradient, u.lr, u.weight_decay) for u in call])
+
     if not spec.momentum:
-        descend(plain)
+        follow_the_gradients()
         return
-    calls = split_into_calls(updates)
     for call in calls:
         # MXNet folds the rate into its buffer, which then lags a schedule. At a rate of -1 the
         # buffer is PyTorch's. The weights that this computes are thrown away.
@@ -62,7 +69,7 @@ def _sgd(spec: optim.SGD, updates: list[Update]) -> None:
             out=[nd.zeros_like(u.weight) if spec.nesterov else u.gradient for u in call],
         )
     if spec.nesterov:
-        descend(plain)
+        follow_the_gradients()
     share = spec.momentum if spec.nesterov else 1.0
     for call in calls:
         descend_together([Descent(u.weight, u.slot("momentum_buffer"), u.lr * share) for u in call])

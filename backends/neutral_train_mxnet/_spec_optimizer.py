@@ -67,6 +67,7 @@ class SpecOptimizer(MXNetOptimizer):
                 slots=self._slots.setdefault(name, {}),
                 lr=representable(rates[group_of[name]] * parameter.lr_mult),
                 weight_decay=self._groups[group_of[name]].weight_decay * parameter.wd_mult,
+                kind=(tuple(parameter.shape), parameter.dtype),
             )
             for name, parameter in self._reached.items()
         ]

@@ -11,6 +11,7 @@ import torch
 from neutral_train._checks import non_finite
 from neutral_train.backend.contracts import Optimizer, Reading
 from neutral_train.errors import UsageError
+from neutral_train_torch import _plain_step
 from neutral_train_torch._model import as_tensors
 from neutral_train_torch._rates import TorchRates
 
@@ -65,7 +66,7 @@ class TorchOptimizer(Optimizer):
         loss.backward(None if factor == 1 else torch.full_like(loss, factor))
 
     def hold_gradients(self, scalars: Sequence[torch.Tensor]) -> list[float]:
-        return _stack(scalars).tolist()
+        return _numbers(scalars)
 
     def settle_gradients(self, factor: float) -> None:
         if factor != 1 and (gradients := self._gradients()):
@@ -81,7 +82,7 @@ class TorchOptimizer(Optimizer):
             # On the device and in this order, to give the bits of `clip_grad_norm_`.
             norms.append(torch.linalg.vector_norm(_stack(norms[: len(gradients)])))
             self._norm_type = norms[-1].dtype
-        numbers = _stack([*scalars, *norms]).tolist()
+        numbers = _numbers([*scalars, *norms])
         values, sizes = numbers[: len(scalars)], numbers[len(scalars) :]
         norm = sizes.pop() if clipping and gradients else math.hypot(*sizes[: len(gradients)])
         if math.isfinite(sum(sizes)):
@@ -108,7 +109,7 @@ class TorchOptimizer(Optimizer):
                 "LBFGS evaluates the loss several times a step. Override train_one_iter, and call "
                 "self.optimizer.step(closure) there."
             )
-        self.native.step()
+        _plain_step.step(self.native)
 
     def _start_momentum(self) -> None:
         """Fused SGD refuses a parameter whose first gradient comes later than the others'."""
@@ -194,6 +195,13 @@ def _values(sparse: torch.Tensor) -> torch.Tensor:
     if not sparse.is_coalesced():
         sparse.copy_(sparse.coalesce())
     return sparse._values()
+
+
+def _numbers(scalars: Sequence[torch.Tensor]) -> list[float]:
+    """A device is read once. On the host, reading each is cheaper than joining them."""
+    if scalars[-1].is_cpu:
+        return [scalar.item() for scalar in scalars]
+    return _stack(scalars).tolist()
 
 
 def _stack(scalars: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -137,9 +137,10 @@ class Step:
         if fault:  # Not recorded: it would spoil every average.
             self._loss_fault = self._loss_fault or fault
             return
+        metrics, iteration = self._metrics, self._progress.cur_iter
         for name, value in numbers.items():
-            self._metrics._record(name, value, self._progress.cur_iter)
-            self._metrics._loss_names[name] = None
+            metrics._record(name, value, iteration)
+            metrics._loss_names[name] = None
 
     def _end_window(self) -> None:
         self._optimizer.zero_gradients()

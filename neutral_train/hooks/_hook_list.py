@@ -72,8 +72,8 @@ class HookList:
         return self._listeners[stage]
 
     def call(self, stage: str, skip: Collection[str] = ()) -> None:
-        outer = self.running
-        for hook, method in self._listening(stage):
+        outer, listeners = self.running, self._listeners.get(stage)
+        for hook, method in self._listening(stage) if listeners is None else listeners:
             if not skip or self._keys()[id(hook)] not in skip:
                 self.running = (stage, hook)
                 method()

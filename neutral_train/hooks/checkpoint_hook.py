@@ -25,9 +25,10 @@ class CheckpointHook(PeriodicHook):
 
     def _after_boundary(self) -> None:
         trainer = self.trainer
+        if not (self._is_due or trainer._loop.is_stopping):
+            return
         completed = trainer._progress.num_iters_completed
-        is_unsaved = completed not in (self._saved_at, trainer.start_iter)
-        if not (self._is_due or (trainer._loop.is_stopping and is_unsaved)):
+        if not self._is_due and completed in (self._saved_at, trainer.start_iter):
             return
         if trainer.train_by_epoch and self.is_last_inner_iter():
             name = f"epoch_{trainer.cur_epoch}.safetensors"

@@ -84,11 +84,12 @@ class LoggerHook(HookBase):
         cut_back.report()
 
     def after_iter(self) -> None:
-        progress, storage = self.trainer._progress, self.metric_storage
+        progress, storage = self.trainer._progress, self.trainer.metric_storage
         if self._bar is not None and self._bar.is_due():
             self._draw(self._bar)
         if progress.by_epoch:
-            if not progress.ends_epoch and self.every_n_inner_iters(self._period):
+            is_due = self._period and (progress.inner_iter + 1) % self._period == 0
+            if is_due and not progress.ends_epoch:
                 self._write(routine=True)
             return
         evaluated = [
