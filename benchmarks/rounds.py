@@ -56,9 +56,9 @@ def run_rounds(contenders, new_batches, rounds):
 
 def print_ratios(seconds, base):
     """Ratios are taken within each round. The spread is that of their middle half."""
-    print("| Trainer | Step | Ratio | Quartiles |\n|---|---|---|---|")
+    print("| | Time | Ratio | Quartiles |\n|---|---|---|---|")
     for name, own in seconds.items():
         ratios = [ours / theirs for ours, theirs in zip(own, seconds[base], strict=True)]
         low, middle, high = statistics.quantiles(ratios, method="inclusive")
         step = 1000 * statistics.median(own)
-        print(f"| {name} | {step:.3g} ms | {middle:.2f} | {low:.2f} to {high:.2f} |")
+        print(f"| {name} | {step:.4g} ms | {middle:.2f} | {low:.2f} to {high:.2f} |")
