@@ -1,13 +1,20 @@
 """GluonCV's models by name, with nothing downloaded."""
 
 import inspect
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
 from neutral_train._checks import suggestion
 from neutral_train._imports import require
 from neutral_train.errors import UsageError
+
+# Some builders fail without their backbone, and some unless they are told what not to load.
+_WAYS_TO_BUILD: tuple[dict[str, bool], ...] = (
+    {"pretrained_base": False},
+    {},
+    {"pretrained": False},
+)
 
 
 def _initialise(block: Any, *args: Any, **kwargs: Any) -> None:
@@ -29,13 +36,13 @@ def build(name: str, **options: Any) -> Any:
         for store in ("gluoncv.model_zoo", "mxnet.gluon.model_zoo"):
             patches.enter_context(mock.patch(f"{store}.model_store.get_model_file"))
         patches.enter_context(mock.patch("mxnet.gluon.Block.load_parameters", _initialise))
-        if takes_it:
-            with suppress(Exception):  # Some leave the backbone without arrays, and then use them.
-                return builder(pretrained_base=False, **options)
-        try:
-            return builder(**options)
-        except Exception as error:
-            raise UsageError(
-                f"GluonCV cannot build {name!r} from its name alone ({error}). Write a function "
-                "that builds it, and give file.py:function."
-            ) from error
+        errors = []
+        for declining in _WAYS_TO_BUILD[not takes_it :]:
+            try:
+                return builder(**declining, **options)
+            except Exception as error:
+                errors.append(error)
+    raise UsageError(
+        f"GluonCV cannot build {name!r} from its name alone ({errors[0]}). Write a function "
+        "that builds it, and give file.py:function."
+    ) from errors[0]

@@ -181,3 +181,32 @@ def test_unfreezing_gives_a_layer_its_own_setting_back(gluon_kit):
     before = gluon_kit.weights(norm)
     train(gluon_kit.sequential(norm, gluon_kit.mlp()), gluon_kit.batches())
     assert [n for n, a in gluon_kit.weights(norm).items() if (a != before[n]).any()] == ["bias"]
+
+
+def test_a_dataloader_subclass_need_not_call_its_base(gluon_kit):
+    import mxnet as mx
+
+    class Own(mx.gluon.data.DataLoader):
+        _worker_pool = None
+
+        def __init__(self):
+            self.batches = [(mx.nd.ones((2, 3)), mx.nd.ones(2))] * 3
+
+        def __iter__(self):
+            return iter(self.batches)
+
+        def __len__(self):
+            return 3
+
+    net = mx.gluon.nn.Dense(1)
+    net.initialize()
+    assert train(net, Own()).cur_iter == 5
+
+
+@pytest.mark.parametrize("name", ["resnet18_v1b_kinetics400", "resnext101e_64x4d"])
+def test_a_zoo_model_with_an_unusual_builder_is_built_offline(gluon_kit, name):
+    import mxnet as mx
+
+    from neutral_train_mxnet._zoo import build
+
+    assert isinstance(build(name), mx.gluon.HybridBlock)
