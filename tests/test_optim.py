@@ -76,12 +76,12 @@ def test_gluons_multipliers_are_honoured(kit, trainer_for, rule):
     assert changes == {"weight": 0.125, "bias": 0.0625}
 
 
-@pytest.mark.parametrize("spec", [SPECS[2], SPECS[4]], ids=["nesterov", "adamw"])
+@pytest.mark.parametrize("spec", [*SPECS[:3], SPECS[4]], ids=repr)
 def test_many_arrays_of_mixed_sizes_follow_the_same_rule(kit, trainer_for, spec):
-    """More arrays than one fused call takes, beside one too large to share a call."""
+    """More arrays than one fused call takes, beside one too large for it, and for SGD in NumPy."""
     from neutral_train.testing._reference import Rule
 
-    sizes = [4, 300, 300, *[3] * 35, 2]
+    sizes = [4, 600, 600, *[3] * 35, 2]
     model = kit.sequential(*(kit.linear(a, b, "float64") for a, b in itertools.pairwise(sizes)))
     expected = kit.weights(model)
     rules = {name: Rule(spec) for name in expected}

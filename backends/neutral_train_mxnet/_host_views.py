@@ -1,4 +1,4 @@
-"""NumPy views of the arrays that every step reads. A small sum costs less than an operator call."""
+"""NumPy views of the arrays that every step uses. A small sum costs less than an operator call."""
 
 import ctypes
 from collections.abc import Sequence
@@ -12,34 +12,46 @@ from neutral_train.backend.contracts import Array
 from neutral_train_mxnet._arrays import BFLOAT16, host_view, is_on_host
 
 
-class _View:
-    def __init__(self, array: Array) -> None:
+class View:
+    def __init__(self, array: Array, writable: bool) -> None:
         self.array = array
+        self._writable = writable
         is_plain = type(array) is nd.NDArray and array.dtype != BFLOAT16
-        self._is_possible = is_plain and is_on_host(array)
+        self.is_possible = is_plain and is_on_host(array)
+        self._pointer = ctypes.c_void_p()
+        self._reference = ctypes.byref(self._pointer)
         self._address: int | None = None
         self._flat: NDArray[Any] | None = None
 
     def when_computed(self) -> NDArray[Any] | None:
-        if not self._is_possible:
+        """Return None for an array that has no view, such as one on a GPU."""
+        if not self.is_possible:
             return None
-        handle, pointer = self.array.handle, ctypes.c_void_p()
-        check_call(_LIB.MXNDArrayWaitToRead(handle))
+        if status := _LIB.MXNDArrayWaitToRead(self.array.handle):
+            check_call(status)
+        return self.now()
+
+    def now(self) -> NDArray[Any]:
         # Asked each time: an operator may have moved the array, or changed its layout.
-        check_call(_LIB.MXNDArrayGetData(handle, ctypes.byref(pointer)))
-        if self._flat is None or pointer.value != self._address:
-            self._address, self._flat = pointer.value, host_view(self.array).ravel()
+        if status := _LIB.MXNDArrayGetData(self.array.handle, self._reference):
+            check_call(status)
+        if self._flat is None or self._pointer.value != self._address:
+            self._address = self._pointer.value
+            self._flat = host_view(self.array, self._writable).ravel()
         return self._flat
 
 
 class HostViews:
     """Keeps the views of the last call, as the next mostly asks for the same arrays."""
 
-    def __init__(self) -> None:
-        self._last: dict[int, _View] = {}
+    def __init__(self, writable: bool = False) -> None:
+        self._writable = writable
+        self._ids: list[int] = []
+        self._views: list[View] = []
 
-    def __call__(self, arrays: Sequence[Array]) -> list[NDArray[Any] | None]:
-        """Wait for the arrays, and return flat views. An array on a GPU gets None."""
-        views = [self._last.get(id(array)) or _View(array) for array in arrays]
-        self._last = {id(view.array): view for view in views}
-        return [view.when_computed() for view in views]
+    def of(self, arrays: Sequence[Array]) -> list[View]:
+        if (ids := list(map(id, arrays))) != self._ids:
+            known = dict(zip(self._ids, self._views, strict=True))
+            self._views = [known.get(id(a)) or View(a, self._writable) for a in arrays]
+            self._ids = ids
+        return self._views

@@ -19,21 +19,27 @@ def read_with_squares(
     On a CPU NumPy sums in place, and the first `num_exact` arrays in float64. `multi_sum_sq` would
     be slower there, and 0.2% off at two million elements.
     """
-    squares: dict[int, float] = {}
+    squares = [0.0] * len(arrays)
     by_type: dict[object, list[int]] = {}
-    for index, flat in enumerate(host_views(arrays)):
-        if flat is None:
+    views = host_views.of(arrays)
+    # What is ready first is read first, while backward still runs: losses, then weights.
+    values = transfer(scalars) if views and views[-1].is_possible else None
+    for index in reversed(range(len(arrays))):
+        if (flat := views[index].when_computed()) is None:
             by_type.setdefault(arrays[index].dtype, []).append(index)
         else:
             squares[index] = _sum_of_squares(flat, index < num_exact)
+    if values is not None and not by_type:
+        return values, squares
     sums = [
         nd.multi_sum_sq(*(arrays[index] for index in indices), num_arrays=len(indices))
         for indices in by_type.values()
     ]
     numbers = transfer([*scalars, *sums])
     queued = [index for indices in by_type.values() for index in indices]
-    squares.update(zip(queued, numbers[len(scalars) :], strict=True))
-    return numbers[: len(scalars)], [squares[index] for index in range(len(arrays))]
+    for index, square in zip(queued, numbers[len(scalars) :], strict=True):
+        squares[index] = square
+    return numbers[: len(scalars)], squares
 
 
 def _sum_of_squares(flat: NDArray[Any], is_exact: bool) -> float:

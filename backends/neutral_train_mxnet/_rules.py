@@ -30,7 +30,7 @@ class Update(NamedTuple):
     slots: dict[str, Any]
     lr: float
     weight_decay: float
-    kind: Kind  # The Parameter knows it. Asking the array is a call into MXNet.
+    kind: Kind  # The Parameter mostly knows it. Asking the array is a call into MXNet.
 
     def slot(self, name: str) -> Array:
         if name not in self.slots:

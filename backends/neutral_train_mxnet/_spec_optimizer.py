@@ -14,6 +14,7 @@ from neutral_train_mxnet._arrays import dense, from_numpy
 from neutral_train_mxnet._fused import representable
 from neutral_train_mxnet._optimizer import MXNetOptimizer
 from neutral_train_mxnet._rules import Update, rule_for
+from neutral_train_mxnet._small_sgd import SmallSGD
 
 
 class _TrainerLike:
@@ -50,6 +51,8 @@ class SpecOptimizer(MXNetOptimizer):
                 "use nn.HybridSequential or register_child."
             )
         self.kind, self._rule = rule_for(spec)
+        if self.kind == "SGD" and all(p._stype == "default" for p in self._parameters.values()):
+            self._rule = SmallSGD(self._rule)
         self.native = _TrainerLike(self)
         self._groups = parameter_groups(spec, parameters)
         self._group_of = {name: n for n, group in enumerate(self._groups) for name in group.names}
@@ -67,7 +70,7 @@ class SpecOptimizer(MXNetOptimizer):
                 slots=self._slots.setdefault(name, {}),
                 lr=representable(rates[group_of[name]] * parameter.lr_mult),
                 weight_decay=self._groups[group_of[name]].weight_decay * parameter.wd_mult,
-                kind=(tuple(parameter.shape), parameter.dtype),
+                kind=(tuple(parameter.shape or parameter._data[0].shape), parameter.dtype),
             )
             for name, parameter in self._reached.items()
         ]

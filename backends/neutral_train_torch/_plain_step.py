@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from neutral_train_torch import _direct_sgd
+
 _BASE = import_module("torch.optim.optimizer")  # The package hides this name.
 _WRAPPER_CODE = _BASE.Optimizer.profile_hook_step(print).__code__
 
@@ -25,5 +27,5 @@ def step(optimizer: Any) -> None:
         or getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
     ):
         optimizer.step()
-    else:
+    elif not (type(optimizer) is torch.optim.SGD and _direct_sgd.try_step(optimizer)):
         method.__wrapped__(optimizer)

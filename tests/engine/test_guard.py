@@ -131,6 +131,8 @@ def test_a_skipped_update_still_advances_the_schedule(kit, trainer_for):
 def test_one_host_read_per_step(kit, trainer_for, monkeypatch, policy):
     reads = []
     array_type = type(kit.array(np.ones(1)))
+    # Take a GPU's path. On the host a read is no transfer, and several may be quicker than one.
+    monkeypatch.setattr(array_type, "is_cpu", False, raising=False)
     for name in ("asnumpy", "item", "tolist", "numpy", "__float__", "__bool__"):
         if original := getattr(array_type, name, None):
 
