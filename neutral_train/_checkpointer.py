@@ -32,7 +32,7 @@ class Checkpointer:
     backend: Backend
     model: Model
     optimizer: Optimizer
-    scheduler: LRWarmupScheduler
+    scheduler: Callable[[], LRWarmupScheduler]  # The Trainer's may be replaced.
     loop: Loop
     step: Step
     metrics: MetricStorage
@@ -102,7 +102,7 @@ class Checkpointer:
             "progress": self.loop.state_dict(),
             "model": weights,
             "optimizer": {"kind": self.optimizer.kind, **self.optimizer.state()},
-            "scheduler": self.scheduler.state_dict(),
+            "scheduler": self.scheduler().state_dict(),
             "step": self.step.state_dict(),
             "seeding": self.loop.seeding.state_dict(),
             "metrics": self.metrics.state_dict(),

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from neutral_train.errors import UsageError
+
 StrPath = str | os.PathLike[str]
 _PARTIAL_SUFFIX = ".nt-partial"
 
@@ -55,3 +57,12 @@ def unused_path(path: Path) -> Path:
     while (candidate := path.with_name(f"{path.stem}.{number}{path.suffix}")).exists():
         number += 1
     return candidate
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None

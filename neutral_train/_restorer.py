@@ -2,18 +2,22 @@
 
 import logging
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
 
-from neutral_train import _random_state
+from neutral_train import _hand_over_optimizer, _random_state
 from neutral_train._checkpointer import Checkpointer
 from neutral_train._hand_over import HandOver
 from neutral_train.backend.registry import imported_backends
 from neutral_train.checkpoint import _tree
 from neutral_train.checkpoint._file import Checkpoint
-from neutral_train.checkpoint._validate import model_problems, optimizer_problems, shape_problems
+from neutral_train.checkpoint._validate import (
+    holds_averages,
+    model_problems,
+    optimizer_problems,
+    shape_problems,
+)
 from neutral_train.errors import CheckpointError, PairingError
 from neutral_train.weights._weight_map import as_weight_map
 
@@ -43,7 +47,7 @@ class Restorer:
         # These run the user's code, which may refuse. The parts after them cannot fail.
         self._load_or_undo(
             (self._run.hooks, own["hooks"]),
-            (self._run.scheduler, self._checkpoint.section("scheduler")),
+            (self._run.scheduler(), self._checkpoint.section("scheduler")),
             (self._run.loop.stream, data),
         )
         self._run.model.load_state(weights)
@@ -125,19 +129,11 @@ class Restorer:
                 self._checkpoint, self._run.backend, self._run.model, as_weight_map(weight_map)
             )
             weights = hand_over.weights()
-            optimizer_state = hand_over.optimizer_state(self._run.optimizer)
+            optimizer_state = _hand_over_optimizer.optimizer_state(hand_over, self._run.optimizer)
         except (CheckpointError, PairingError) as error:
             self._refuse_if([str(error).removesuffix(".")])
         self._refuse_if(shape_problems(self._run.model, weights))
-        for key, state in self._checkpoint.section("hooks").items():
-            if isinstance(state, dict) and state.keys() == {"averages"} and key in own["hooks"]:
-                averages = hand_over.renamed(state["averages"])  # Of an EMAHook.
-                place = partial(self._run.backend.arrays.from_numpy, device=self._run.model.device)
-                own["hooks"][key] = {
-                    "averages": {
-                        n: place(a.astype(self._run.model.float_type)) for n, a in averages.items()
-                    }
-                }
+        self._rename_averages(hand_over, own["hooks"])
         notices = hand_over.notices
         if self._saved_by != self._run.backend.name:
             _log.info(
@@ -151,6 +147,16 @@ class Restorer:
                     "hold other samples. nt.data.Loader is the same on both backends."
                 )
         return weights, optimizer_state, notices
+
+    def _rename_averages(self, hand_over: HandOver, hooks: dict[str, Any]) -> None:
+        model, arrays = self._run.model, self._run.backend.arrays
+        wide_type = "float64" if model.float_type == "float64" else "float32"
+        for key, state in self._checkpoint.section("hooks").items():
+            if key in hooks and holds_averages(state, self._checkpoint.section("model")):
+                hooks[key]["averages"] = {
+                    name: arrays.from_numpy(values.astype(wide_type), model.device)
+                    for name, values in hand_over.renamed(state["averages"]).items()
+                }
 
     def _refuse_if(self, problems: list[str]) -> None:
         if problems:

@@ -11,6 +11,7 @@ from neutral_train._signals import StopSignals
 from neutral_train._sinks.console import run_log
 from neutral_train.checkpoint._lock import exclusive
 from neutral_train.distributed._world import alone, place
+from neutral_train.engine._placement import Placement
 from neutral_train.errors import TrainingInterrupted
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def _prepare(trainer: "Trainer", path: StrPath | None, auto_resume: bool) -> Non
     if trainer.start_iter == 0:
         trainer._seeding.start_run()
     trainer._model.start_training()
-    trainer._placement = trainer._new_placement()
+    trainer._placement = Placement.for_model(trainer._backend.arrays, trainer._model)
     trainer._step.start(trainer._model.statistics())
     if trainer._precision.notice:
         _log.warning(trainer._precision.notice)

@@ -33,5 +33,10 @@ def bytes_text(count: float) -> str:
 
 
 def last_line(text: object) -> str:
-    """MXNet's errors put a trace first, and the cause last."""
     return str(text).strip().rpartition("\n")[2]
+
+
+def cause_line(error: BaseException) -> str:
+    """PyTorch says the cause first. MXNet puts a trace first, and the cause last."""
+    said = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
+    return said[-1 if "Traceback" in str(error) else 0]

@@ -9,7 +9,7 @@ from typing import Any
 from neutral_train._checks import check_int
 from neutral_train._environment import collect_env
 from neutral_train._files import StrPath
-from neutral_train._imports import when_imported
+from neutral_train._import_hooks import when_imported
 from neutral_train._random_state import seed_python_and_numpy
 from neutral_train.backend.registry import frameworks, get_backend
 

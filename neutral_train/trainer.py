@@ -131,7 +131,7 @@ class Trainer:
         self._model = self._backend.model(model)
         if device is not None:
             self._move_to(self._backend.arrays.resolve_device(device), loss_fn)
-        self._placement = self._new_placement()
+        self._placement = Placement.for_model(self._backend.arrays, self._model)
         self._optimizer = self._backend.optimizer(optimizer, self._model)
         self._precision = precision_for(self._backend, self._model, enable_amp, amp_dtype)
         self._step = (ParallelStep if is_parallel else Step)(
@@ -154,7 +154,7 @@ class Trainer:
             self._backend,
             self._model,
             self._optimizer,
-            self.lr_scheduler,
+            lambda: self.lr_scheduler,
             self._loop,
             self._step,
             self.metric_storage,
@@ -182,9 +182,6 @@ class Trainer:
         self._model.move_to(device)
         if self._backend.is_model(loss_fn):  # It may hold class weights.
             self._backend.model(loss_fn).move_to(device)
-
-    def _new_placement(self) -> Placement:
-        return Placement(self._backend.arrays, self._model.device, self._model.float_type)
 
     def _new_scheduler(self, scheduler: Any, by_epoch: bool, *warmup: Any) -> LRWarmupScheduler:
         rates = self._optimizer.rates
@@ -298,9 +295,7 @@ class Trainer:
         pixels = to_pixels(image, layout, value_range)
         if self._ranks.rank:
             return
-        logger = self._hooks.first(LoggerHook)
-        assert logger is not None  # A default hook can be replaced, but not removed.
-        with logger._tensorboard() as writer:
+        with self._hooks.first(LoggerHook)._tensorboard() as writer:
             writer.add_image(
                 tag, pixels, self.cur_iter if iter is None else iter, dataformats="HWC"
             )

@@ -10,7 +10,7 @@ from types import ModuleType
 import numpy as np
 
 from neutral_train._cores import cores_for_this_rank
-from neutral_train._imports import around_import, when_imported
+from neutral_train._import_hooks import around_import, when_imported
 from neutral_train.errors import MissingDependencyError
 
 NUMPY_FIX = 'MXNet needs NumPy 1: run `pip install "numpy<2"`.'

@@ -10,6 +10,7 @@ import numpy as np
 from mxnet import autograd, nd
 
 from neutral_train.backend._buckets import in_buckets
+from neutral_train.backend._patching import attribute
 from neutral_train.backend.contracts import Array, Communicator, GradSync, Model
 from neutral_train_mxnet._arrays import dense, host_view, is_on_host
 from neutral_train_mxnet._blocks import distinct_parameters
@@ -118,16 +119,11 @@ class MXNetGradSync(GradSync):
     @contextmanager
     def before_each_step(self, callback: Callable[[], None]) -> Iterator[None]:
         native = self._optimizer.native
-        own, step = vars(native).get("step"), native.step
+        step = native.step
 
         def step_after_callback(*args: Any, **kwargs: Any) -> Any:
             callback()
             return step(*args, **kwargs)
 
-        native.step = step_after_callback
-        try:
+        with attribute(native, "step", step_after_callback):
             yield
-        finally:
-            del native.step
-            if own is not None:
-                native.step = own

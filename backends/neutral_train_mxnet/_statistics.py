@@ -23,11 +23,10 @@ def set_statistics_frozen(model: Block, frozen: bool) -> None:
     for _, block in walk(model):
         if "use_global_stats" in getattr(block, "_kwargs", ()):
             # Unfreezing gives back what the layer was built with.
-            built_with = block.__dict__.pop("_own_global_stats", None)
+            built_with = block.__dict__.pop("_own_global_stats", block._kwargs["use_global_stats"])
             if frozen:
-                was_on = block._kwargs["use_global_stats"]
-                block._own_global_stats = was_on if built_with is None else built_with
-            block._kwargs["use_global_stats"] = frozen or bool(built_with)
+                block._own_global_stats = built_with
+            block._kwargs["use_global_stats"] = frozen or built_with
         elif (
             frozen and isinstance(block, gluon.SymbolBlock) and any(map(is_statistic, block.params))
         ):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from neutral_train.backend._patching import attribute
+
 
 def parts(loader: object) -> list[Any]:
     if not isinstance(loader, DataLoader):
@@ -26,13 +28,10 @@ def without_padding(loader: object) -> Iterator[None]:
     if sampler is None:
         yield
         return
-    sizes = sampler.total_size, sampler.num_samples
-    sampler.total_size = len(sampler.dataset)
-    sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))
-    try:
+    total = len(sampler.dataset)
+    own = len(range(sampler.rank, total, sampler.num_replicas))
+    with attribute(sampler, "total_size", total), attribute(sampler, "num_samples", own):
         yield
-    finally:
-        sampler.total_size, sampler.num_samples = sizes
 
 
 def caveat(loader: object) -> str | None:

@@ -12,11 +12,10 @@ _NO_SCOPE = nullcontext()
 class TorchPrecision(Precision):
     def __init__(self, model: Model, low_type: str | None) -> None:
         self._model = model
-        self._device_type = model.device.type
         self.low_type = _best_type(model.device) if low_type == "auto" else low_type
 
     def low_precision_scope(self) -> AbstractContextManager[object]:
-        return torch.autocast(self._device_type, getattr(torch, str(self.low_type)))
+        return torch.autocast(self._model.device.type, getattr(torch, str(self.low_type)))
 
     def training_scope(self) -> AbstractContextManager[object]:
         if not self._model.native.training:  # A hook called eval() and did not switch back.

@@ -30,9 +30,9 @@ class TorchRates(Rates):
     def set_rates(self, rates: Sequence[float]) -> None:
         # A group added after the schedule was made keeps its own rate.
         for group, rate in zip(self.native.param_groups, rates, strict=False):
-            if isinstance(group["lr"], torch.Tensor):
+            if isinstance(group.get("lr"), torch.Tensor):
                 group["lr"].fill_(rate)
-            else:
+            elif group.get("lr") is not None:
                 group["lr"] = rate
 
 

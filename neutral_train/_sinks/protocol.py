@@ -1,6 +1,6 @@
 """tensorboardX, which is slow to import. Whoever needs it imports this module first."""
 
-from neutral_train._imports import import_without
+from neutral_train._import_hooks import import_without
 
 # It would spend seconds on loading PyTorch, only to name a type in its annotations.
 import_without("tensorboardX", "torch")

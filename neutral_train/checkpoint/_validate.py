@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from neutral_train._checks import listing
+from neutral_train._loss_shapes import squeezed
 from neutral_train.backend.contracts import Model, Optimizer, Shape
 
 
@@ -44,4 +45,18 @@ def optimizer_problems(optimizer: Optimizer, saved: Mapping[str, Any]) -> list[s
         name for name in [*saved["parameters"], *saved.get("outside", ())] if name not in known
     ]
     hint = "(a group that the run added later must be there before it resumes)"
-    return [f"the optimizer lacks {listing(lacking)} {hint}"] if lacking else []
+    if lacking:
+        return [f"the optimizer lacks {listing(lacking)} {hint}"]
+    outside = optimizer.state().get("outside", {}) if saved.get("outside") else {}
+    wrong = [
+        f"{name} ({values.shape} in the file, {tuple(outside[name].shape)} here)"
+        for name, values in saved.get("outside", {}).items()
+        if name in outside and squeezed(values.shape) != squeezed(outside[name].shape)
+    ]
+    return [f"shapes differ for {listing(wrong)}"] if wrong else []
+
+
+def holds_averages(hook_state: Any, weights: Mapping[str, Any]) -> bool:
+    """Recognise an EMAHook's state, or a subclass's. The hook itself may not be at hand."""
+    averages = hook_state.get("averages") if isinstance(hook_state, dict) else None
+    return isinstance(averages, dict) and averages.keys() <= weights.keys()

@@ -2,8 +2,11 @@
 
 import argparse
 import io
+import os
+import select
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 from neutral_train._version import __version__
 from neutral_train.cli import (
@@ -67,7 +70,23 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         synchronous_mode()
     try:
-        return int(_COMMANDS[args.command].run(args))
+        status = int(_COMMANDS[args.command].run(args))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        if args.command == "run" or not _has_lost_its_reader(sys.stdout):
+            raise
+        # Such as `head`. Python would fail again when it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141  # As a shell reports SIGPIPE.
     except NeutralTrainError as error:
         print(f"neutral-train: error: {error}", file=sys.stderr)
         return error._exit_status
+
+
+def _has_lost_its_reader(stream: TextIO) -> bool:
+    """A pipe whose other end is closed counts as ready to be read."""
+    try:
+        return bool(select.select([stream], [], [], 0)[0])
+    except (OSError, ValueError):
+        return False

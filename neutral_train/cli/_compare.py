@@ -33,9 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from neutral_train.parity import compare
+    from neutral_train.parity._report import report_path
 
-    if wrong := [name for name in args.report if Path(name).suffix not in (".html", ".json")]:
-        raise UsageError(f"A report's name must end in .json or .html, not {wrong[0]!r}.")
+    reports = [report_path(name) for name in args.report]
     is_recorded = not args.a.endswith(".py") and (
         Path(args.a).is_file() or args.a.endswith(".safetensors")
     )
@@ -56,8 +56,8 @@ def run(args: argparse.Namespace) -> int:
     }
     report = compare(a, b, example, modes=args.mode or ("eval", "train"), **options)
     print(report)
-    for name in args.report:
-        report.save(name)
+    for path in reports:
+        report.save(path)
     return 0 if report.ok else 1
 
 

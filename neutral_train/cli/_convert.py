@@ -2,13 +2,13 @@
 
 import argparse
 import glob
-import runpy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from neutral_train.backend.registry import backend_of_model, get_backend
 from neutral_train.cli._models import MODEL_HELP, build_model, parse_input
 from neutral_train.errors import UsageError
+from neutral_train.recipes._user_code import run_file
 from neutral_train.weights import load_weights
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     if args.rules:
         if not Path(args.rules).is_file():
             raise UsageError(f"There is no file of rules at {args.rules}.")
-        runpy.run_path(args.rules)
+        run_file(Path(args.rules).resolve())  # As a module, whose layers' source can be read.
     if symbol_file := _symbol_file(args.model):
         export = converter.read(symbol_file, Path(args.weights or _params_beside(symbol_file)))
     else:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from neutral_train._checks import check_int, listing, suggestion
-from neutral_train._files import atomic_write
+from neutral_train._files import atomic_write, writing
 from neutral_train._imports import require
 from neutral_train._text import printable
 from neutral_train.errors import UsageError
@@ -53,11 +53,8 @@ def run(args: argparse.Namespace) -> int:
     )
     for text, name in zip(legend.get_texts(), lines, strict=True):
         text.set(text=printable(name), parse_math=False)
-    try:
-        with atomic_write(output) as partial:
-            figure.savefig(partial, format="png", dpi=110)
-    except OSError as error:
-        raise UsageError(f"Cannot write {output}: {error.strerror}.") from error
+    with writing(output), atomic_write(output) as partial:
+        figure.savefig(partial, format="png", dpi=110)
     print(f"Drew {printable(listing(tags, 8))} into {output}")
     return 0
 

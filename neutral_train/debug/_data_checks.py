@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train._nested import leaves_with_paths
+from neutral_train.debug._census import census
 from neutral_train.debug._finding import ERROR, WARNING, Finding
 from neutral_train.debug._look import arrays_in
-from neutral_train.debug._nonfinite import census
 from neutral_train.debug._patient import Patient
 
 
@@ -30,7 +30,11 @@ def check_data(patient: Patient) -> Iterator[Finding]:
     fed = [path for path in by_path if patient.loss_fn is None or path.startswith("batch[0]")]
     path = max(fed or by_path, key=lambda path: by_path[path][0].size)
     inputs = by_path[path]
-    takes_indices = any("Embedding" in patient.look.type_of(at) for at in patient.look.layers)
+    look = patient.look
+    takes_indices = any(
+        look.describe(at).kind == "embedding" or look.type_of(at) == "EmbeddingBag"
+        for at in look.layers
+    )
     if not takes_indices:
         yield from _check_range(path, inputs)
     samples = [sample.tobytes() for values in inputs for sample in np.atleast_1d(values)]

@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING
 
 from neutral_train import _random_state
 from neutral_train._checks import check_int, type_name
-from neutral_train._text import last_line, printable
+from neutral_train._text import cause_line, printable
 from neutral_train.backend.registry import imported_backends
 from neutral_train.debug import _data_checks, _parameter_checks
 from neutral_train.debug._finding import ERROR, Finding
 from neutral_train.debug._look import Look, on_host
 from neutral_train.debug._loss_checks import check_loss
-from neutral_train.debug._nonfinite import Replay
 from neutral_train.debug._overfit import check_overfitting
 from neutral_train.debug._patient import Patient
 from neutral_train.debug._post_mortem import cause_of_failure
@@ -76,9 +75,8 @@ def diagnose(trainer: "Trainer", *, num_batches: int = 20, overfit_steps: int = 
         if not _has_errors(report):
             report.findings += _check_the_step(patient)
     except Exception as error:
-        replay = Replay(look, patient.loss_fn, patient.unpack)
-        cause = cause_of_failure(replay, error, batches[0], None) or ""
-        said = last_line(error)
+        cause = cause_of_failure(patient.replay(), error, batches[0], None) or ""
+        said = cause_line(error)
         report.findings.append(Finding("step", ERROR, f"A step fails with {said} {cause}".strip()))
     if _has_errors(report):
         report.skipped.append("gradients and overfitting: mend the errors first.")
@@ -90,8 +88,7 @@ def diagnose(trainer: "Trainer", *, num_batches: int = 20, overfit_steps: int = 
 
 
 def _check_the_step(patient: Patient) -> list[Finding]:
-    replay = Replay(patient.look, patient.loss_fn, patient.unpack)
-    if fault := replay.first_fault(patient.batches[0]):
+    if fault := patient.replay().first_fault(patient.batches[0]):
         return [Finding("nonfinite_step", ERROR, f"The first step gives NaN or infinity. {fault}")]
     return _parameter_checks.check_weights_and_gradients(patient)
 

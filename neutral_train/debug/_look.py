@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train import _random_state
-from neutral_train._nested import children, leaves, rebuild
+from neutral_train._nested import children, leaves, map_leaves, rebuild
 from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.contracts import Description, Precision
 from neutral_train.backend.registry import backend_of_array, backend_of_model, imported_backends
@@ -63,7 +63,7 @@ class Look:
         self.arrays.seed_host(seed)
 
     def place(self, batch: Any) -> Any:
-        return Placement(self.arrays, self.model.device, self.model.float_type)(batch)
+        return Placement.for_model(self.arrays, self.model)(batch)
 
     def objective(
         self, loss_fn: LossFunction, unpack: bool = False, precision: Precision | None = None
@@ -77,6 +77,17 @@ class Look:
     def load(self, weights: Mapping[str, NDArray[Any]]) -> None:
         with self.arrays.no_gradients():
             self.model.load_state(weights)
+
+    def tapped(self, tree: Any, on_tap: Callable[[Any], object]) -> Any:
+        """Tap each float array in `tree` for its gradient, and give `on_tap` the handle."""
+
+        def tap(leaf: Any) -> Any:
+            if self.arrays.is_array(leaf) and self.arrays.is_float(leaf):
+                leaf, handle = self.inspector.tap(leaf)
+                on_tap(handle)
+            return leaf
+
+        return map_leaves(tap, tree)
 
     def describe(self, path: str) -> Description:
         return self.inspector.describe(self.layers[path])

@@ -210,7 +210,8 @@ def _stay_within_0_and_1(patient: Patient, number: int) -> bool:
         look = patient.look
         find = _inner_cases if patient.loss_fn is None else _outer_case
         find(patient)  # Deferred weights exist from here on.
-        weights = {n: w for n, w in look.weights().items() if n in look.model.parameters()}
+        parameters = look.model.parameters()
+        weights = {n: w for n, w in look.weights().items() if n in parameters}
         seen = []
         for _ in range(8):
             look.load({n: np.random.standard_normal(w.shape) for n, w in weights.items()})
@@ -239,22 +240,21 @@ def _check_labels(patient: Patient, case: _Case, num_classes: int) -> Iterator[F
     )
     labels = np.unique(np.concatenate([np.ravel(each) for each in case.all_labels]))
     wrong = [n for n in labels.tolist() if not 0 <= n < num_classes and n != ignored]
-    if wrong := [label for label in wrong if not _is_ignored(patient, case, label)]:
+    # A bad index would end a GPU's work, so there a function that masks it cannot be found out.
+    can_probe = patient.look.model.device == patient.look.arrays.resolve_device("cpu")
+    wrong = [n for n in wrong if not (_is_ignored(case, n) if can_probe else n == IGNORED_LABEL)]
+    if wrong:
         yield Finding(
             "label_range",
-            ERROR,
+            ERROR if can_probe or ignored is not None else WARNING,
             f"The label {wrong[-1]:g} is out of range: the model has {num_classes} outputs, so "
             f"labels run from 0 to {num_classes - 1}. PyTorch fails on it, and MXNet silently "
             "clamps it. Number the classes from 0, or widen the last layer.",
         )
 
 
-def _is_ignored(patient: Patient, case: _Case, label: float) -> bool:
+def _is_ignored(case: _Case, label: float) -> bool:
     """A function may mask a label on purpose. Then that sample's outputs do not matter."""
-    look = patient.look
-    cpu = look.arrays.resolve_device("cpu")
-    if look.model.device != cpu:  # A bad index would end a GPU's work.
-        return label == IGNORED_LABEL
     labels = np.zeros_like(case.targets[0])
     labels[0] = label
     changed = case.outputs.copy()

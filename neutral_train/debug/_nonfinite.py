@@ -1,48 +1,17 @@
 """Replays a step, to find where NaN or infinity begins."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from neutral_train._checks import listing
-from neutral_train._nested import leaves_with_paths, map_leaves
+from neutral_train._nested import leaves_with_paths
 from neutral_train.backend.contracts import Precision
-from neutral_train.debug._look import Look, arrays_in, on_host
+from neutral_train.debug._census import Census, census
+from neutral_train.debug._look import Look, on_host
 from neutral_train.debug._trace import Trace, between
 from neutral_train.engine._objective import TOTAL_LOSS, LossFunction
-
-
-class Census(NamedTuple):
-    size: int
-    nan: int
-    above: int  # Positive infinities.
-    below: int
-    largest: float  # Of the finite values' magnitudes.
-
-    @property
-    def is_finite(self) -> bool:
-        return not (self.nan or self.above or self.below)
-
-    @property
-    def is_more_than_a_mask(self) -> bool:
-        return bool(self.nan or self.above)
-
-    def __str__(self) -> str:
-        counts = {"NaN": self.nan, "infinite": self.above + self.below}
-        return (
-            f"{' and '.join(f'{n} {what}' for what, n in counts.items() if n)} of {self.size} "
-            "values"
-        )
-
-
-def census(tree: Any) -> Census:
-    arrays = [array for array in arrays_in(tree) if array.dtype.kind == "f"]
-    counts = (
-        sum(int(test(a).sum()) for a in arrays) for test in (np.isnan, np.isposinf, np.isneginf)
-    )
-    largest = max((np.abs(a[np.isfinite(a)]).max(initial=0) for a in arrays), default=0)
-    return Census(sum(array.size for array in arrays), *counts, float(largest))  # type: ignore[call-arg]
 
 
 def find_nonfinite(
@@ -134,14 +103,7 @@ class Replay:
         in_backward: list[bool] = []
 
         def tapped(tree: Any, event: int) -> Any:
-            def tap(leaf: Any) -> Any:
-                if not (look.arrays.is_array(leaf) and look.arrays.is_float(leaf)):
-                    return leaf
-                leaf, handle = look.inspector.tap(leaf)
-                taps.append((event, handle))
-                return leaf
-
-            return map_leaves(tap, tree)
+            return look.tapped(tree, lambda handle: taps.append((event, handle)))
 
         def around(path: str, forward: Any, args: Any, kwargs: Any) -> Any:
             if in_backward:  # Activation checkpointing calls layers again.

@@ -82,19 +82,16 @@ def _fit(
 
 def _slope(patient: Patient, batch: Any) -> float:
     """Return the size of the loss's gradient in the model's outputs."""
-    look, taps = patient.look, []
-
-    def tap(leaf: Any) -> Any:
-        if look.arrays.is_array(leaf) and look.arrays.is_float(leaf):
-            leaf, handle = look.inspector.tap(leaf)
-            taps.append(handle)
-        return leaf
+    look = patient.look
+    taps: list[Any] = []
 
     def around(path: str, forward: Any, args: Any, kwargs: Any) -> Any:
         if look.describe(path).kind == "loss":
-            return forward(map_leaves(tap, args[0]), *args[1:], **kwargs)
+            if not args:
+                return forward(**look.tapped(kwargs, taps.append))
+            return forward(look.tapped(args[0], taps.append), *args[1:], **kwargs)
         output = forward(*args, **kwargs)
-        return output if path or patient.loss_fn is None else map_leaves(tap, output)
+        return output if path or patient.loss_fn is None else look.tapped(output, taps.append)
 
     with look.inspector.intercepting(around):
         gradients = arrays_in(look.inspector.gradients(patient.loss(batch), taps)[1])

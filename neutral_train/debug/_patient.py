@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from neutral_train.debug._look import Look
+from neutral_train.debug._nonfinite import Replay
 from neutral_train.engine._objective import TOTAL_LOSS, LossFunction
 
 Result = TypeVar("Result")
@@ -25,6 +26,9 @@ class Patient:
                 return work()
 
         return self.look.aside(in_mode, also=self.loss_fn)
+
+    def replay(self) -> Replay:
+        return Replay(self.look, self.loss_fn, self.unpack)
 
     def loss(self, batch: Any) -> Any:
         objective = self.look.objective(self.loss_fn, self.unpack)

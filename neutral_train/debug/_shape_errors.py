@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from neutral_train._nested import leaves
-from neutral_train._text import shapes_text
+from neutral_train._text import cause_line, shapes_text
 from neutral_train.backend.contracts import Description, Form
 from neutral_train.backend.registry import backend_of_array
 from neutral_train.debug._look import Look
@@ -30,9 +30,7 @@ def forms_in(tree: Any) -> list[Form]:
 
 
 def explain_failure(look: Look, trace: Trace, error: Exception) -> str:
-    said = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
-    # MXNet puts a trace first, and the cause last.
-    cause = f"The framework says: {said[-1 if said[0].startswith('Traceback') else 0]}"
+    cause = f"The framework says: {cause_line(error)}"
     return cause if trace.failed is None else f"{describe_failed_call(look, trace.failed)} {cause}"
 
 

@@ -71,7 +71,6 @@ class WatchHook(HookBase):
 
     def _write(self, watched: Watch) -> None:
         logger, step = self.trainer._hooks.first(LoggerHook), self.trainer.cur_iter
-        assert logger is not None  # A default hook can be replaced, but not removed.
         with logger._tensorboard() as writer:
             for (kind, name), figures in watched.statistics().items():
                 for figure, value in figures.items():

@@ -11,7 +11,15 @@ from neutral_train.backend.contracts import Array, Backend, Model, Precision
 from neutral_train.errors import DataError, UsageError
 
 TOTAL_LOSS = "total_loss"
-RESERVED_NAMES = ("lr", "data_time", "iter_time", "grad_norm", "loss_scale", "skipped_updates")
+RESERVED_NAMES = (
+    "iter",
+    "lr",
+    "data_time",
+    "iter_time",
+    "grad_norm",
+    "loss_scale",
+    "skipped_updates",
+)
 
 LossFunction = str | Callable[..., Any] | None
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from neutral_train._checks import type_name
 from neutral_train._nested import children, leaves, rebuild
 from neutral_train.backend._convert import to_numpy
-from neutral_train.backend.contracts import Arrays, Backend, Device
+from neutral_train.backend.contracts import Arrays, Backend, Device, Model
 from neutral_train.backend.registry import backend_of, backend_of_array, imported_backends
 from neutral_train.errors import UsageError
 
@@ -30,6 +30,10 @@ class Placement:
             tuple: lambda node: tuple([self(item) for item in node]),
         }
 
+    @classmethod
+    def for_model(cls, arrays: Arrays, model: Model) -> "Placement":
+        return cls(arrays, model.device, model.float_type)
+
     def __call__(self, node: Any) -> Any:
         handler = self._handlers.get(type(node))
         if handler is None:
@@ -43,13 +47,13 @@ class Placement:
             return self._from_numpy
         if backend_of_array(node) is not None:
             return lambda array: self._from_numpy(to_numpy(array))
-        if children(node) is not None:
+        can_move_itself = callable(getattr(node, "to", None))
+        # Part of a PackedSequence must stay on the host, which its own `to` knows.
+        if children(node) is not None and not (can_move_itself and isinstance(node, tuple)):
             return self._container
         if (owner := backend_of(node)) and owner.arrays.unpack_batch(node) is not None:
             return lambda batch: self(owner.arrays.unpack_batch(batch))
-        if callable(getattr(node, "to", None)):
-            return self._move_itself
-        return lambda leaf: leaf
+        return self._move_itself if can_move_itself else lambda leaf: leaf
 
     def _move_itself(self, node: Any) -> Any:
         """Batch classes such as those of graph libraries have a `to(device)` of their own."""

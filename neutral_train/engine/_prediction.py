@@ -15,7 +15,7 @@ def predict(model: Any, inputs: Any, *, unpack_batch_dict: bool = False) -> Any:
     """
     backend = backend_of_model(model)
     arrays, wrapped = backend.arrays, backend.model(model)
-    placed = Placement(arrays, wrapped.device, wrapped.float_type)(inputs)
+    placed = Placement.for_model(arrays, wrapped)(inputs)
     with wrapped.evaluating(), arrays.no_gradients():
         output = call_model(wrapped, placed, unpack_batch_dict)
     # A copy, because a compiled model writes its next output into the same memory.

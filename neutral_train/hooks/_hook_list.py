@@ -25,8 +25,9 @@ class HookList:
     def __iter__(self) -> Iterator[HookBase]:
         return iter(sorted(self._registered, key=lambda hook: hook.priority))
 
-    def first(self, kind: type[Hook]) -> Hook | None:
-        return next((hook for hook in self._registered if isinstance(hook, kind)), None)
+    def first(self, kind: type[Hook]) -> Hook:
+        """For a default hook's class: such a hook can be replaced, but not removed."""
+        return next(hook for hook in self._registered if isinstance(hook, kind))
 
     def add(self, hook: HookBase, trainer: Any, is_default: bool = False) -> None:
         """A hook of a default hook's class takes its place, so that nothing is done twice."""

@@ -26,6 +26,7 @@ class EMAHook(HookBase):
         self._averages: dict[str, Any] = {}
         self._masks: set[str] = set()  # Constants with infinities, whose average would be NaN.
         self._set_aside: dict[str, Any] = {}
+        self._has_seen_a_backward = False
 
     def before_train(self) -> None:
         self._has_seen_a_backward = False

@@ -49,7 +49,8 @@ class EvalHook(PeriodicHook):
         if together:
             results = self._combine(ranks.exchange((results, sum(shares)), f"the end of {purpose}"))
         named = {self._free_name(name): value for name, value in results.items()}
-        self.log(None, False, **named)
+        for name, value in named.items():
+            self.metric_storage._record(name, value, self.trainer.cur_iter, smooth=False)
         self.metric_storage._evaluation_names.update(dict.fromkeys(named))
 
     def _combine(self, everyone: list[tuple[dict[str, float], int]]) -> dict[str, float]:

@@ -4,44 +4,14 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from neutral_train._text import last_line, shapes_text
+from neutral_train._text import cause_line, shapes_text
 from neutral_train.debug._look import arrays_in
 from neutral_train.parity import _guesses
 from neutral_train.parity._evidence import Step, Values
 from neutral_train.parity._forward import Meeting, Outcome
 from neutral_train.parity._measure import are_alike, error
-from neutral_train.parity._report import Divergence
-
-OUTPUT = "(output)"
-_NOT_SETTINGS = ("fixed", "ignores_scale", "biased_variance", "flatten", "faulty_gradient")
-_WORDS = {
-    "count_include_pad": "whether the average counts the padding (count_include_pad)",
-    "function": "the function",
-    "momentum": "momentum, as the new value's share (in Gluon, 1 - momentum),",
-}
-
-
-def differing_settings(a: Any, b: Any, only: tuple[str, ...] | None = None) -> str | None:
-    """`a` and `b` are units or steps."""
-    kinds = {a.kind, b.kind}
-    # A convolution of size 1 is a dense layer.
-    if len(kinds) > 1 and not kinds & {"other", "fused"} and kinds != {"conv", "dense"}:
-        return f"a has {a.type} here, and b has {b.type}."
-    found = []
-    for name in (n for n in a.settings if n in b.settings and n not in _NOT_SETTINGS):
-        first, second = a.settings[name], b.settings[name]
-        are_numbers = isinstance(first, float) and isinstance(second, float)
-        is_same = math.isclose(first, second, rel_tol=1e-6) if are_numbers else first == second
-        if not is_same and (only is None or name in only):
-            shown = (f"{each:g}" if isinstance(each, float) else each for each in (first, second))
-            word = (
-                "the activation"
-                if (name, a.kind) == ("function", "activation")
-                else _WORDS.get(name, name)
-            )
-            found.append("{} is {} in a, and {} in b".format(word, *shown))
-    return f"The settings differ: {'; '.join(found)}." if found else None
-
+from neutral_train.parity._report import OUTPUT, Divergence
+from neutral_train.parity._settings import differing_settings
 
 Paired = tuple[set[str], set[str]]  # The layers of each model that have a partner.
 
@@ -69,7 +39,7 @@ def _at_the_end(outcome: Outcome, example: Any, paired: Paired) -> Divergence:
         return Divergence(OUTPUT, b, "forward", outcome.output_error, cause, outcome.theirs.mode)
 
     if outcome.failure is not None:
-        cause = f"b fails on the example: {last_line(outcome.failure)}"
+        cause = f"b fails on the example: {cause_line(outcome.failure)}"
         return found(cause, next(reversed(outcome.guided.order), ""))
     number = next(
         (n for n, pair in enumerate(zip(theirs, ours, strict=False)) if error(*pair) > limit), None

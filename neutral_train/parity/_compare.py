@@ -9,16 +9,16 @@ from neutral_train._checks import check_choice, listing
 from neutral_train.backend.contracts import Shape
 from neutral_train.errors import UsageError
 from neutral_train.parity import _static_stages as static
-from neutral_train.parity._causes import OUTPUT, first_divergence
+from neutral_train.parity._causes import first_divergence
 from neutral_train.parity._compiled import compiled_divergence
 from neutral_train.parity._entries import for_b
 from neutral_train.parity._evidence import Evidence, Training, Weights
 from neutral_train.parity._forward import Outcome, run_beside
 from neutral_train.parity._pairing import Search, limits_for, search
 from neutral_train.parity._recording import MODES, evidence_of, is_recording
-from neutral_train.parity._report import Divergence, Measurement, Report
+from neutral_train.parity._report import OUTPUT, Divergence, Measurement, Report
 from neutral_train.parity._subject import Subject
-from neutral_train.parity._training import PROJECTION
+from neutral_train.parity._training import OWN_LOSS, PROJECTION
 from neutral_train.parity._training_stages import TrainingStages
 from neutral_train.parity._units import Unit
 from neutral_train.weights._weight_map import as_weight_map
@@ -43,7 +43,7 @@ def compare(
         loss_fn: A named loss, or a pair of functions `f(output, *targets)`, one for each model.
             With None, the gradients are of a random weighting of the outputs.
         targets: The loss's further arguments: an array or a tuple.
-        steps: How many SGD updates to compare.
+        steps: How many SGD updates to compare. A recording keeps its own number.
         weight_map: A `WeightMap`, its file or a dict, for what does not pair by itself.
         weights: "own" checks that b holds a's weights. "copy" compares with a's in their place.
             "auto" is "own" if b seems to have been given a's.
@@ -69,12 +69,17 @@ def compare(
 
 
 def _loss_for_b(evidence: Evidence, given: Any) -> Any:
+    if evidence.training is None and given is not None:
+        raise UsageError(
+            "A loss is compared in train mode, and the first model has no pass in it. Leave "
+            f"loss_fn out, or add 'train' to modes. {' '.join(evidence.notes)}".strip()
+        )
     recorded = None if evidence.training is None else evidence.training.loss_name
     if recorded == PROJECTION and given is not None:
         raise UsageError(
             "The recording was made without a loss. Leave loss_fn out, or record again."
         )
-    if recorded == "own" and given is None:
+    if recorded == OWN_LOSS and given is None:
         raise UsageError("The recording was made with a loss function. Pass its twin as loss_fn.")
     return recorded if given is None and recorded != PROJECTION else given
 

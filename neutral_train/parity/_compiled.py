@@ -1,6 +1,6 @@
 """Layers are compared one by one, uncompiled. This checks that compiling changes nothing."""
 
-from neutral_train._text import last_line
+from neutral_train._text import cause_line
 from neutral_train.parity._evidence import Pass, Weights
 from neutral_train.parity._measure import LIMITS, allowed, worst_error
 from neutral_train.parity._report import Divergence
@@ -31,7 +31,7 @@ def compiled_divergence(
                     "gives other values",
                 )
             except Exception as error:
-                distance, how = float("inf"), f"raises {last_line(error)!r}"
+                distance, how = float("inf"), f"raises {cause_line(error)!r}"
             if distance > limit:
                 culprit, candidates = (path, distance, how), outermost(path)
         if culprit is not None:

@@ -8,7 +8,8 @@ from neutral_train._loss_shapes import squeezed
 from neutral_train.errors import PairingError
 from neutral_train.parity._evidence import Weights
 from neutral_train.parity._units import NEUTRAL, Unit
-from neutral_train.weights._weight_map import WeightMap, carry, whole_name
+from neutral_train.weights._carrying import carry, whole_name
+from neutral_train.weights._weight_map import WeightMap
 
 Pairs = list[tuple[Unit, Unit]]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neutral_train.parity._evidence import Values
+from neutral_train.parity._evidence import Values, Weights
 
 _TIMES_THE_FLOOR = 30
 
@@ -95,3 +95,8 @@ def laid_out_like(
 def are_alike(first: Values | None, second: Values | None, limit: float) -> bool:
     fitted = laid_out_like(first, second)
     return fitted is not None and error(fitted, second) <= limit
+
+
+def least_scale(arrays: Weights) -> float:
+    """A bias before a BatchNorm has a gradient of pure rounding, so small arrays get this scale."""
+    return 1e-3 * max((float(np.abs(each).max(initial=0)) for each in arrays.values()), default=0.0)

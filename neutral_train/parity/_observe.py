@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from neutral_train._nested import leaves
-from neutral_train._text import last_line
+from neutral_train._text import cause_line
 from neutral_train.errors import UsageError
 from neutral_train.parity import _training
 from neutral_train.parity._compiled import compiled_divergence
 from neutral_train.parity._evidence import Evidence, Pass, Training, Weights
-from neutral_train.parity._measure import error, worst_error
+from neutral_train.parity._measure import error, least_scale, worst_error
 from neutral_train.parity._subject import Subject, has_fractions
 from neutral_train.parity._units import STATISTICS, Unit
 
@@ -26,7 +26,7 @@ def observe(subject: Subject, targets: list[Any], steps: int | None) -> Evidence
 
 def _observe(subject: Subject, targets: list[Any], steps: int | None) -> Evidence:
     if subject.failure is not None:
-        said = last_line(subject.failure)
+        said = cause_line(subject.failure)
         message = f"The first model fails on the example: {said} nt.debug.summary may tell where."
         raise UsageError(message) from subject.failure
     look = subject.look
@@ -116,7 +116,8 @@ def _nudged(subject: Subject, weights: Weights, by: float | None = None) -> Weig
 def _train(
     subject: Subject, start: Weights, found: Pass, targets: list[Any], steps: int
 ) -> Training | None:
-    look, name = subject.look, subject.loss_fn if isinstance(subject.loss_fn, str) else "own"
+    look = subject.look
+    name = subject.loss_fn if isinstance(subject.loss_fn, str) else _training.OWN_LOSS
     if subject.loss_fn is None:
         generator, name = np.random.RandomState(2), _training.PROJECTION
         # Indices are floats in one framework and integers in the other, so they count for nothing.
@@ -145,11 +146,6 @@ def _train(
         training.loss_floor = error(np.array(training.losses), np.array(losses))
         training.change_floors = _floors(training.changes, changes)
     return training
-
-
-def least_scale(arrays: Weights) -> float:
-    """A bias before a BatchNorm has a gradient of pure rounding, so small arrays get this scale."""
-    return 1e-3 * max((float(np.abs(each).max(initial=0)) for each in arrays.values()), default=0.0)
 
 
 def _floors(first: Weights, second: Weights) -> dict[str, float]:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
+from neutral_train.parity._report import OUTPUT, STAGE_HEADINGS
+
 if TYPE_CHECKING:
     from neutral_train.parity._report import Measurement, Report
 
@@ -45,7 +47,7 @@ def page(report: "Report") -> str:
             f'<div class="verdict{"" if report.ok else " bad"}">{verdict}</div>',
             _plot([each for each in report.measurements if each.stage in ("forward", "gradients")]),
             "<h2>Stages</h2>",
-            _table(("Stage", "Result", "Error", "Allowed", "Worst in a"), stages),
+            _table(STAGE_HEADINGS, stages),
             _list("Further divergences", others),
             _list("Known differences between the frameworks", report.known),
             _list("Notes", report.notes),
@@ -91,7 +93,7 @@ def _rule(error: float, look: str) -> str:
 def _plot(measurements: list["Measurement"]) -> str:
     if not measurements:
         return ""
-    layers = sorted(dict.fromkeys(m.a for m in measurements), key=lambda path: path == "(output)")
+    layers = sorted(dict.fromkeys(m.a for m in measurements), key=lambda path: path == OUTPUT)
     gap = (_RIGHT - _LEFT - 60) / max(len(layers) - 1, 1)
     across = {path: _LEFT + 45 + gap * number for number, path in enumerate(layers)}
     parts = []

@@ -15,7 +15,8 @@ from neutral_train.parity._forward import Outcome, run_beside
 from neutral_train.parity._measure import LIMITS, Limits, for_images
 from neutral_train.parity._subject import Subject
 from neutral_train.parity._units import Unit, with_projections_apart
-from neutral_train.weights._weight_map import WeightMap, resolved
+from neutral_train.weights._carrying import resolved
+from neutral_train.weights._weight_map import WeightMap
 
 _MOST_TRIALS = 60
 

@@ -57,17 +57,17 @@ def evidence_of(
     if not (modes := tuple(mode for mode in MODES if mode in wanted)):
         raise UsageError("modes must hold 'eval', 'train' or both.")
     steps = None if steps is None else check_int("steps", steps)
+    listed = list(targets) if isinstance(targets, tuple) else [] if targets is None else [targets]
     if is_recording(source):
-        return _read(Path(source), None if steps is None else example, modes)
+        return _read(Path(source), None if steps is None else example, listed, modes)
     if targets is not None and loss_fn is None:
         raise UsageError("targets are for a loss: pass loss_fn too.")
-    listed = list(targets) if isinstance(targets, tuple) else [] if targets is None else [targets]
     return observe(
         Subject(source, checked_example(example), modes, loss_fn), on_host(listed), steps
     )
 
 
-def _read(path: Path, example: Any, modes: tuple[str, ...]) -> Evidence:
+def _read(path: Path, example: Any, targets: list[Any], modes: tuple[str, ...]) -> Evidence:
     state = _container.read(_FORMAT, path)
     units = [
         Unit(**unit | {"entries": {role: Entry(**each) for role, each in unit["entries"].items()}})
@@ -77,6 +77,7 @@ def _read(path: Path, example: Any, modes: tuple[str, ...]) -> Evidence:
         Pass(**each | {"steps": [Step(**step) for step in each["steps"]]})
         for each in state["passes"]
     ]
+    when_compiled = state["when_compiled"] and Divergence(**state["when_compiled"])
     evidence = Evidence(
         **state
         | {
@@ -85,7 +86,9 @@ def _read(path: Path, example: Any, modes: tuple[str, ...]) -> Evidence:
             "training": Training(**state["training"])
             if state["training"] and "train" in modes
             else None,
-            "when_compiled": state["when_compiled"] and Divergence(**state["when_compiled"]),
+            "when_compiled": when_compiled
+            if when_compiled and when_compiled.mode in modes
+            else None,
         }
     )
     if not evidence.probes:
@@ -94,4 +97,7 @@ def _read(path: Path, example: Any, modes: tuple[str, ...]) -> Evidence:
         raise UsageError(
             f"{path} was recorded on another example. Leave the example out to use its own."
         )
+    recorded = evidence.training and arrays_in(evidence.training.targets)
+    if targets and recorded and worst_error(recorded, arrays_in(targets)) > 1e-6:
+        raise UsageError(f"{path} was recorded with other targets. Leave them out to use its own.")
     return replace(evidence, title=f"{evidence.title} (recorded)")

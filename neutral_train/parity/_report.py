@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from neutral_train._files import StrPath, write_text
+from neutral_train._files import StrPath, write_text, writing
 from neutral_train._text import printable, table
 from neutral_train.errors import UsageError
 
 STAGES = ("structure", "settings", "weights", "forward", "compiled", "loss", "gradients", "updates")
+STAGE_HEADINGS = ("Stage", "Result", "Error", "Allowed", "Worst in a")
+OUTPUT = "(output)"
 _VERSION = 1
 
 
@@ -98,7 +100,7 @@ class Report:
         return [f"First divergence ({stage}): {place}{size}.", first.cause]
 
     def __repr__(self) -> str:
-        rows = [("Stage", "Result", "Error", "Allowed", "Worst in a"), *self._stage_rows()]
+        rows = [STAGE_HEADINGS, *self._stage_rows()]
         rest = [*self._verdict(), *(f"Also, at {d.a!r}: {d.cause}" for d in self.divergences[1:6])]
         rest += [f"Known: {each}" for each in self.known] + [f"Note: {each}" for each in self.notes]
         heading = printable(f"a: {self.a}, b: {self.b}")
@@ -120,13 +122,14 @@ class Report:
         """The suffix chooses the format: .json, or .html for one self-contained page."""
         from neutral_train.parity._page import page
 
-        target = Path(path)
-        if target.suffix not in (".json", ".html"):
-            raise UsageError(f"A report's name must end in .json or .html, not {target.name!r}.")
-        try:
-            write_text(
-                target,
-                page(self) if target.suffix == ".html" else json.dumps(self.to_dict(), indent=1),
-            )
-        except OSError as error:
-            raise UsageError(f"Cannot write {target}: {error.strerror}.") from error
+        target = report_path(path)
+        text = page(self) if target.suffix == ".html" else json.dumps(self.to_dict(), indent=1)
+        with writing(target):
+            write_text(target, text)
+
+
+def report_path(path: StrPath) -> Path:
+    target = Path(path)
+    if target.suffix not in (".json", ".html"):
+        raise UsageError(f"A report's name must end in .json or .html, not {target.name!r}.")
+    return target

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from neutral_train._checks import listing
-from neutral_train.parity._causes import differing_settings
 from neutral_train.parity._evidence import Pass, Step, Weights
 from neutral_train.parity._measure import are_alike, error
 from neutral_train.parity._pairing import Pairing, Search
 from neutral_train.parity._report import Divergence
-from neutral_train.weights._weight_map import whole_name
+from neutral_train.parity._settings import differing_settings
+from neutral_train.weights._carrying import whole_name
 
 # These differ whatever surrounds the layer. A padding, say, may be made up for outside it.
 _DECISIVE = ("epsilon", "momentum", "dropout", "function", "padding_idx", "max_norm")

@@ -13,6 +13,7 @@ from neutral_train.parity._evidence import Pass, Weights
 from neutral_train.parity._subject import Guide, Subject
 
 PROJECTION = "projection"
+OWN_LOSS = "own"
 _MOMENTUM, _DECAY = 0.875, 2.0**-6  # Exact in float32, which MXNet's kernels round them to.
 _STEP_SIZE = 1e-3  # Of the first update, against the weights.
 

@@ -8,17 +8,16 @@ import numpy as np
 from neutral_train._checks import listing
 from neutral_train.debug._look import arrays_in
 from neutral_train.parity import _training
-from neutral_train.parity._causes import differing_settings
 from neutral_train.parity._entries import for_b
 from neutral_train.parity._evidence import Evidence, Training, Values, Weights
 from neutral_train.parity._forward import SameInputs
-from neutral_train.parity._measure import allowed, error
-from neutral_train.parity._observe import least_scale
+from neutral_train.parity._measure import allowed, error, least_scale
 from neutral_train.parity._pairing import Pairing, limits_for
 from neutral_train.parity._report import Divergence, Measurement, Report
+from neutral_train.parity._settings import differing_settings
 from neutral_train.parity._subject import Subject
 from neutral_train.parity._units import STATISTICS, Unit
-from neutral_train.weights._weight_map import carry
+from neutral_train.weights._carrying import carry
 
 LOSS = "(loss)"
 _UNEXPLAINED = "The outputs agree, but not the gradient"

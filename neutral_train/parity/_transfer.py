@@ -50,9 +50,8 @@ def transfer(
     subject.look.load(weights)
     if not is_recording(a):  # Its deferred weights were drawn on a copy, and must now be these.
         source = wrap_model(a)
-        source.load_state(
-            {n: w for n, w in evidence.weights.items() if n in source.deferred_names()}
-        )
+        deferred = source.deferred_names()
+        source.load_state({n: w for n, w in evidence.weights.items() if n in deferred})
     return result
 
 
@@ -64,8 +63,8 @@ def _refuse_if_unsound(found: Search) -> None:
         ]
         raise PairingError(
             f"The models cannot be paired. Left over in a: {sides[0]}. The candidates left in b: "
-            f"{sides[1]}. Nothing was copied. Mend the twin, or list what is to be left out under "
-            "`ignored` in a weight map."
+            f"{sides[1]}. Nothing was copied. Mend the twin, or in a weight map list a's under "
+            "`ignored`, and give b's weights a value under `filled`."
         )
     if found.doubt:
         raise PairingError(f"The pairing is ambiguous. {found.doubt} {_FIX}")

@@ -14,6 +14,7 @@ from neutral_train.errors import ConfigError
 VERSION = 1
 SECTIONS = ("model", "data", "optimizer", "schedule", "trainer")
 _TOP_LEVEL_KEYS = ("version", "task", "backend", "work_dir", "seed", "loss", *SECTIONS)
+_OTHER_LIMIT = {"max_epochs": "max_iters", "max_iters": "max_epochs"}
 _TEXT_KEYS = ("name", "root", "work_dir")  # A folder may be called 2024 or "no".
 
 Built = TypeVar("Built")
@@ -64,11 +65,18 @@ class Config:
             node = node[key]
         value = parse_value(text)
         is_text = keys[-1] in _TEXT_KEYS and isinstance(value, (int, float))
+        if keys[0] == "trainer" and value and keys[-1] in _OTHER_LIMIT:
+            self._replace_limit(node, keys[-1])
         node[keys[-1]] = text if is_text else value
-        limits = {"max_epochs": "max_iters", "max_iters": "max_epochs"}
-        if keys[0] == "trainer" and value and keys[-1] in limits:  # It replaces the other limit.
-            node.pop(limits[keys[-1]], None)
         self._name_bare_sections()
+
+    def _replace_limit(self, trainer: dict[str, Any], limit: str) -> None:
+        """Periods count in the limit's unit, so the file's own cannot outlast a change of it."""
+        if bool(trainer.get("max_iters")) != (limit == "max_iters"):
+            for period in ("eval_period", "checkpoint_period"):
+                if trainer.get(period) and ("trainer", period) not in self._overridden:
+                    del trainer[period]
+        trainer.pop(_OTHER_LIMIT[limit], None)
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self._as_typed((key,), self.values.get(key))

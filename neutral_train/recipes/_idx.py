@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from neutral_train.errors import DataError
 from neutral_train.recipes._labelled_data import LabelledData, split_each_class
 
 _TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_HELD_OUT_WORDS = ("t10k", "test", "val")
+_HELD_OUT = re.compile(r"t10k|test|(?<![a-z])val")
 
 Pair = tuple[NDArray[Any], NDArray[Any]]
 
@@ -45,7 +46,7 @@ def read_idx_folder(root: str, holdout: float = 0.2) -> LabelledData:
     """Use a training and a test pair of files, or hold out the end of a single pair."""
     holdout = check_number("holdout", holdout, below=1)
     pairs = _find_pairs(Path(root))
-    held_out = [name for name in pairs if any(word in name for word in _HELD_OUT_WORDS)]
+    held_out = [name for name in pairs if _HELD_OUT.search(name)]
     if len(pairs) == 1:
         train, val = _hold_out(_read_pair(*pairs.popitem()[1]), holdout)
     elif len(pairs) == 2 and len(held_out) == 1:
@@ -67,11 +68,17 @@ def _find_pairs(root: Path) -> dict[str, tuple[Path, Path]]:
     if not root.is_dir():
         raise BadArgument(f"{root} is not a folder. Give the folder with the IDX files.", "root")
     found: dict[str, dict[str, Path]] = {"images": {}, "labels": {}}
-    for path in sorted(root.rglob("*")):  # Of a packed and an unpacked copy, either will do.
+    for path in sorted(root.rglob("*")):
         name = path.name.lower()
         for kind, files in found.items():
             if kind in name and "idx" in name and not name.startswith(".") and path.is_file():
-                files.setdefault(name.partition(kind)[0].strip("-_."), path)
+                first = files.setdefault(name.partition(kind)[0].strip("-_."), path)
+                # Of a packed and an unpacked copy, either will do.
+                if first != path and not np.array_equal(read_idx(first), read_idx(path)):
+                    raise DataError(
+                        f"{first} and {path} are named alike, but differ. Give the folder of one "
+                        "data set, whose files start with names such as train and test."
+                    )
     images, labels = found.values()
     if not images:
         raise BadArgument(f"{root} has no file named like train-images-idx3-ubyte.gz.", "root")

@@ -11,9 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from neutral_train._checks import BadArgument, check_int, check_number, listing
+from neutral_train._checks import BadArgument, check_number, listing
 from neutral_train.errors import DataError
-from neutral_train.recipes._images import SUFFIXES, is_hidden, open_upright
+from neutral_train.recipes._images import (
+    SUFFIXES,
+    check_sides,
+    files_under,
+    open_upright,
+    visible_in,
+)
 from neutral_train.recipes._labelled_data import LabelledData, split_each_class
 
 _log = logging.getLogger("neutral_train")
@@ -57,8 +63,7 @@ def read_image_folder(
     root: str, size: Any = 32, channels: int = 3, holdout: float = 0.2
 ) -> LabelledData:
     """Read `root/CLASS/*`, or `root/train/CLASS/*` with `root/val/CLASS/*`."""
-    sides = size if isinstance(size, list) and len(size) == 2 else [size, size]
-    height, width = (check_int("size", side, 1) for side in sides)
+    height, width = check_sides(size)
     if channels not in (1, 3):
         raise BadArgument(f"channels must be 1 (grey) or 3 (colour), not {channels!r}.", "channels")
     holdout = check_number("holdout", holdout, below=1)
@@ -88,7 +93,7 @@ def read_image_folder(
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.iterdir()) if path.is_dir() and not is_hidden(path.name)]
+    return [path for path in visible_in(folder) if path.is_dir()]
 
 
 def _find_splits(root: Path) -> tuple[Path, Path | None]:
@@ -103,17 +108,13 @@ def _find_splits(root: Path) -> tuple[Path, Path | None]:
 def _list_classes(folder: Path) -> dict[str, list[Path]]:
     by_class, passed_over = {}, []
     for class_folder in _subfolders(folder):
-        files = [
-            path
-            for path in sorted(class_folder.rglob("*"))
-            if not path.is_dir() and not any(map(is_hidden, path.relative_to(folder).parts))
-        ]
+        files = list(files_under(class_folder))
         passed_over += [path for path in files if path.suffix.lower() not in SUFFIXES]
         if images := [path for path in files if path.suffix.lower() in SUFFIXES]:
             by_class[unicodedata.normalize("NFC", class_folder.name)] = images  # macOS differs.
         else:
             passed_over.append(class_folder)
-    passed_over += [path for path in sorted(folder.iterdir()) if path.suffix.lower() in SUFFIXES]
+    passed_over += [path for path in visible_in(folder) if path.suffix.lower() in SUFFIXES]
     if passed_over:
         names = listing([str(path.relative_to(folder)) for path in passed_over])
         _log.warning("Not used, as no image in a class folder of %s: %s.", folder, names)

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
+from neutral_train._checks import BadArgument, check_int
 from neutral_train.backend._patching import attribute
 from neutral_train.errors import DataError
 
@@ -19,14 +21,24 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX" or name.lower() in _SYSTEM_FILES
 
 
-def files_under(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Follow links, but not in circles. Leave out hidden files, runs and their drawings."""
+def check_sides(size: Any) -> tuple[int, int]:
+    sides = size if isinstance(size, (list, tuple)) and len(size) == 2 else [size, size]
+    if any(isinstance(side, (str, list)) for side in sides):
+        raise BadArgument(f"size must be a number or [height, width], not {size!r}.", "size")
+    return check_int("size", sides[0], 1), check_int("size", sides[1], 1)
+
+
+def visible_in(folder: Path) -> list[Path]:
     try:
-        paths = sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+        return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
     except OSError as error:
         raise DataError(f"Cannot list the folder {folder}: {error.strerror}.") from None
+
+
+def files_under(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Follow links, but not in circles. Leave out hidden files, runs and their drawings."""
     seen |= {folder.resolve()}
-    for path in paths:
+    for path in visible_in(folder):
         if not path.is_dir():
             if not path.name.endswith(DRAWING_SUFFIX):
                 yield path

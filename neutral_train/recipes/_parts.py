@@ -1,26 +1,22 @@
 """Builds the parts that every task shares from a config: optimizer, schedule and Trainer."""
 
 import inspect
-import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from neutral_train import optim, schedules
-from neutral_train._checks import BadArgument, check_choice, check_int, listing
-from neutral_train._files import unused_path, write_text
-from neutral_train._yaml import dump, read_document
+from neutral_train._checks import BadArgument, check_choice, check_int
 from neutral_train.backend.registry import frameworks, unavailable_reason
-from neutral_train.distributed import get_world_size, is_main_process
-from neutral_train.errors import ConfigError, MissingDependencyError
-from neutral_train.hooks import EvalHook, HookBase, LRUpdateHook
+from neutral_train.distributed import get_world_size
+from neutral_train.errors import MissingDependencyError
+from neutral_train.hooks import EvalHook, LRUpdateHook
 from neutral_train.recipes._config import Config
+from neutral_train.recipes._config_saver import ConfigSaver
 from neutral_train.trainer import Trainer
-
-_log = logging.getLogger("neutral_train")
 
 _OPTIMIZERS = {
     name.lower(): getattr(optim, name) for name in optim.__all__ if name != "OptimizerSpec"
@@ -93,7 +89,7 @@ def build_trainer(
     offered = dict(zip(_SUPPLIED, (*supplied, config.resolved["seed"]), strict=True))
     trainer = config.build("trainer", Trainer, settings, offered)
     config.resolved["trainer"]["eval_period"] = eval_period
-    trainer.register_hooks([LRUpdateHook(metric), _ConfigSaver(config.resolved)])
+    trainer.register_hooks([LRUpdateHook(metric), ConfigSaver(config.resolved)])
     if evaluate is not None:
         trainer.register_hook(EvalHook(eval_period, evaluate))
     return trainer
@@ -146,46 +142,3 @@ def _num_schedule_steps(settings: Mapping[str, Any], epoch_len: int) -> int:
     if settings.get("by_epoch", True):
         return int(epochs or math.ceil(iters / epoch_len))
     return int(math.ceil(iters / accumulate) or epochs * math.ceil(epoch_len / accumulate))
-
-
-class _ConfigSaver(HookBase):
-    """Writes config.yaml once the run has been accepted. A different older one is kept."""
-
-    def __init__(self, resolved: Mapping[str, Any]) -> None:
-        self._resolved = resolved
-
-    def before_train(self) -> None:
-        if not is_main_process():
-            return
-        path = Path(self.trainer.work_dir) / "config.yaml"
-        text = dump(dict(self._resolved))
-        if path.exists():
-            if path.read_bytes() == text.encode():
-                return
-            if self.trainer.start_iter:
-                self._report_changes(path)
-            if self.trainer._progress.is_finished:  # The new settings will train nothing.
-                return
-            path.rename(unused_path(path))
-        write_text(path, text)
-
-    def _report_changes(self, path: Path) -> None:
-        try:
-            before = dict(_flatten(read_document(path).data))
-        except ConfigError:
-            return
-        changed = [key for key, value in _flatten(self._resolved) if before.get(key) != value]
-        if changed:
-            _log.warning(
-                "Continuing the run in this folder with changed settings: %s. To start again, "
-                "pass --fresh or another --work-dir.",
-                listing(changed),
-            )
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
+from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,6 +31,22 @@ def import_callable(path: str, config_folder: Path, key: str = "name") -> Callab
     if not callable(found):
         raise BadArgument(f"{path} must be a function or a class.", key)
     return found  # type: ignore[no-any-return]
+
+
+def run_file(file: Path) -> ModuleType:
+    """Run a file as a module. A module of the same name, imported or not, is left alone."""
+    name = file.stem
+    other = name.isidentifier() and PathFinder.find_spec(name)
+    if name in sys.modules or (other and other.origin not in (None, str(file))):
+        name = f"{name}_{len(sys.modules)}"
+    sys.path.append(str(file.parent))  # For the file's own imports.
+    spec = importlib.util.spec_from_file_location(
+        name, file, loader=SourceFileLoader(name, str(file))
+    )
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def relocatable(path: str, config_folder: Path) -> str:
@@ -60,15 +77,5 @@ def _load_file(source: str, folders: list[Path], key: str) -> ModuleType:
     file = next((folder / source for folder in folders if (folder / source).is_file()), None)
     if file is None:
         raise BadArgument(f"there is no file {source} here or beside the config.", key)
-    name = file.stem
-    loaded = sys.modules.get(name)
-    if loaded is not None:
-        if getattr(loaded, "__file__", None) == str(file):
-            return loaded
-        name = f"{name}_{len(sys.modules)}"  # Leave the module of the same name alone.
-    sys.path.append(str(file.parent))  # For the file's own imports.
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    loaded = sys.modules.get(file.stem)
+    return loaded if loaded and getattr(loaded, "__file__", None) == str(file) else run_file(file)

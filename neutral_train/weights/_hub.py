@@ -2,7 +2,7 @@
 
 import json
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from neutral_train._imports import require
@@ -30,10 +30,11 @@ def download(source: str) -> list[Path]:
             if not name.endswith(".index.json"):
                 return [path]
             shards = json.loads(path.read_bytes())["weight_map"].values()
-            return [fetch(shard) for shard in sorted(set(shards))]
+            return [fetch(str(PurePosixPath(name).parent / each)) for each in sorted(set(shards))]
         except Exception as error:  # The client's errors differ from version to version.
             failures.append(error)
             if "EntryNotFound" not in type(error).__name__:
+                failures = [error]  # The names before it were only guesses.
                 break
     reason = str(failures[0]).strip().partition("\n")[0]
     raise CheckpointError(

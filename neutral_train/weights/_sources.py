@@ -13,6 +13,7 @@ from neutral_train._checks import type_name
 from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.registry import backend_of_array
 from neutral_train.checkpoint import _file
+from neutral_train.checkpoint._validate import holds_averages
 from neutral_train.errors import CheckpointError, NeutralTrainError, UsageError
 from neutral_train.weights import _params_file, _pth_file
 from neutral_train.weights._bfloat16 import from_bfloat16
@@ -95,7 +96,7 @@ def _read_safetensors(path: Path, averaged: bool) -> Weights:
 def _from_checkpoint(checkpoint: _file.Checkpoint, averaged: bool) -> Weights:
     weights = _find_weights({"model": checkpoint.section("model")})
     states = checkpoint.section("hooks").values()
-    averages = [s["averages"] for s in states if isinstance(s, dict) and "averages" in s]
+    averages = [state["averages"] for state in states if holds_averages(state, weights)]
     if not averages:
         _refuse_averaged(averaged, str(checkpoint.path))
     elif averaged:

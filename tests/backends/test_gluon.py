@@ -210,3 +210,28 @@ def test_a_zoo_model_with_an_unusual_builder_is_built_offline(gluon_kit, name):
     from neutral_train_mxnet._zoo import build
 
     assert isinstance(build(name), mx.gluon.HybridBlock)
+
+
+def test_an_update_waits_for_queued_work_that_reads_the_weights(gluon_kit):
+    from mxnet import nd
+
+    net, queued, expected = gluon_kit.linear(4, 2), [], []
+
+    def queue_a_slow_read(trainer):
+        expected.append(net.weight.data().asnumpy())
+        slow = nd.dot(nd.ones((700, 700)), nd.ones((700, 700))).min() * 0
+        queued.append(nd.broadcast_add(net.weight.data(), slow))
+
+    train(net, gluon_kit.batches(), hooks=[hook(after_backward=queue_a_slow_read)])
+    np.testing.assert_array_equal([each.asnumpy() for each in queued], expected)
+
+
+def test_unfreezing_keeps_a_layers_own_global_statistics(gluon_kit):
+    from mxnet import gluon
+
+    norm = gluon.nn.BatchNorm(use_global_stats=True, in_channels=8)
+    norm.initialize()
+    net = gluon_kit.sequential(gluon_kit.linear(4, 8), norm, gluon_kit.linear(8, 2))
+    nt.unfreeze_module(net)
+    train(net, gluon_kit.batches())
+    assert not norm.running_mean.data().asnumpy().any()

@@ -96,3 +96,69 @@ def test_a_skipped_batch_does_not_poison_an_observer():
     ):
         build(model, batches, on_nonfinite="skip").train(auto_resume=False)
     assert_same_bits(*map(kit.weights, models))
+
+
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host():
+    import torch
+
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(3, 2), torch.ones(1, 2)])
+    (moved,) = nt.to_device([packed], torch.device("meta"))
+    assert (moved.data.device.type, moved.batch_sizes.tolist()) == ("meta", [2, 1, 1])
+
+
+def test_an_optimizer_with_no_rate_is_given_none():
+    import torch
+
+    class Signs(torch.optim.Optimizer):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data -= 0.01 * parameter.grad.sign()
+
+    kit = kit_for("torch")
+    model = kit.mlp()
+    trainer = build(model, kit.batches(), Signs(model.parameters(), {}))
+    trainer.train()
+    assert trainer.cur_iter == 5 and "lr" not in trainer.optimizer.param_groups[0]
+
+
+def test_another_shape_outside_the_model_is_refused_before_anything_is_loaded():
+    import torch
+
+    kit = kit_for("torch")
+
+    def with_centres(count):
+        model, centres = kit.mlp(), torch.zeros(count, requires_grad=True)
+        return build(model, kit.batches(), torch.optim.SGD([*model.parameters(), centres], 0.1))
+
+    with_centres(1).train()
+    other = with_centres(3)
+    with pytest.raises(nt.errors.CheckpointError, match=r"\(1,\) in the file, \(3,\) here"):
+        other.load_checkpoint(auto_resume=True)
+    assert_same_bits(kit.weights(other.model), kit.weights(kit.mlp()))
+
+
+@pytest.mark.parametrize("fused", [None, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"momentum": 0.9, "weight_decay": 0.1, "dampening": 0.3},
+        {"momentum": 0.9, "weight_decay": 0.1, "nesterov": True},
+        {"momentum": 0.9, "maximize": True},
+    ],
+    ids=str,
+)
+def test_sgd_gives_the_bits_of_its_own_step(settings, fused):
+    import torch
+
+    kit = kit_for("torch")
+    plain, model = kit.mlp(), kit.mlp()
+    own, driven = (
+        torch.optim.SGD(each.parameters(), 0.1, fused=fused, **settings) for each in (plain, model)
+    )
+    for x, y in kit.batches() * 2:
+        own.zero_grad()
+        torch.nn.functional.mse_loss(plain(kit.array(x)), kit.array(y)).backward()
+        own.step()
+    build(model, kit.batches(), driven).train()
+    assert_same_bits(kit.weights(model), kit.weights(plain))

@@ -297,3 +297,17 @@ def test_momentum_can_be_switched_on_at_a_resume(kit, trainer_for):
         trainer = trainer_for(model, kit.native_sgd(model, 0.1, momentum), max_epochs=epochs)
         trainer.train()
     assert (trainer.start_iter, trainer.cur_iter) == (3, 5)
+
+
+def test_a_schedule_that_was_assigned_later_resumes(trainer_for):
+    def rates(work_dir, stop=None):
+        trainer = trainer_for(work_dir=work_dir)
+        trainer.lr_scheduler = nt.LRWarmupScheduler(
+            nt.schedules.Exponential(0.5), False, optimizer=trainer._optimizer.rates
+        )
+        used = rates_used(trainer)
+        trainer.register_hook(stop_after(stop))
+        trainer.train()
+        return used
+
+    assert rates("parts", 2) + rates("parts") == pytest.approx([0.1 / 2**n for n in range(6)])

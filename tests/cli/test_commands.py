@@ -1,4 +1,6 @@
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -81,3 +83,13 @@ def test_bad_usage_exits_with_2_and_no_traceback(words):
     error = run([*COMMAND, *words], status=2).stderr
     assert "error: " in error
     assert "Traceback" not in error
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback(kit, trainer_for):
+    trainer_for().train()
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    command = [*COMMAND, "inspect", "work_dir/checkpoints/epoch_1.safetensors"]
+    result = subprocess.run(command, stdout=write_end, stderr=subprocess.PIPE, text=True)
+    os.close(write_end)
+    assert (result.returncode, result.stderr) == (141, "")

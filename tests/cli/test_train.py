@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -143,3 +144,21 @@ def test_an_empty_config_is_refused(capsys):
     Path("empty.yaml").touch()
     assert train("empty.yaml") == 2
     assert "empty.yaml holds no settings" in capsys.readouterr().err
+
+
+def test_periods_in_epochs_do_not_become_periods_in_iterations(kit):
+    Path("quick.yaml").write_text(f"{QUICK}  eval_period: 1\n  checkpoint_period: 1\n")
+    assert (
+        train("quick.yaml", "--backend", kit.name, "--work-dir", "run", "trainer.max_iters=4") == 0
+    )
+    assert checkpoint_names("run") == ["iter_3.safetensors"]
+    assert [at for at, _ in jsonl_points("run")["val_accuracy"]] == [3]
+
+
+def test_a_users_file_does_not_replace_the_package_of_its_name(monkeypatch):
+    from neutral_train.recipes._user_code import import_callable
+
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    Path("twins").mkdir()
+    Path("twins/colorsys.py").write_text("import colorsys\nbuild = lambda: colorsys.ONE_THIRD")
+    assert import_callable("twins/colorsys.py:build", Path())() == 1 / 3

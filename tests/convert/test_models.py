@@ -359,6 +359,22 @@ def test_a_rule_of_ones_own_is_used_and_checked(mx, capsys):
         _operator.USERS_RULES.clear()
 
 
+def test_a_rule_may_bring_a_layer_of_its_own(mx):
+    mx.sym.gammaln(mx.sym.exp(mx.sym.var("data"))).save("m-symbol.json")
+    mx.nd.save("m-0000.params", {"unused": mx.nd.ones(1)})
+    Path("own_layers.py").write_text(
+        "from torch import nn\nfrom neutral_train_torch.convert import rule\n"
+        "class LogGamma(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
+        "    def forward(self, x):\n        return x.lgamma()\n"
+        "rule('gammaln')(lambda op: f'{op.layer(LogGamma)}({op.x})')\n"
+    )
+    try:
+        assert main(["convert", "m", "--rules", "own_layers.py"]) == 0
+    finally:
+        _operator.USERS_RULES.clear()
+    assert "class LogGamma" in Path("converted/model.py").read_text()
+
+
 def test_without_mxnet_it_converts_and_says_that_it_did_not_verify(
     mx, net, monkeypatch, warnings_logged, capsys
 ):

@@ -180,7 +180,7 @@ def test_a_window_that_starts_in_the_padding_is_kept(mx):
 @pytest.mark.parametrize(
     ("shape", "axis"), [(IMAGE, 1), (ROWS, 1), (CUBE, -1), ((2, 2, 2, 3, 2), 1)]
 )
-@pytest.mark.parametrize("options", call("", fix_gamma=BOTH, use_global_stats=BOTH))
+@pytest.mark.parametrize("options", [*call("", fix_gamma=BOTH, use_global_stats=BOTH)])
 def test_batch_norm(mx, shape, axis, options):
     expression = f"BatchNorm(a, axis={axis}, momentum=0.75, eps=0.01, name='bn'{options}"
     model, arrays = check(mx, expression, [shape], modes=(False, True))
@@ -190,7 +190,7 @@ def test_batch_norm(mx, shape, axis, options):
 
 
 @pytest.mark.parametrize(
-    "options", call("Dropout(a, 0.25", axes=[(), (0, 2)], mode=["training", "always"])
+    "options", [*call("Dropout(a, 0.25", axes=[(), (0, 2)], mode=["training", "always"])]
 )
 def test_dropout(mx, options):
     import torch

@@ -351,3 +351,21 @@ def test_a_loader_keeps_its_workers(kit, trainer_for):
     nt.debug.diagnose(trainer, overfit_steps=0)
     trainer.train()
     assert trainer.cur_iter == 5
+
+
+@pytest.mark.needs("torch")
+def test_a_loss_called_with_keywords_inside_a_layer_named_like_an_embedding():
+    import torch
+
+    class PatchEmbedding(torch.nn.Linear):
+        pass
+
+    def forward(net, batch):
+        return net.loss(input=net.patches(batch[0]), target=batch[1])
+
+    s = Setup(kit_for("torch"))
+    s.loss = None
+    s.model = s.kit.module(forward, patches=PatchEmbedding(6, 3), loss=s.kit.cross_entropy_loss())
+    assert s.diagnose().ok
+    s.inputs = np.clip(s.inputs * 60 + 128, 0, 255).round()
+    assert "unnormalised_input" in [each.check for each in s.diagnose().findings]

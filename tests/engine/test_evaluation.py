@@ -66,3 +66,9 @@ def test_predict_gives_numpy_outputs_of_evaluation_mode_and_changes_nothing(kit)
     assert isinstance(whole, np.ndarray) and len(whole) == len(x)
     np.testing.assert_allclose(nt.predict(model, x[:1]), whole[:1], atol=1e-6)
     assert_same_bits(kit.weights(model), before)
+
+
+def test_two_metrics_that_return_one_key_are_not_blended(kit):
+    metrics = {"a": lambda out, y: {"score": 0.0}, "b": lambda out, y: {"score": 1.0}}
+    with pytest.raises(UsageError, match="Two metrics return the key 'score'"):
+        nt.evaluate(kit.mlp(), kit.batches(), metrics)

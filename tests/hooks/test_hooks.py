@@ -128,3 +128,11 @@ def test_an_evaluation_result_never_joins_a_training_loss(trainer_for, warnings_
     assert (points["eval_loss"], points["loss"]) == ([(2, 99), (5, 99)], points["total_loss"])
     assert points["last_word"] == [(5, 1)]
     assert ["'eval_loss'" in text for text in warnings_logged()] == [True]
+
+
+def test_an_evaluation_may_name_a_result_like_an_argument_of_log(trainer_for):
+    trainer = trainer_for(max_epochs=1)
+    trainer.register_hook(nt.EvalHook(1, lambda: {"smooth": 0.5, "iter": 7}))
+    trainer.train()
+    points = jsonl_points()
+    assert (points["smooth"], points["eval_iter"]) == ([(2, 0.5)], [(2, 7)])

@@ -10,7 +10,7 @@ import neutral_train as nt
 from neutral_train.cli import main
 from neutral_train.errors import DataError, UsageError
 from support import ROOT, run, run_python
-from support.twins import cnn
+from support.twins import cnn, example_for, mlp
 
 
 def test_a_recording_stands_in_for_the_model(sides):
@@ -126,3 +126,13 @@ def test_port():
     ).stdout
     assert "1 failed, 3 passed" in output and "test_each[mxnet] PASSED" in output
     assert "First divergence (forward, eval mode): 'act' in a, 'act' in b" in output
+
+
+def test_a_loss_or_targets_that_would_go_uncompared_are_refused(sides):
+    (a, b, example), labels = sides.twins(mlp), np.zeros(len(example_for(mlp, 0)), int)
+    with pytest.raises(UsageError, match="compared in train mode"):
+        nt.parity.compare(a, b, example, loss_fn="cross_entropy", targets=labels, modes=["eval"])
+    path = nt.parity.record(a, example, "a.safetensors", loss_fn="cross_entropy", targets=labels)
+    assert nt.parity.compare(path, b, targets=labels).ok
+    with pytest.raises(UsageError, match="other targets"):
+        nt.parity.compare(path, b, targets=labels + 1)

@@ -181,3 +181,21 @@ def test_a_faulty_map_is_refused_by_line(tmp_path, text, message):
 def test_layer_numbers_stay_as_typed(tmp_path):
     (tmp_path / "map.yaml").write_text("pairs:\n  1.10: 2.0\n  3: no\n")
     assert dict(WeightMap.load("map.yaml")) == {"1.10": "2.0", "3": "no"}
+
+
+@pytest.mark.parametrize(
+    ("pairs", "message"),
+    [({"0.weight": "0"}, "one is a layer"), ({"0.weight#3/3": "0.weight"}, "parts count from 0")],
+)
+def test_a_slip_in_a_map_is_named(kit, pairs, message):
+    with pytest.raises(PairingError, match=message):
+        nt.parity.transfer(kit.mlp(), kit.mlp(), kit.data()[0], weight_map=pairs)
+
+
+def test_a_whole_layer_can_be_ignored(kit):
+    def model(seed, **spare):
+        return kit.module(lambda net, x: net.used(x), used=kit.linear(4, 2, seed=seed), **spare)
+
+    a, b = model(0, spare=kit.linear(3, 3)), model(1)
+    nt.parity.transfer(a, b, kit.data()[0], weight_map=WeightMap(ignored=["spare"]))
+    assert_same_bits(kit.weights(b.used), kit.weights(a.used))

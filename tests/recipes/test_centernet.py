@@ -100,6 +100,7 @@ def test_both_backends_start_alike_and_train_in_mixed_precision_with_and_without
     voc("d/a")
     voc("d/b", objects=[])
     words = ["data.root=d", "data.holdout=0", "data.batch_size=1", "trainer.log_period=1"]
+    words.append("data.size=128")  # A BatchNorm over two values would magnify the rounding.
     losses = []
     for backend in ("torch", "mxnet"):
         assert (

@@ -22,6 +22,10 @@ class Node:
     def is_variable(self) -> bool:
         return self.op == "null"
 
+    @property
+    def rule_name(self) -> str:
+        return f"Custom:{self.attributes.get('op_type')}" if self.op == "Custom" else self.op
+
 
 @dataclass
 class Graph:

@@ -57,7 +57,7 @@ class Operator:
     @property
     def kind(self) -> str:
         """The name under which the rule was registered."""
-        return self._node.op
+        return self._node.rule_name
 
     @property
     def x(self) -> Value:

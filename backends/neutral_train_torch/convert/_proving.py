@@ -71,7 +71,10 @@ def _proof(port: Port, runner: GraphRunner, inputs: Sequence[Any]) -> Proof:
         if "more than 1 value per channel" not in str(error) or any(len(x) > 1 for x in example):
             raise
         # Unlike MXNet's, PyTorch's BatchNorm refuses to train on one value.
-        return _proof(port, runner, [(2, *x.shape[1:]) for x in example])
+        proof = _proof(port, runner, [(2, *x.shape[1:]) for x in example])
+        if any(isinstance(each, np.ndarray) for each in inputs):
+            proof.notes.append("Random inputs stood in for yours: BatchNorm needs two samples.")
+        return proof
     if proof.met_nan and not any(isinstance(each, np.ndarray) for each in inputs):
         return verify(port, runner, [abs(x) for x in example])  # It may take a root or a logarithm.
     return proof

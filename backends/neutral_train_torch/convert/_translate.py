@@ -113,7 +113,7 @@ class _Translation:
         self._layers.update({layer.placeholder: layer for layer in op._layers})
 
     def _results_of(self, op: Operator, node: Node) -> list[Value]:
-        apply = USERS_RULES.get(_rule_name(node)) or BUILT_IN.get(_rule_name(node))
+        apply = USERS_RULES.get(node.rule_name) or BUILT_IN.get(node.rule_name)
         if apply is None:
             raise Unsupported("has no rule")
         op.ignore("op_type")
@@ -180,15 +180,11 @@ class _Translation:
         return {layer.placeholder: layer for layer in firsts.values()}
 
 
-def _rule_name(node: Node) -> str:
-    return f"Custom:{node.attributes.get('op_type')}" if node.op == "Custom" else node.op
-
-
 def _refuse(statements: Iterable[Statement], origin: str) -> None:
     nodes = defaultdict(list)
     for each in statements:
         if each.problem is not None:
-            nodes[f"{_rule_name(each.node)} {each.problem}"].append(each.node.name)
+            nodes[f"{each.node.rule_name} {each.problem}"].append(each.node.name)
     if nodes:
         lines = [printable(f"{what} (at {listing(names, 3)})") for what, names in nodes.items()]
         advice = "`neutral_train_torch.convert.rule` adds a rule of your own."

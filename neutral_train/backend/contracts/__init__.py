@@ -4,24 +4,29 @@ A backend knows its framework and nothing else: the core owns the order of a ste
 batches and every policy. "Native" means an object of the framework's own, such as a tensor.
 """
 
-from neutral_train.backend.contracts._arrays import Array as Array
-from neutral_train.backend.contracts._arrays import Arrays
-from neutral_train.backend.contracts._arrays import Device as Device
-from neutral_train.backend.contracts._arrays import Shape as Shape
+from neutral_train.backend.contracts._arrays import Array, Arrays, Device, Shape
 from neutral_train.backend.contracts._backend import Backend, Framework
-from neutral_train.backend.contracts._inspector import Abstraction, Description, Form, Inspector
-from neutral_train.backend.contracts._inspector import Around as Around
+from neutral_train.backend.contracts._inspector import (
+    Abstraction,
+    Around,
+    Description,
+    Form,
+    Inspector,
+)
 from neutral_train.backend.contracts._model import Model, Parameter, Precision, Statistics
 from neutral_train.backend.contracts._optimizer import Clock, Optimizer, Rates, Reading
 from neutral_train.backend.contracts._parallel import Communicator, GradSync
 
 __all__ = [
     "Abstraction",
+    "Around",
+    "Array",
     "Arrays",
     "Backend",
     "Clock",
     "Communicator",
     "Description",
+    "Device",
     "Form",
     "Framework",
     "GradSync",
@@ -32,5 +37,6 @@ __all__ = [
     "Precision",
     "Rates",
     "Reading",
+    "Shape",
     "Statistics",
 ]

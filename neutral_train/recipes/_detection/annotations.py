@@ -1,7 +1,6 @@
 """What an annotation file says, before it is checked against the image."""
 
 import itertools
-import math
 import os
 import unicodedata
 from collections import defaultdict
@@ -9,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from neutral_train.errors import DataError
 from neutral_train.recipes._images import SUFFIXES
@@ -69,52 +67,3 @@ def shared_ending(first: str, second: str) -> int:
     """Count the parts at the ends of two paths that agree."""
     pairs = zip(key_parts(first)[::-1], key_parts(second)[::-1], strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-
-
-def number(value: Any, what: str) -> float:
-    try:
-        if not isinstance(value, bool) and "_" not in str(value) and math.isfinite(float(value)):
-            return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    if value in (None, ""):
-        raise DataError(f"{what} is missing.")
-    hint = " Write decimals with a point." if isinstance(value, str) and "," in value else ""
-    raise DataError(f"{what} is {value!r:.40}, which is no number.{hint}")
-
-
-def flag(value: Any, what: str) -> bool:
-    word = str(value).strip().lower()
-    if word in ("1", "1.0", "true", "yes"):
-        return True
-    if word in ("", "0", "0.0", "false", "no", "none", "unspecified"):
-        return False
-    raise DataError(f"{what} is {value!r:.40}, but must be 0 or 1.")
-
-
-def claimed_size(height: Any, width: Any) -> tuple[float, float] | None:
-    """Tools leave the size out, or write 0. The image knows its own."""
-    try:
-        size = number(height, "height"), number(width, "width")
-    except DataError:
-        return None
-    return size if min(size) > 0 else None
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise DataError(f"cannot be read ({error.strerror}).") from None
-
-
-def decode(raw: bytes, encoding: str = "utf-8") -> str:
-    """A byte order mark outranks `encoding`."""
-    if raw.startswith((b"\xff\xfe", b"\xfe\xff")):
-        encoding = "utf-16"
-    elif raw.startswith(b"\xef\xbb\xbf"):
-        encoding = "utf-8-sig"
-    try:
-        return raw.decode(encoding)
-    except (ValueError, LookupError) as error:
-        raise DataError(f"is not {encoding} text ({error}). Save it as UTF-8.") from None

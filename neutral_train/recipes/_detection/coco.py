@@ -8,17 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.errors import DataError
-from neutral_train.recipes._detection.annotations import (
-    Annotation,
-    Findings,
-    Object,
-    claimed_size,
-    clean_name,
-    decode,
-    flag,
-    number,
-    read_bytes,
-)
+from neutral_train.recipes._detection.annotations import Annotation, Findings, Object, clean_name
+from neutral_train.recipes._detection.parsing import claimed_size, decode, flag, number, read_bytes
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
 Entry = dict[str, Any]

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from neutral_train._checks import BadArgument, check_bool, check_int, check_number
+from neutral_train._checks import BadArgument, check_bool, check_number
 from neutral_train.recipes._detection.boxes import Array, LabelledImage, area, clipped
+from neutral_train.recipes._images import check_sides
 
 # ImageNet's, which the backbones were trained with.
 _MEAN = np.array([0.485, 0.456, 0.406], np.float32)[:, None, None] * 255
@@ -20,10 +21,7 @@ _LEAST_VISIBLE = 0.25  # Of a box that the crop cuts.
 
 
 def check_size(size: Any) -> tuple[int, int]:
-    sides = size if isinstance(size, (list, tuple)) and len(size) == 2 else [size, size]
-    if any(isinstance(side, (str, list)) for side in sides):
-        raise BadArgument(f"size must be a number or [height, width], not {size!r}.", "size")
-    height, width = (check_int("size", side, 1) for side in sides)
+    height, width = check_sides(size)
     if height % _BACKBONE_STRIDE or width % _BACKBONE_STRIDE:
         near = [math.ceil(side / _BACKBONE_STRIDE) * _BACKBONE_STRIDE for side in (height, width)]
         raise BadArgument(f"size must be in multiples of {_BACKBONE_STRIDE}: try {near}.", "size")

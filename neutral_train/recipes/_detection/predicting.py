@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train._checks import listing
+from neutral_train._files import writing
 from neutral_train._text import printable
 from neutral_train.errors import DataError, UsageError
 from neutral_train.recipes._detection.boxes import Detections
 from neutral_train.recipes._detection.drawing import draw_boxes
-from neutral_train.recipes._detection.results import write_json, writing
+from neutral_train.recipes._detection.results import write_json
 from neutral_train.recipes._detection.saved import Saved
 from neutral_train.recipes._images import DRAWING_SUFFIX, SUFFIXES, files_under, open_upright
 

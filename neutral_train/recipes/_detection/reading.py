@@ -51,6 +51,8 @@ def read_folder(
                 images[path] = clean(
                     Annotation(path, str(place), "", None), path, {}, True, findings
                 )
+        elif background:
+            findings.note("Not used as background, as some annotations cannot be read", place)
         else:
             findings.note("Not used, as it has no annotation (see data.background)", place)
     splits = find_splits({path: sources.get(path, []) for path in images}, files, folder, findings)

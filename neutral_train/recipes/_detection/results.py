@@ -1,24 +1,13 @@
 """Writes the JSON files of `evaluate` and `predict`."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from neutral_train._files import write_text
-from neutral_train.errors import UsageError
+from neutral_train._files import write_text, writing
 
 _VERSION = 1
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

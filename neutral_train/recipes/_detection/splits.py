@@ -7,13 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from neutral_train._checks import BadArgument, check_choice
-from neutral_train.recipes._detection.annotations import (
-    Findings,
-    clean_name,
-    decode,
-    key_parts,
-    read_bytes,
-)
+from neutral_train.recipes._detection.annotations import Findings, clean_name, key_parts
+from neutral_train.recipes._detection.parsing import decode, read_bytes
 
 ALL = "all"
 _SPELLINGS = {

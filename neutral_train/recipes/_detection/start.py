@@ -16,7 +16,7 @@ from neutral_train.recipes._detection.maps import STRIDE
 _RESNET_PARTS = {"conv1": "0", "bn1": "1", **{f"layer{n}": str(n + 3) for n in (1, 2, 3, 4)}}
 _CLASS_LAYER = "heads.0.2."
 _SIZE_LAYER, _OFFSET_LAYER = "heads.1.2.", "heads.2.2."
-_LAST_LAYERS = {_CLASS_LAYER: 0.3, _SIZE_LAYER: 1.0, _OFFSET_LAYER: 0.1}
+_LAST_LAYERS = {_CLASS_LAYER: 0.3, _OFFSET_LAYER: 0.1}
 
 
 def initialise(model: Any, backend: str, seed: int, box_sides: Array) -> None:

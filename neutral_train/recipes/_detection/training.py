@@ -104,6 +104,8 @@ def _build_loss(config: Config, backend: str) -> Any:
     weights = config.get("loss", {})
     if not isinstance(weights, dict):
         raise config.error(("loss",), "loss holds the weights size_weight and offset_weight.")
+    config.check_keys(("loss",), weights, ("size_weight", "offset_weight"))
+    weights = {name: value for name, value in weights.items() if value is not None}
     return config.build("loss", build_loss, weights, {"backend": backend}, also_known=())
 
 

@@ -7,17 +7,8 @@ from xml.etree.ElementTree import Element, ParseError
 
 from neutral_train._imports import require
 from neutral_train.errors import DataError
-from neutral_train.recipes._detection.annotations import (
-    Annotation,
-    Findings,
-    Object,
-    claimed_size,
-    clean_name,
-    decode,
-    flag,
-    number,
-    read_bytes,
-)
+from neutral_train.recipes._detection.annotations import Annotation, Findings, Object, clean_name
+from neutral_train.recipes._detection.parsing import claimed_size, decode, flag, number, read_bytes
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 # A declaration that can be read as ASCII is wrong if it says UTF-16, as .NET's often does.

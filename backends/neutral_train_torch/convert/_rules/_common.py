@@ -38,8 +38,8 @@ def short(sides: tuple[int, ...]) -> Any:
     return sides[0] if len(set(sides)) == 1 else sides
 
 
-def dtype(op: Operator, default: str | None = "float32") -> Any:
-    return op.choice("dtype", _TYPES, default)
+def dtype(op: Operator) -> Any:
+    return op.choice("dtype", _TYPES, "float32")
 
 
 def cast(expression: object, name: str) -> str:
@@ -56,8 +56,8 @@ def tidy(number: float) -> float:
     return int(number) if float(number).is_integer() and abs(number) < 1e9 else number
 
 
-def at_least_1d(op: Operator, expression: str, rank: int | None, **options: Any) -> Value:
+def at_least_1d(op: Operator, expression: str, rank: int | None) -> Value:
     """MXNet has no arrays of rank 0."""
     if rank is not None and rank > 0:
-        return op.result(expression, rank, **options)
-    return op.result(f"torch.atleast_1d({expression})", None if rank is None else 1, **options)
+        return op.result(expression, rank)
+    return op.result(f"torch.atleast_1d({expression})", None if rank is None else 1)
