@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from functools import partial
 
 from rounds import TimedBatches, print_ratios, run_rounds
 
@@ -51,13 +52,26 @@ def native_parts():
     return net, loss, mx.gluon.Trainer(net.collect_params(), "sgd", sgd)
 
 
-def hand_written(batches):
+def hand_written(batches, reads_the_loss=False):
     net, loss, trainer = native_parts()
     for inputs, labels in batches:
         with mx.autograd.record():
             losses = loss(net(inputs), labels)
         losses.backward()
+        if reads_the_loss:
+            losses.asnumpy()
         trainer.step(shape[0])
+
+
+def gradients_alone(batches):
+    """No trainer that checks the gradients before the update can be faster than this."""
+    net, loss, _ = native_parts()
+    net.hybridize(static_alloc=True, static_shape=True)
+    for inputs, labels in batches:
+        with mx.autograd.record():
+            losses = loss(net(inputs), labels)
+        losses.backward()
+        mx.nd.waitall()
 
 
 def estimator(batches):
@@ -76,6 +90,9 @@ data = [
     for _ in range(min(steps, 50))
 ]
 contenders = {"hand-written loop": hand_written, "neutral_train": ours}
-contenders |= {"Estimator": estimator} if args.model == "mlp" else {}
+if args.model == "mlp":
+    contenders["Estimator"] = estimator
+    contenders["the loop, reading its loss"] = partial(hand_written, reads_the_loss=True)
+    contenders["forward and backward alone, awaited"] = gradients_alone
 seconds = run_rounds(contenders, lambda: Batches(data, steps, warmup), args.rounds)
 print_ratios(seconds, "hand-written loop")

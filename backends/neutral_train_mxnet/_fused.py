@@ -34,14 +34,14 @@ def representable(scalar: float) -> float:
 def split_into_calls(kinds: tuple[Kind, ...]) -> list[list[int]]:
     """Sort the positions of arrays into lists for the multi-array operators.
 
-    Their kernel visits every array of a call as often as the largest has elements, so an array
-    joins a call only where that wastes less than a call of its own would cost.
+    Their kernel is half as fast as that for one array, and visits every array of a call as often as
+    the largest has elements. So an array joins only where that wastes less than a call would cost.
     """
     calls: list[list[int]] = []
     largest, call_type = 0, None
     for index in sorted(range(len(kinds)), key=lambda index: -math.prod(kinds[index][0])):
         size, dtype = math.prod(kinds[index][0]), np.dtype(kinds[index][1])
-        fits = calls and len(calls[-1]) < _MOST_ARRAYS_PER_CALL and largest - size <= _CALL_COST
+        fits = calls and len(calls[-1]) < _MOST_ARRAYS_PER_CALL and largest - size / 2 <= _CALL_COST
         if not fits or dtype != call_type:
             calls.append([])
             largest, call_type = size, dtype
@@ -50,6 +50,10 @@ def split_into_calls(kinds: tuple[Kind, ...]) -> list[list[int]]:
 
 
 def descend_together(call: Sequence[Descent]) -> None:
+    if len(call) == 1:
+        weight, direction, lr, decay = call[0]
+        nd.sgd_update(weight, direction, lr=representable(lr), wd=decay, out=weight)
+        return
     nd.multi_sgd_update(
         *(array for descent in call for array in descent[:2]),
         lrs=[representable(descent.lr) for descent in call],

@@ -58,21 +58,27 @@ def _sgd(spec: optim.SGD, updates: list[Update]) -> None:
         follow_the_gradients()
         return
     for call in calls:
-        # MXNet folds the rate into its buffer, which then lags a schedule. At a rate of -1 the
-        # buffer is PyTorch's. The weights that this computes are thrown away.
-        nd.multi_sgd_mom_update(
-            *(array for u in call for array in (u.weight, u.gradient, u.slot("momentum_buffer"))),
-            lrs=[-1.0] * len(call),
-            wds=[u.weight_decay for u in call],
-            momentum=spec.momentum,
-            num_weights=len(call),
-            out=[nd.zeros_like(u.weight) if spec.nesterov else u.gradient for u in call],
-        )
+        _update_momentum(spec, call)
     if spec.nesterov:
         follow_the_gradients()
     share = spec.momentum if spec.nesterov else 1.0
     for call in calls:
         descend_together([Descent(u.weight, u.slot("momentum_buffer"), u.lr * share) for u in call])
+
+
+def _update_momentum(spec: optim.SGD, call: list[Update]) -> None:
+    """MXNet folds the rate into its buffer, which then lags a schedule.
+
+    At a rate of -1 the buffer is PyTorch's. The weights that this computes are thrown away.
+    """
+    arrays = [array for u in call for array in (u.weight, u.gradient, u.slot("momentum_buffer"))]
+    unused = [nd.zeros_like(u.weight) if spec.nesterov else u.gradient for u in call]
+    decays = [u.weight_decay for u in call]
+    if len(call) == 1:
+        nd.sgd_mom_update(*arrays, lr=-1.0, wd=decays[0], momentum=spec.momentum, out=unused[0])
+    else:
+        options = {"momentum": spec.momentum, "num_weights": len(call), "out": unused}
+        nd.multi_sgd_mom_update(*arrays, lrs=[-1.0] * len(call), wds=decays, **options)
 
 
 def _adam(spec: optim.Adam, updates: list[Update]) -> None:
