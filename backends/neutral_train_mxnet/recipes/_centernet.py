@@ -46,7 +46,7 @@ def centernet(classes: Sequence[str], depth: int, deformable: bool) -> Block:
         warnings.simplefilter("ignore")  # The backbone is initialised already.
         net.initialize()
     net(nd.zeros((1, 3, 32, 32)))[0].wait_to_read()  # Gives every parameter its shape.
-    net.hybridize()
+    net.hybridize(static_alloc=True)
     return net
 
 
