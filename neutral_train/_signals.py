@@ -11,7 +11,7 @@ from typing import Any
 
 from neutral_train.errors import TrainingInterrupted
 
-_NAMES = ("SIGTERM", "SIGUSR1", "SIGINT")
+STOP_SIGNAL_NAMES = ("SIGTERM", "SIGUSR1", "SIGINT")
 
 
 class StopSignals:
@@ -25,7 +25,7 @@ class StopSignals:
     def installed(self) -> Iterator[None]:
         """Off the main thread, where Python delivers no signal, this does nothing."""
         if threading.current_thread() is threading.main_thread():
-            for name in _NAMES:
+            for name in STOP_SIGNAL_NAMES:
                 if hasattr(signal, name):
                     self._replace(getattr(signal, name), self._on_signal)
         try:

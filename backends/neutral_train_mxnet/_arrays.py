@@ -1,6 +1,5 @@
 """NDArrays, contexts and random numbers."""
 
-import ctypes
 import gc
 import itertools
 import math
@@ -13,7 +12,6 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 from mxnet import nd
-from mxnet.base import _LIB, check_call
 from numpy.typing import NDArray
 
 from neutral_train._devices import parse_device
@@ -21,8 +19,7 @@ from neutral_train.backend.contracts import Array, Arrays, Device
 from neutral_train.errors import UsageError
 from neutral_train_mxnet import _lazy_seed
 from neutral_train_mxnet._fused import Descent, descend
-
-BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+from neutral_train_mxnet._host_views import BFLOAT16, host_view, is_on_host
 
 # Integer types that MXNet lacks, and the narrowest that holds each.
 _WIDER = {"int16": np.int32, "uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
@@ -38,39 +35,6 @@ def widen(array: Array) -> Array:
 
 def dense(array: Array) -> Array:
     return array.tostype("default") if isinstance(array, nd.sparse.BaseSparseNDArray) else array
-
-
-def is_on_host(array: Array) -> bool:
-    return bool(array.context.device_type != "gpu")
-
-
-def host_view(array: Array, writable: bool = False) -> NDArray[Any]:
-    """Wait for a dense CPU array, then view its memory. Drop the view before `array` changes."""
-    if writable:
-        check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
-    else:
-        array.wait_to_read()
-    dtype, shape = np.dtype(array.dtype), array.shape
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    pointer = ctypes.c_void_p()
-    check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(pointer)))
-    return np.asarray(_Memory(array, pointer.value or 0, shape, dtype, writable))
-
-
-class _Memory:
-    """Offers NumPy an NDArray's memory, and keeps that array alive for as long as the view."""
-
-    def __init__(
-        self, owner: Array, address: int, shape: Any, dtype: np.dtype[Any], writable: bool
-    ) -> None:
-        self._owner = owner
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, not writable),
-            "shape": shape,
-            "typestr": dtype.str,
-        }
 
 
 def from_numpy(values: NDArray[Any], device: Device, dtype: Any = None) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 from mxnet import cpu, gluon, nd
 
+from neutral_train._weight_names import BATCH_COUNTER
 from neutral_train.backend.contracts import (
     Array,
     Backend,
@@ -87,7 +88,7 @@ class MXNetBackend(Backend):
 
     def native_name(self, name: str, is_norm: bool) -> str | None:
         path, dot, last = name.rpartition(".")
-        if last == "num_batches_tracked":
+        if last == BATCH_COUNTER:
             return None
         return path + dot + {"weight": "gamma", "bias": "beta"}.get(last, last) if is_norm else name
 

@@ -12,8 +12,9 @@ from mxnet import autograd, nd
 from neutral_train.backend._buckets import in_buckets
 from neutral_train.backend._patching import attribute
 from neutral_train.backend.contracts import Array, Communicator, GradSync, Model
-from neutral_train_mxnet._arrays import dense, host_view, is_on_host
+from neutral_train_mxnet._arrays import dense
 from neutral_train_mxnet._blocks import distinct_parameters
+from neutral_train_mxnet._host_views import host_view, is_on_host
 from neutral_train_mxnet._optimizer import MXNetOptimizer
 from neutral_train_mxnet._statistics import is_statistic
 

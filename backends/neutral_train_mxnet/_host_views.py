@@ -1,15 +1,50 @@
-"""NumPy views of the arrays that every step uses. A small sum costs less than an operator call."""
+"""NumPy views of arrays' memory. They copy nothing, and a small sum costs less than an operator."""
 
 import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from mxnet import nd
 from mxnet.base import _LIB, check_call
 from numpy.typing import NDArray
 
 from neutral_train.backend.contracts import Array
-from neutral_train_mxnet._arrays import BFLOAT16, host_view, is_on_host
+
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+
+
+def is_on_host(array: Array) -> bool:
+    return bool(array.context.device_type != "gpu")
+
+
+def host_view(array: Array, writable: bool = False) -> NDArray[Any]:
+    """Wait for a dense CPU array, then view its memory. Drop the view before `array` changes."""
+    if writable:
+        check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
+    else:
+        array.wait_to_read()
+    dtype, shape = np.dtype(array.dtype), array.shape
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    pointer = ctypes.c_void_p()
+    check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(pointer)))
+    return np.asarray(_Memory(array, pointer.value or 0, shape, dtype, writable))
+
+
+class _Memory:
+    """Offers NumPy an NDArray's memory, and keeps that array alive for as long as the view."""
+
+    def __init__(
+        self, owner: Array, address: int, shape: Any, dtype: np.dtype[Any], writable: bool
+    ) -> None:
+        self._owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, not writable),
+            "shape": shape,
+            "typestr": dtype.str,
+        }
 
 
 class View:

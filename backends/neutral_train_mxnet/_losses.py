@@ -15,7 +15,8 @@ from neutral_train._loss_shapes import (
     label_shape,
 )
 from neutral_train.backend.contracts import Array
-from neutral_train_mxnet._arrays import host_view, is_on_host, widen
+from neutral_train_mxnet._arrays import widen
+from neutral_train_mxnet._host_views import host_view, is_on_host
 
 Loss = Callable[[Array, Array], Array]
 

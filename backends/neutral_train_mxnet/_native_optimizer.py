@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from neutral_train._nested import map_leaves
+from neutral_train._weight_names import OUTSIDE
 from neutral_train.backend.contracts import Model
 from neutral_train.errors import UsageError
 from neutral_train_mxnet._arrays import from_numpy
@@ -42,7 +43,7 @@ class NativeOptimizer(MXNetOptimizer):
                 "None of the gluon.Trainer's parameters belongs to the model. Build it from "
                 "net.collect_params(), after any copy or replacement of the net."
             )
-        self._outside = {f"(outside the model) {n}": p for n, p in enumerate(outside)}
+        self._outside = {f"{OUTSIDE} {n}": p for n, p in enumerate(outside)}
         names.update({parameter: name for name, parameter in self._outside.items()})
         # Gluon files state by position, which depends on names that differ from run to run.
         self._positions = {names[p]: position for position, p in enumerate(trainer._params)}

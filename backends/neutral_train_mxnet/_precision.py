@@ -15,8 +15,8 @@ from mxnet import autograd, gluon, nd, sym
 
 from neutral_train._checks import BadArgument
 from neutral_train.backend.contracts import Model, Precision
-from neutral_train_mxnet._arrays import BFLOAT16
 from neutral_train_mxnet._blocks import walk
+from neutral_train_mxnet._host_views import BFLOAT16
 
 _log = logging.getLogger("neutral_train")
 

@@ -7,9 +7,8 @@ import numpy as np
 from mxnet import nd
 
 from neutral_train import optim
-from neutral_train_mxnet._arrays import is_on_host
 from neutral_train_mxnet._fused import Kind
-from neutral_train_mxnet._host_views import HostViews
+from neutral_train_mxnet._host_views import HostViews, is_on_host
 from neutral_train_mxnet._rules import Rule, Update
 
 _MOST_ELEMENTS = 300_000  # Beyond this, MXNet's threads can be of more use.

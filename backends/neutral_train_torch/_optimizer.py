@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from neutral_train._checks import non_finite
+from neutral_train._weight_names import OUTSIDE
 from neutral_train.backend.contracts import Optimizer, Reading
 from neutral_train.errors import UsageError
 from neutral_train_torch import _plain_step
@@ -44,7 +45,7 @@ class TorchOptimizer(Optimizer):
             if parameter in remaining:
                 self._named[name] = parameter
                 del remaining[parameter]
-        self._outside = {f"(outside the model) {n}": p for n, p in enumerate(remaining)}
+        self._outside = {f"{OUTSIDE} {n}": p for n, p in enumerate(remaining)}
         self._named.update(self._outside)
         self._num_groups = len(self.native.param_groups)
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from neutral_train._weight_names import BATCH_COUNTER
 from neutral_train.backend.contracts import Statistics
 
 _LARGEST_OTHER_BUFFER = 65_536  # Elements.
@@ -23,7 +24,7 @@ def _statistic_names(layer: nn.Module) -> list[str]:
     return [
         name
         for name, buffer in layer._buffers.items()
-        if buffer is not None and name.startswith(("running_", "moving_", "num_batches_tracked"))
+        if buffer is not None and name.startswith(("running_", "moving_", BATCH_COUNTER))
     ]
 
 
@@ -72,7 +73,7 @@ class TorchStatistics(Statistics):
         self._watched = [
             key
             for key, (layer, name) in self._places.items()
-            if name in _statistic_names(layer) and name != "num_batches_tracked"
+            if name in _statistic_names(layer) and name != BATCH_COUNTER
         ]
         self._saved: dict[str, torch.Tensor] = {}
 

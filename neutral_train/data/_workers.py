@@ -16,6 +16,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from neutral_train._signals import STOP_SIGNAL_NAMES
 from neutral_train.backend.registry import imported_backends
 from neutral_train.errors import DataError
 
@@ -73,7 +74,7 @@ def _work(
     for receiver in receivers:  # Otherwise a send would not fail once the parent is gone.
         receiver.close()
     # A terminal or a job scheduler signals every process. The parent decides when to stop.
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+    for name in STOP_SIGNAL_NAMES:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     for backend in imported_backends():

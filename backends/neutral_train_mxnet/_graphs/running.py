@@ -15,6 +15,7 @@ from neutral_train.backend._graphs import Values
 from neutral_train.errors import ConversionError
 from neutral_train_mxnet._graphs.faults import lacks_a_backward
 from neutral_train_mxnet._graphs.shapes import inferred
+from neutral_train_mxnet._graphs.ties import heads_after_ties
 
 _AS_FLOATS = ("float16", "float32", "float64", "int64")  # Gluon's users pass indices as floats.
 _FLOAT32_BY_DEFAULT = ("topk", "argsort", "one_hot", "Embedding", "_zeros", "_ones", "_arange")
@@ -90,29 +91,9 @@ def outputs(graph: str, values: Values, training: bool, float_type: str) -> list
         raise ConversionError(
             f"MXNet itself cannot run the graph on this input: {last_line(error)}"
         ) from error
-    tied = [
-        n
-        for n, ranked in zip(rankings, results[len(heads) :], strict=True)
-        if _has_ties(nodes[n], ranked)
-    ]
-    unsure = {(n, int(nodes[n]["attrs"].get("ret_typ") in ("both", "value"))) for n in tied}
-    later: set[int] = set()
-    for n, node in enumerate(nodes):
-        if any(edge[0] in later or tuple(edge[:2]) in unsure for edge in node["inputs"]):
-            later.add(n)
-    return [
-        None if head[0] in later or tuple(head[:2]) in unsure else result
-        for head, result in zip(heads, results, strict=False)
-    ]
-
-
-def _has_ties(node: dict[str, Any], ranked: Any) -> bool:
-    attributes = node["attrs"]
-    ordered = np.sort(np.moveaxis(ranked, int(attributes.get("axis", -1)), -1).astype(np.float64))
-    best = ordered if attributes.get("is_ascend") in ("True", "1") else ordered[..., ::-1]
-    best = best[..., : k + 1] if (k := int(attributes.get("k", 1))) > 0 else best
-    rounding = 100 * np.finfo(ranked.dtype).eps if ranked.dtype.kind == "f" else 0
-    return bool((np.abs(np.diff(best)) <= rounding * np.abs(best[..., 1:])).any())
+    ranked = dict(zip(rankings, results[len(heads) :], strict=True))
+    unsure = heads_after_ties(nodes, heads, ranked)
+    return [None if is_unsure else each for is_unsure, each in zip(unsure, results, strict=False)]
 
 
 def gradients(
