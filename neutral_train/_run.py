@@ -72,7 +72,10 @@ def _prepare(trainer: "Trainer", path: StrPath | None, auto_resume: bool) -> Non
     trainer.lr_scheduler._write(force=trainer._optimizer.rates.attached_scheduler() is not None)
     trainer._hooks.start()
     if trainer._progress.is_finished:
-        _log.info("This run is already finished. To go on, raise its limit.")
+        _log.info(
+            "This run is already finished. To go on, raise its limit. For a new run, choose "
+            "another work_dir."
+        )
 
 
 def _run(trainer: "Trainer", signals: StopSignals) -> None:

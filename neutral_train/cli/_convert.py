@@ -85,7 +85,15 @@ def _traced(args: argparse.Namespace, inputs: list[Any]) -> tuple["Export", list
     model = build_model(args.model)
     runner = backend_of_model(model)._graph_runner()
     if args.weights:
-        load_weights(model, args.weights, strict=True)
+        try:
+            load_weights(model, args.weights, strict=True)
+        except UsageError as error:
+            if ":" in args.model or not Path(args.weights).is_file():
+                raise
+            raise UsageError(
+                f"{error} If the model had other classes or settings than the zoo's, build it in "
+                "a function, and convert FILE.py:FUNCTION."
+            ) from None
     export, shapes = runner.export(model, args.model, [getattr(x, "shape", x) for x in inputs])
     if not args.weights and ":" not in args.model:
         export.notes.append("The weights are untrained: a zoo model needs --weights for its own.")

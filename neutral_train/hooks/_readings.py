@@ -2,7 +2,7 @@
 
 import logging
 
-from neutral_train._checks import suggestion
+from neutral_train._checks import listing, suggestion
 from neutral_train._metrics import MetricStorage
 
 _log = logging.getLogger("neutral_train")
@@ -11,10 +11,10 @@ _log = logging.getLogger("neutral_train")
 class Readings:
     """Hands out each logged value of one metric once."""
 
-    def __init__(self, metric: str, reader: str) -> None:
+    def __init__(self, metric: str, reader: str, how_to_choose: str = "pass its name") -> None:
         self.metric = metric
         self.num_seen = 0
-        self._reader = reader
+        self._reader, self._how_to_choose = reader, how_to_choose
         self._warned = False
 
     def take(self, storage: MetricStorage) -> float | None:
@@ -32,7 +32,9 @@ class Readings:
     def warn_if_never_logged(self, storage: MetricStorage) -> None:
         if self.metric not in storage and not self._warned:
             self._warned = True
+            others = listing(list(storage._evaluation_names))
+            choice = others and f" For one of {others}, {self._how_to_choose}."
             _log.warning(
-                "%s reads the metric %r, which nothing has logged. Return it from an EvalHook.%s",
-                *(self._reader, self.metric, suggestion(self.metric, storage)),
+                "%s reads the metric %r, which nothing has logged. Return it from an EvalHook.%s%s",
+                *(self._reader, self.metric, choice, suggestion(self.metric, storage)),
             )

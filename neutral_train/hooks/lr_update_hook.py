@@ -17,10 +17,17 @@ class LRUpdateHook(HookBase):
     priority = 2
 
     def __init__(self, metric: str = "Eval Metric") -> None:
-        self._readings = Readings(metric, "The plateau schedule")
+        self._readings = Readings(metric, "The plateau schedule", "register LRUpdateHook(name)")
 
     def before_train(self) -> None:
         trainer, scheduler = self.trainer, self.trainer.lr_scheduler
+        planned = scheduler._clock._num_planned_steps
+        if scheduler.by_epoch and 0 < 2 * trainer.max_epochs < planned:
+            _log.warning(
+                "The schedule is made for %d steps, but moves once an epoch, so %d times. To move "
+                "it at each update, pass by_epoch=False.",
+                *(planned, trainer.max_epochs),
+            )
         wrapped = scheduler.torch_scheduler
         changes = wrapped is not None and not isinstance(wrapped, Constant)
         counts_epochs = (scheduler.by_epoch and changes) or (

@@ -20,7 +20,10 @@ from neutral_train.parity._units import Entry, Unit
 
 MODES = ("eval", "train")
 _FORMAT = _container.Format(
-    "neutral_train.recording", 1, "a recording", "nt.parity.record writes one."
+    "neutral_train.recording",
+    1,
+    "a recording",
+    "nt.parity.record writes one; that of `convert` serves its own test only.",
 )
 
 

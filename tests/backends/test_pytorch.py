@@ -162,3 +162,15 @@ def test_sgd_gives_the_bits_of_its_own_step(settings, fused):
         own.step()
     build(model, kit.batches(), driven).train()
     assert_same_bits(kit.weights(model), kit.weights(plain))
+
+
+@pytest.mark.parametrize("by_epoch", [True, False])
+def test_one_cycle_that_would_move_once_an_epoch_draws_a_warning(by_epoch, warnings_logged):
+    import torch
+
+    kit = kit_for("torch")
+    optimizer = torch.optim.SGD((model := kit.mlp()).parameters(), 0.1)
+    cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, epochs=2, steps_per_epoch=3)
+    options = {"max_epochs": 2, "loss_fn": "mse", "by_epoch": by_epoch}
+    nt.Trainer(model, optimizer, cycle, kit.batches(), **options).train()
+    assert ["made for 6 steps" in each for each in warnings_logged()] == [True] * by_epoch

@@ -52,7 +52,9 @@ def test_the_model_computes_what_mxnet_did(case):
     found = results(prepared(model, recording, case), recording, case)
     measured = errors(found, under(f"{case['name']}/", recording))
     assert measured
-    assert beyond_limits(measured, case) == []
+    assert beyond_limits(measured, case) == [], (
+        "To find the layer: neutral-train compare ORIGINAL model.py:Model SHAPE"
+    )
 """
 
 

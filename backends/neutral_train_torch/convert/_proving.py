@@ -42,7 +42,8 @@ def convert_and_verify(export: Export, inputs: Sequence[Any], verifies: bool = T
         return Outcome(port, None, f"Not verified against MXNet. {error}")
     inputs = inputs or runner.guess_shapes(export, port.inputs) or ()
     if not inputs:
-        return Outcome(port, None, "Not verified: no usual input shape fits the graph. Give one.")
+        fix = "To verify, and get a test, convert again with the shape, such as `2x1x8x8 --force`."
+        return Outcome(port, None, f"Not verified: no usual input shape fits the graph. {fix}")
     proof = _proof(port, runner, inputs)
     if not proof.worst:
         reason = "MXNet gives no output to compare on this input. Give a real one, as a .npy file."

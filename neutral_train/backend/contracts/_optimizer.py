@@ -107,6 +107,7 @@ class Clock(ABC):
 
     base_rates: list[float]
     needs_metric = False
+    _num_planned_steps = 0  # Of a schedule that is built for the whole of a run.
 
     @abstractmethod
     def rates(self) -> list[float]: ...
