@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -65,14 +66,17 @@ class StopSignals:
 
 
 def _unjam_process_pools() -> None:
-    """A worker that the same signal has killed may hold its pool's locks, as Gluon's loaders' do.
-
-    Python would then wait for them at exit, for ever. This process gets new ones to wait on.
-    """
+    """Python would wait for ever at exit for a pool, such as Gluon's, that a signal has hit."""
     finalizers = getattr(sys.modules.get("multiprocessing.util"), "_finalizer_registry", {})
     for finalizer in list(finalizers.values()):
-        with suppress(AttributeError, ValueError):
-            if finalizer._callback.__name__ == "_terminate_pool":
-                _, tasks, results, *_ = finalizer._args
-                new_lock = sys.modules["multiprocessing"].Lock
-                tasks._rlock, results._wlock = new_lock(), new_lock()
+        if getattr(getattr(finalizer, "_callback", None), "__name__", "") == "_terminate_pool":
+            finalizer._callback = partial(_terminate_pool_anyway, finalizer._callback)
+
+
+def _terminate_pool_anyway(terminate: Callable[..., None], *parts: Any) -> None:
+    with suppress(AttributeError, ValueError):
+        waiting, tasks, results, *_ = parts
+        new_lock = sys.modules["multiprocessing"].Lock
+        tasks._rlock, results._wlock = new_lock(), new_lock()  # A dead worker may hold the old.
+        waiting.put(None)  # The thread that sends this dies if it cannot replace a worker.
+    terminate(*parts)

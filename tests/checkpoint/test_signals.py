@@ -11,7 +11,7 @@ from support import (
     full_run,
     hook,
 )
-from support.warm import Job
+from support.warm import Job, run_warm
 
 SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
 
@@ -107,6 +107,22 @@ def test_a_job_scheduler_signals_every_process(kit, loader):
         output, _ = job.finish(128 + signal.SIGTERM, typed="\n")
     assert "Stopped after 7 iterations" in output
     assert "iter_6.safetensors" in checkpoint_names()
+
+
+def test_a_pool_that_cannot_replace_a_killed_worker_does_not_hold_up_the_exit(kit):
+    script = """
+        import multiprocessing, signal, sys, support
+        from support import full_run
+        pool = multiprocessing.get_context("fork").Pool(1)
+        type(pool)._repopulate_pool_static = None  # As when the signal has killed a fork server.
+        pool._pool[0].kill()
+        pool._worker_handler.join()
+        trainer = full_run.build(support.kit_for(sys.argv[1]), "work_dir")
+        stop = lambda t: signal.raise_signal(signal.SIGTERM)
+        trainer.register_hook(support.hook(before_iter=stop))
+        trainer.train()
+    """
+    assert "Stopped after" in run_warm(script, kit.name, status=128 + signal.SIGTERM)[0]
 
 
 def test_training_off_the_main_thread(trainer_for):
