@@ -4,6 +4,7 @@ import argparse
 import io
 import os
 import select
+import stat
 import sys
 from collections.abc import Sequence
 from typing import TextIO
@@ -87,6 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _has_lost_its_reader(stream: TextIO) -> bool:
     """A pipe whose other end is closed counts as ready to be read."""
     try:
-        return bool(select.select([stream], [], [], 0)[0])
+        is_pipe = stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode)
+        return is_pipe and bool(select.select([stream], [], [], 0)[0])
     except (OSError, ValueError):
         return False

@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -93,3 +94,12 @@ def test_a_reader_that_leaves_early_causes_no_traceback(kit, trainer_for):
     result = subprocess.run(command, stdout=write_end, stderr=subprocess.PIPE, text=True)
     os.close(write_end)
     assert (result.returncode, result.stderr) == (141, "")
+
+
+def test_a_broken_pipe_elsewhere_is_not_hidden(monkeypatch):
+    def fail(args):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("neutral_train.cli._doctor.run", fail)
+    with open("output.txt", "w") as file, redirect_stdout(file), pytest.raises(BrokenPipeError):
+        main(["doctor"])
