@@ -263,6 +263,8 @@ def test_the_check_of_a_resize_has_no_float32_noise_and_sees_an_edit(mx, align_c
 
 def test_dropblock_is_checked_with_a_mask_that_drops_something(mx, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
+    # The edit below keeps the file's size, so cached bytecode could hide it.
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
     Path("dropping.py").write_text(
         "from gluoncv.nn.dropblock import DropBlock\ndef build(): return DropBlock(0.2, 3, 4, 9, 9)"
     )

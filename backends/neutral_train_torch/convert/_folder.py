@@ -27,7 +27,7 @@ _USAGE = """\
     model = Model()
     model.load_state_dict(safetensors.torch.load_file("weights.safetensors"))"""
 _TEST_IMPORTS = {
-    "import math\n": "import importlib.util\nimport json\nimport math\n",
+    "import math\n": "import json\nimport math\nimport runpy\n",
     "from typing": "from pathlib import Path\nfrom typing",
     "import torch\n": (
         "import pytest\nimport torch\nfrom safetensors import safe_open\n"
@@ -43,10 +43,8 @@ with safe_open(HERE / "recording.safetensors", "pt") as file:
 
 @pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])
 def test_the_model_computes_what_mxnet_did(case):
-    spec = importlib.util.spec_from_file_location("converted", HERE / "model.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    model = module.Model().double()
+    # Not imported, because cached bytecode can hide an edit.
+    model = runpy.run_path(str(HERE / "model.py"))["Model"]().double()
     model.load_state_dict(load_file(HERE / "weights.safetensors"))
     recording = load_file(HERE / "recording.safetensors")
     found = results(prepared(model, recording, case), recording, case)
