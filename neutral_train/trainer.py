@@ -71,9 +71,13 @@ class Trainer:
             way the weights and statistics stay as they were.
     """
 
-    model = Wired(lambda trainer: trainer._model.native)
-    optimizer = Wired(lambda trainer: trainer._optimizer.native)
-    data_loader = Wired(lambda trainer: trainer._loop.stream.loader)
+    model = Wired[Any](lambda trainer: trainer._model.native)
+    optimizer = Wired[Any](lambda trainer: trainer._optimizer.native)
+    data_loader = Wired[Any](lambda trainer: trainer._loop.stream.loader)
+    metric_storage = Wired[MetricStorage](
+        lambda trainer: trainer._metric_storage,
+        "Change it in place, with `clear` or `load_state_dict`.",
+    )
 
     def __init__(
         self,
@@ -107,7 +111,7 @@ class Trainer:
         on_nonfinite: str = "raise",
     ) -> None:
         self.work_dir = os.fspath(work_dir)
-        self.metric_storage = MetricStorage()
+        self._metric_storage = MetricStorage()
         self.start_iter = 0
         self._backend = backend_of_model(model)
         seed = None if seed is None else check_int("seed", seed)
@@ -121,7 +125,7 @@ class Trainer:
             max_iters,
             accumulate,
             self._hooks,
-            self.metric_storage,
+            self._metric_storage,
             self._seeding,
         )
         self._progress = self._loop.progress
@@ -139,7 +143,7 @@ class Trainer:
             self._optimizer,
             Guard(on_nonfinite, self._precision.low_type),
             self._progress,
-            self.metric_storage,
+            self._metric_storage,
             Clipping(clip_grad_norm, clip_grad_value),
             after_backward=lambda: self._hooks.call("after_backward"),
         )
@@ -157,7 +161,7 @@ class Trainer:
             lambda: self.lr_scheduler,
             self._loop,
             self._step,
-            self.metric_storage,
+            self._metric_storage,
             self._hooks,
             self._launch,
         )
@@ -276,7 +280,7 @@ class Trainer:
 
     def log(self, iter: int | None = None, smooth: bool = True, **values: Any) -> None:
         """Record numbers, or either framework's scalars, at `iter` or the current iteration."""
-        self.metric_storage.update(self.cur_iter if iter is None else iter, smooth, **values)
+        self._metric_storage.update(self.cur_iter if iter is None else iter, smooth, **values)
 
     def log_image(
         self,
@@ -306,7 +310,7 @@ class Trainer:
         batch = self._placement(self._loop.stream.next_batch())
         self._seeding.derive_next()
         self._step.note_batch(batch)
-        self.metric_storage._record("data_time", perf_counter() - started, self._progress.cur_iter)
+        self._metric_storage._record("data_time", perf_counter() - started, self._progress.cur_iter)
         return batch
 
     def train_one_iter(self) -> None:

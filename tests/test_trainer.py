@@ -266,6 +266,8 @@ def test_a_subclass_may_repeat_its_parts_but_not_swap_them(kit, trainer_for):
     assert trainer.device == "mine"
     with pytest.raises(UsageError, match="optimizer cannot be replaced"):
         trainer.optimizer = kit.native_sgd(trainer.model, 0.0)
+    with pytest.raises(UsageError, match=r"metric_storage cannot be replaced.*in place"):
+        trainer.metric_storage = nt.MetricStorage()
 
 
 @pytest.mark.parametrize(
