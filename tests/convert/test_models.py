@@ -361,6 +361,29 @@ def test_a_rule_of_ones_own_is_used_and_checked(mx, capsys):
         _operator.USERS_RULES.clear()
 
 
+def test_one_rule_tells_custom_operators_apart_by_their_kind(mx, monkeypatch):
+    import torch
+
+    from neutral_train.backend import registry
+    from neutral_train_torch.convert import rule
+
+    nodes = [{"op": "null", "name": "data", "inputs": []}] + [
+        {"op": "Custom", "name": name, "attrs": {"op_type": name}, "inputs": [[index, 0, 0]]}
+        for index, name in enumerate(["sin", "exp"])
+    ]
+    graph = {"nodes": nodes, "arg_nodes": [0], "heads": [[2, 0, 0]]}
+    Path("m-symbol.json").write_text(json.dumps(graph))
+    mx.nd.save("m-0000.params", {"unused": mx.nd.ones(1)})
+    monkeypatch.setattr(registry, "_loaded", {"torch": registry.get_backend("torch")})
+    monkeypatch.setattr(registry.frameworks()["mxnet"], "is_installed", lambda: False)
+    try:
+        rule("Custom:sin", "Custom:exp")(lambda op: f"{op.x}.{op.kind.removeprefix('Custom:')}()")
+        model = from_mxnet("m-symbol.json", "m-0000.params")
+    finally:
+        _operator.USERS_RULES.clear()
+    np.testing.assert_allclose(model(torch.tensor(IMAGES)), np.exp(np.sin(IMAGES)), rtol=1e-6)
+
+
 def test_a_rule_may_bring_a_layer_of_its_own(mx):
     mx.sym.gammaln(mx.sym.exp(mx.sym.var("data"))).save("m-symbol.json")
     mx.nd.save("m-0000.params", {"unused": mx.nd.ones(1)})

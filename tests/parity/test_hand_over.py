@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import neutral_train as nt
+from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.registry import wrap_model
 from neutral_train.errors import CheckpointError
 from support import assert_close, assert_same_bits, jsonl_points, stop_after, twins
@@ -68,6 +69,19 @@ def test_it_ends_within_a_millionth_of_the_uninterrupted_run(sides, spec, warnin
             jsonl_points("parts")[name], jsonl_points("whole")[name], rtol=1e-6
         )
     assert ["running variance" in each for each in warnings_logged()] == [True]
+
+
+def test_a_float16_model_takes_the_averages_in_float32(sides):
+    first, second = sides.kits
+    begun = begin(first, SPECS[0], first.mlp())
+    resumed = build(second, "parts", SPECS[0], second.mlp(dtype="float16"))
+    resumed.load_checkpoint(STOP)
+
+    def averages(trainer):
+        state = trainer._hooks.first(nt.EMAHook).state_dict()
+        return {name: to_numpy(values) for name, values in state["averages"].items()}
+
+    assert_same_bits(averages(resumed), averages(begun))
 
 
 @pytest.mark.parametrize("way", ["map", "file made the other way"])

@@ -159,13 +159,16 @@ def test_the_hub_through_its_real_client_and_a_local_cache(kit):
         if repo == "whole":
             save_file(weights, snapshot / "model.safetensors")
             continue
-        (snapshot / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-        for name, shard in shards.items():
-            save_file({name: weights[name]}, snapshot / shard)
+        for folder, factor in ((snapshot, 1), (snapshot / "part", 2)):
+            folder.mkdir(exist_ok=True)
+            (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+            for name, shard in shards.items():
+                save_file({name: factor * weights[name]}, folder / shard)
     script = """
         import sys, neutral_train as nt, support
         kit = support.kit_for(sys.argv[1])
-        for source in ("whole", "sharded", "sharded@main/bias.safetensors", "absent"):
+        files = ("sharded@main/bias.safetensors", "sharded/part/model.safetensors.index.json")
+        for source in ("whole", "sharded", *files, "absent"):
             model = kit.linear(4, 2)
             try:
                 report = nt.load_weights(model, f"hf:someone/{source}")
@@ -175,7 +178,8 @@ def test_the_hub_through_its_real_client_and_a_local_cache(kit):
     """
     output = run_warm(script, kit.name, HF_HUB_CACHE="cache", HF_HUB_OFFLINE="1")[0].splitlines()
     both, bias = f"['weight', 'bias'] {weights['bias']}", f"['bias'] {weights['bias']}"
-    assert output == [both, both, bias, "Cannot fetch model.safetensors"]
+    doubled = f"['weight', 'bias'] {2 * weights['bias']}"
+    assert output == [both, both, bias, doubled, "Cannot fetch model.safetensors"]
 
 
 def test_two_values_for_one_tied_weight_are_reported(kit, warnings_logged):
