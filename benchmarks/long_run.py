@@ -1,10 +1,13 @@
 """Whether a step gets slower, or the process larger, between 10,000 and 100,000 steps. Linux only.
 
-A shared machine's speed drifts, so each stretch is timed against a bare loop that runs beside it.
+A shared machine's speed drifts, so each stretch is timed against a bare PyTorch loop beside it.
 """
 
+import argparse
+import os
 import statistics
 import time
+import warnings
 
 import torch
 from rounds import TimedBatches, in_an_empty_folder
@@ -36,13 +39,35 @@ class Watch(nt.HookBase):
         self._started = time.perf_counter()
 
 
+def gluon_parts():
+    os.environ["OMP_NUM_THREADS"] = "1"  # MXNet reads it once, on import.
+    import neutral_train_mxnet  # noqa: F401
+
+    # isort: split
+    from mxnet import gluon, init, nd
+
+    net = gluon.nn.HybridSequential()
+    net.add(gluon.nn.Dense(128, "relu"), gluon.nn.Dense(128, "relu"), gluon.nn.Dense(10))
+    net.initialize(init.Xavier())
+    return net, [tuple(nd.array(each.numpy()) for each in batch) for batch in data]
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--backend", choices=["torch", "mxnet"], default="torch")
+on_gluon = parser.parse_args().backend == "mxnet"
 torch.set_num_threads(1)
 torch.manual_seed(0)
 torch.set_flush_denormal(True)  # The momentum of a dead unit decays into numbers that are slow.
+warnings.filterwarnings("ignore", "The value of the smallest subnormal")  # NumPy sees the flush.
 data = [(torch.randn(32, 64), torch.randint(10, (32,))) for _ in range(2000)]
+model, batches = gluon_parts() if on_gluon else (mlp(), data)
 with in_an_empty_folder():
-    options = {"max_epochs": MARKS[-1] // len(data), "loss_fn": "cross_entropy"}
-    trainer, watch = nt.Trainer(mlp(), nt.optim.SGD(**SGD), None, data, **options), Watch()
+    options = {
+        "max_epochs": MARKS[-1] // len(data),
+        "loss_fn": "cross_entropy",
+        "compile": on_gluon,
+    }
+    trainer, watch = nt.Trainer(model, nt.optim.SGD(**SGD), None, batches, **options), Watch()
     trainer.register_hook(watch)
     trainer.train()
 print("| Steps | Ratio | Quartiles | Memory |\n|---|---|---|---|")
