@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neutral_train._files import StrPath, atomic_write
+from neutral_train._files import StrPath
 from neutral_train._nested import children
 from neutral_train.checkpoint import _file, _tree
 from neutral_train.errors import DataError
@@ -35,9 +35,6 @@ def plain(node: Any) -> Any:
 
 
 def write(kind: Format, path: Path, state: Mapping[str, Any]) -> None:
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
     tree, arrays = _tree.split(state)
     # Equal arrays are stored once: one layer's output is the next one's input.
     first_keys: dict[Any, str] = {}
@@ -50,11 +47,9 @@ def write(kind: Format, path: Path, state: Mapping[str, Any]) -> None:
     metadata["copies"] = json.dumps(
         {key: first for key, first in stored_as.items() if key != first}
     )
-    metadata["crc32"] = _file.checksum(metadata, distinct)
     try:
-        with atomic_write(path) as partial:
-            save_file(distinct, partial, metadata)
-    except (OSError, SafetensorError) as error:
+        _file.write_with_checksum(path, metadata, distinct)
+    except OSError as error:
         raise DataError(f"Cannot write {path}: {error}.") from error
 
 

@@ -53,9 +53,6 @@ class Checkpoint:
 
 
 def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
     tree, arrays = _tree.split(state)
     metadata = {
         "format": FORMAT,
@@ -67,15 +64,24 @@ def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
         "auto_resume": json.dumps(header.auto_resumes),
         "state": json.dumps(tree, separators=(",", ":"), allow_nan=False),
     }
-    metadata["crc32"] = checksum(metadata, arrays)
     try:
-        with atomic_write(path) as partial:
-            save_file(arrays, partial, metadata)
-    except (OSError, SafetensorError) as error:
+        write_with_checksum(path, metadata, arrays)
+    except OSError as error:
         raise WriteFailed(
             f"Cannot write {path}: {error}. Earlier checkpoints are untouched. Check the disk's "
             "free space and the folder's permissions."
         ) from error
+
+
+def write_with_checksum(path: Path, metadata: dict[str, str], arrays: _tree.FlatArrays) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    try:
+        with atomic_write(path) as partial:
+            save_file(arrays, partial, {**metadata, "crc32": checksum(metadata, arrays)})
+    except SafetensorError as error:  # Its form of a full disk.
+        raise OSError(str(error)) from error
 
 
 def read_header(path: Path) -> Header:
