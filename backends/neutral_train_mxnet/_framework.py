@@ -97,5 +97,5 @@ def _check_gluoncv() -> str:
     # GluonCV hides a failure to import either of these until much later.
     importlib.import_module("cv2")
     zoo = importlib.import_module("gluoncv.model_zoo")
-    version = importlib.import_module("gluoncv").__version__
-    return f"{version}, {len(zoo.get_model_list())} models in the zoo"
+    # No version: 0.10.5 calls itself 0.11.0, and the table above has the installed one.
+    return f"with {len(zoo.get_model_list())} models in the zoo"
