@@ -243,9 +243,10 @@ def test_coco_as_tools_write_it(changes, name):
 @pytest.mark.parametrize(
     "file", ["annotations/instances_{}2017.json", "{}2017/_annotations.coco.json"]
 )
-def test_coco_splits_gaps_in_ids_crowds_and_images_without_objects(file):
+@pytest.mark.parametrize("area", [99.5, "99.5"])
+def test_coco_splits_gaps_in_ids_crowds_and_images_without_objects(file, area):
     for split, dog_id in (("train", 12), ("val", 3)):  # Each export numbers for itself.
-        content = coco("1.jpg", category_id=dog_id, iscrowd=split == "val", area=99.5)
+        content = coco("1.jpg", category_id=dog_id, iscrowd=split == "val", area=area)
         content["categories"].insert(0, {"id": dog_id, "name": "dög"})
         content["images"].append({"id": 50, "file_name": "2.jpg"})
         write(f"d/{file.format(split)}", content)

@@ -1,7 +1,6 @@
 """COCO: JSON files that list images, categories and boxes."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -107,16 +106,25 @@ def _annotations(
 def _object(entry: Entry, names: dict[str, str]) -> Object:
     if (category := _key(entry.get("category_id"))) not in names:
         raise DataError(f'its category_id {category} is not among the "categories".')
-    area, attributes = entry.get("area"), entry.get("attributes")
+    attributes = entry.get("attributes")
     rotation = attributes.get("rotation") if isinstance(attributes, dict) else None
     return Object(
         names[category],
         _box(entry),
         difficult=flag(entry.get("ignore"), "ignore"),
         crowd=flag(entry.get("iscrowd"), "iscrowd"),
-        area=area if isinstance(area, (int, float)) and 0 < area < math.inf else None,
+        area=_stated_area(entry),
         degrees=number(rotation or 0, "its rotation"),
     )
+
+
+def _stated_area(entry: Entry) -> float | None:
+    """Without a usable one, the box's own area serves."""
+    try:
+        area = number(entry.get("area"), "its area")
+    except DataError:
+        return None
+    return area if area > 0 else None
 
 
 def _box(entry: Entry) -> tuple[float, ...]:
