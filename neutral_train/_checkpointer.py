@@ -1,29 +1,31 @@
 """What a checkpoint holds: each part of a run under its name."""
 
-import logging
-import shutil
+import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from neutral_train import _random_state
-from neutral_train._files import StrPath, atomic_write, unused_path
+import numpy as np
+
+from neutral_train import _random_state, _resuming
+from neutral_train._experiment.record import Experiment
+from neutral_train._files import StrPath
 from neutral_train._launch import Launch
 from neutral_train._loop import Loop
 from neutral_train._metrics import MetricStorage
+from neutral_train._switches import Switches
 from neutral_train.backend.contracts import Backend, Model, Optimizer
 from neutral_train.backend.registry import imported_backends
-from neutral_train.checkpoint import _file, _tree
-from neutral_train.checkpoint._file import Checkpoint
-from neutral_train.checkpoint._folder import CheckpointFolder
+from neutral_train.checkpoint import _tree
+from neutral_train.checkpoint._file import Checkpoint, Header
+from neutral_train.checkpoint._folder import CheckpointFolder, read_file_or_run
 from neutral_train.engine._step import Step
 from neutral_train.errors import CheckpointError
+from neutral_train.hooks import BestCheckpointHook
 from neutral_train.hooks._hook_list import HookList
 from neutral_train.lr_scheduler import LRWarmupScheduler
-
-_log = logging.getLogger("neutral_train")
 
 
 @dataclass
@@ -38,12 +40,18 @@ class Checkpointer:
     metrics: MetricStorage
     hooks: HookList
     launch: Launch
+    experiment: Experiment
+    switches: Switches
     _folder: CheckpointFolder | None = None
     wrote_the_newest: bool = False  # Or resumed from it.
     is_starting: bool = False  # `train` is looking for its checkpoint, on every rank.
-    loaded_sequence: int = -1
     _periodic_name: str | None = None
     has_warned_of_inexactness: bool = False
+    writer: str = field(default_factory=lambda: os.urandom(8).hex())
+    reason_to_set_aside: str = ""
+    holds_the_folder: bool = False  # It has started there, or loaded one of its files.
+    _has_started: bool = False
+    _past: set[Header] = field(default_factory=set)  # The files that lead up to the present state.
 
     def folder(self, rescan: bool = False) -> CheckpointFolder:
         if rescan or self._folder is None or self._folder.path != self.find_folder():
@@ -53,23 +61,40 @@ class Checkpointer:
     def save(self, name: str) -> None:
         self.backend.arrays.synchronize()  # A queued update that fails must not be saved as made.
         self.hooks.call("_before_save")
-        self.folder().save(
-            name,
-            self._state(),
-            is_periodic=name == self._periodic_name,
-            # Inside a window the gradients are not saved, so an earlier file is the better start.
-            auto_resumes=not self.loop.progress.num_iters_in_window,
+        # Inside a window the gradients are not saved, so an earlier file is the better start.
+        is_a_start = not self.loop.progress.num_iters_in_window and (
+            self.holds_the_folder or not self.strangers()
         )
-        self.wrote_the_newest = True
+        is_periodic = name == self._periodic_name
+        self._past.add(
+            self.folder().save(name, self._state(name), is_periodic, is_a_start, self.writer)
+        )
+        self.wrote_the_newest = is_a_start or self.wrote_the_newest
 
-    def set_aside_if_abandoned(self, name: str, work_dir: Path) -> None:
-        """Keep a file that is about to be replaced, if it is not from this run's own past."""
-        header = self.folder().header_of(name)
-        if header is not None and header.sequence > self.loaded_sequence:
-            kept = unused_path(work_dir / "superseded" / Path(name).name)
-            with atomic_write(kept) as partial:
-                shutil.copyfile(self.folder().path / name, partial)
-            _log.warning("An earlier attempt left its own %s. It is kept as %s.", name, kept)
+    def note_loaded(self, checkpoint: Checkpoint) -> None:
+        folder = self.folder(rescan=True)
+        self.holds_the_folder = checkpoint.path.parent.resolve() == folder.path.resolve()
+        last = checkpoint.header.sequence if self.holds_the_folder else -1
+        self._past = {
+            header
+            for header in folder.of_the_run().values()
+            if header.sequence <= last or (header in self._past and not self._has_started)
+        }
+
+    def note_started(self) -> None:
+        self._has_started = self.holds_the_folder = True
+        self.reason_to_set_aside = ""
+
+    def strangers(self) -> list[Path]:
+        """Return the folder's checkpoints of another run, or of a future that is given up."""
+        return [p for p, header in self.folder().of_the_run().items() if header not in self._past]
+
+    def are_weights_finite(self) -> bool:
+        arrays, state = self.backend.arrays, self.model.state()
+        trained = (
+            state[n] for n, p in self.model.parameters().items() if n in state and p.is_trainable
+        )
+        return all(np.isfinite(arrays.to_numpy_briefly(weight)).all() for weight in trained)
 
     def save_periodic(self, name: str, save: Callable[[str], None]) -> None:
         """`save` is the Trainer's method, which a subclass may extend."""
@@ -93,12 +118,17 @@ class Checkpointer:
             "data": self.loop.stream.state_dict(),
         }
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self, name: str) -> dict[str, Any]:
+        best_hooks = [hook for hook in self.hooks if isinstance(hook, BestCheckpointHook)]
         weights = self.model.state()
         for hook in reversed(list(self.hooks)):
             weights.update(hook._weights_set_aside())
         return {
             "backend": self.backend.name,
+            "experiment": self.experiment.record(),
+            "is_best": name in [hook.file_name for hook in best_hooks],
+            "switches": self.switches.state_dict(),
+            "evaluations": self.hooks.evaluation_owners,
             "progress": self.loop.state_dict(),
             "model": weights,
             "optimizer": {"kind": self.optimizer.kind, **self.optimizer.state()},
@@ -116,9 +146,25 @@ class Checkpointer:
         }
 
     def find(self, path: StrPath | None, auto_resume: bool, rescan: bool) -> Checkpoint | None:
+        """Return the checkpoint that is named, or else the newest, if it is to be continued."""
+        record = self.experiment.record() if self.launch.rank == 0 else {}  # Before any loading.
+        if self.scheduler()._chooses_unit:  # Then it takes the run's.
+            record.pop("schedule's unit", None)
         if path is not None:
-            return _file.read(Path(path))
-        return self.folder(rescan).newest() if auto_resume else None
+            named = read_file_or_run(Path(path))
+            _resuming.check_classes(named, record)
+            if record:
+                _resuming.report_changes(named, record)
+            return named
+        if not auto_resume or (newest := self.folder(rescan).newest()) is None:
+            return None
+        self.reason_to_set_aside = _resuming.reason_to_set_aside(
+            newest, record, self.has_work_left(newest), self.model.native, self.writer
+        )
+        return None if self.reason_to_set_aside else newest
+
+    def has_work_left(self, checkpoint: Checkpoint) -> bool:
+        return _resuming.has_work_left(checkpoint, self.loop.progress, self.hooks)
 
     def was_restarted(self) -> bool:
         """Whether an earlier attempt of this very job left the folder's newest checkpoint."""

@@ -24,12 +24,13 @@ def optimizer_state(hand_over: HandOver, optimizer: Optimizer) -> dict[str, Any]
     checkpoint, saved = hand_over.checkpoint, hand_over.checkpoint.section("optimizer")
     if not hand_over.changes_backend:
         return {**saved, "parameters": _renamed_slots(hand_over, saved["parameters"], optimizer)}
-    rates = checkpoint.section("metrics").get("lr", {}).get("window") or [0.0]
+    rate = checkpoint.tree["progress"].get("last_rate")
+    if rate is None:  # The first release's files have it only among the metrics.
+        logged = checkpoint.section("metrics").get("lr", {}).get("window")
+        rate = logged[-1] if logged else optimizer.rates.get_rates()[0]
     source = frameworks().get(checkpoint.tree["backend"])
     kind, slots = (
-        source._in_common_terms(saved, rates[-1])
-        if source
-        else (saved["kind"], saved["parameters"])
+        source._in_common_terms(saved, rate) if source else (saved["kind"], saved["parameters"])
     )
     slots = {name: {k: v for k, v in own.items() if v is not None} for name, own in slots.items()}
     extra = sorted({key for own in slots.values() for key in own} - _SLOTS.get(kind, set()))
@@ -57,9 +58,7 @@ def optimizer_state(hand_over: HandOver, optimizer: Optimizer) -> dict[str, Any]
         types = source._settings_type, frameworks()[hand_over.backend.name]._settings_type
         slots = {name: _for_rounded_betas(own, betas, *types) for name, own in slots.items()}
     step = checkpoint.tree["progress"]["num_updates_completed"]
-    state = optimizer._from_common_terms(
-        _renamed_slots(hand_over, slots, optimizer), rates[-1], step
-    )
+    state = optimizer._from_common_terms(_renamed_slots(hand_over, slots, optimizer), rate, step)
     return {**state, "kind": optimizer.kind, "outside": saved.get("outside", {})}
 
 

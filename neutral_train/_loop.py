@@ -2,42 +2,53 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from neutral_train._metrics import MetricStorage
-from neutral_train._signals import StopSignals
+from neutral_train._rewinder import Rewinder
+from neutral_train._signals import Overdue, StopSignals
 from neutral_train.backend.contracts import Rates
 from neutral_train.engine._progress import Progress
 from neutral_train.engine._seeding import Seeding
 from neutral_train.engine._step import Step
 from neutral_train.engine._stream import BatchStream
+from neutral_train.hooks import EvalHook
 from neutral_train.hooks._hook_list import HookList
 
 _log = logging.getLogger("neutral_train")
+
+
+class Failure(NamedTuple):
+    can_save: bool  # The run stands at an update, which a resume can go on from.
+    is_part_of_stop: bool  # The stop has cut it short, or its signal has killed the workers.
 
 
 class Loop:
     def __init__(
         self,
         data_loader: Any,
+        source: Any,
         max_epochs: int,
         max_iters: int,
         accumulate: int,
         hooks: HookList,
         metrics: MetricStorage,
         seeding: Seeding,
+        scheduler: Callable[[], Any],
     ) -> None:
         self.seeding = seeding
-        self.stream = BatchStream(data_loader, self._restart_stream)
+        self.stream = BatchStream(data_loader, source, self._restart_stream)
         self.progress = Progress(max_epochs, max_iters, self.stream.length, accumulate)
         self._hooks = hooks
         self._metrics = metrics
+        self._rewinder = Rewinder(self.progress, self.stream, metrics, hooks, scheduler)
+        self._signals: StopSignals | None = None
         self.is_stopping = False
+        self.last_rate: float | None = None  # Of the last update.
         self._is_inside_iter = False
-        self._counters_at_update: dict[str, Any] = {}
-        self._position_at_update = 0
+        self._is_before_update = False  # From a window's first hook until its update is counted.
+        self._is_before_boundary = False  # From there until every hook has seen it.
         self._caveat: str | None = None  # Why going on from here would not be exact.
         self._postponed: list[Callable[[], None]] = []
         # From a checkpoint that a hook saved: the stage, and the hooks that had already run in it.
@@ -46,8 +57,23 @@ class Loop:
     def request_stop(self) -> None:
         self.is_stopping = True
 
+    @property
+    def has_hooks_to_run(self) -> bool:
+        return self._unfinished is not None
+
+    def set_deadline(self) -> None:
+        if self._signals is not None:
+            self._signals.set_deadline()
+
+    def can_be_cut_short(self, by_signal: bool) -> bool:
+        """Whether the run is in work that a resume would simply do again."""
+        _, hook = self._hooks.running or ("", None)
+        is_evaluating = isinstance(hook, EvalHook) and hook._is_evaluating
+        return self.stream.is_fetching or (by_signal and is_evaluating)
+
     def start(self, signals: StopSignals, rates: Rates) -> None:
         """A run is about to call its hooks."""
+        self._signals = signals
 
     def after_hooks(self) -> None:
         """Every `after_train` has run."""
@@ -67,37 +93,69 @@ class Loop:
         else:
             action()
 
-    def run(self, train_one_iter: Callable[[], None], step: Step, rates: Rates) -> None:
+    def run(
+        self, train_one_iter: Callable[[], None], step: Step, rates: Rates, is_own_step: bool
+    ) -> None:
         progress = self.progress
+        self._rewinder.start()
         try:
             if self._unfinished is not None:
                 unfinished, self._unfinished = self._unfinished, None
+                self._is_before_boundary = True
                 self._close_iter(unfinished["stage"], unfinished["hooks_done"])
             while not progress.is_finished and not (self.is_stopping and progress.ends_window):
                 self._run_iter(train_one_iter, step, rates)
                 self._close_iter()
         except BaseException as error:
-            can_still_save, is_exact = self._after_losing_iter(error)
-            self._give_up_iter()
-            with suppress(Exception):  # A framework that has just failed may fail again.
-                step.give_up_window()
-            if not can_still_save:
+            failure = self._agree_on(error, self._give_up(error, step, is_own_step))
+            if not (failure.can_save and self._save_after_failure() and failure.is_part_of_stop):
                 raise
-            if is_exact:
-                self._caveat = None
-            for name in ("cur_iter", "cur_epoch", "inner_iter", "ends_epoch"):
-                setattr(progress, name, self._counters_at_update[name])
-            _log.warning("The loader failed during the stop (%s). Saving the last update.", error)
+            _log.warning("The stop did not wait: %s. The last update is saved.", error)
+            return
         # A stop may have been asked for after the last boundary, or an earlier save have failed.
         self._close_run()
+        if not self.is_stopping:
+            self.stream.raise_failure_ahead()
 
-    def _after_losing_iter(self, error: BaseException) -> tuple[bool, bool]:
-        """Say whether the stop can go on, and whether nothing has been drawn or computed.
+    def _give_up(self, error: BaseException, step: Step, is_own_step: bool) -> Failure:
+        """Leave a state that can be saved, and that `train` can go on from."""
+        stream, (stage, _) = self.stream, self._hooks.running or (None, None)
+        was_signalled = self._signals is not None and self._signals.received is not None
+        is_part_of_stop = isinstance(error, Overdue) or (was_signalled and stream.is_fetching)
+        is_whole = False
+        if self._is_before_update:
+            # A step of the user's own may have changed anything, once it has had a batch.
+            is_whole = not (step.has_begun_update or (is_own_step and step.has_had_a_batch))
+            self._unfinished, self._caveat = None, None
+            try:
+                step.give_up_window()
+                self._rewinder.rewind()
+            except Exception:  # A framework that has just failed may fail again.
+                is_whole = False
+            if not is_whole:
+                self._caveat = "the file was saved after a failure in the middle of a step."
+        elif self._is_before_boundary:
+            is_whole = stage in (None, "after_iter", "after_epoch")
+            all_done = {"stage": "after_epoch", "hooks_done": self._hooks.keys()}
+            self._unfinished = self._cursor(running_hook_is_done=False) or all_done
+        self._is_inside_iter = self._is_before_update = self._is_before_boundary = False
+        self._postponed, self._hooks.running, stream.is_fetching = [], None, False
+        self.progress.num_iters_in_window, self.progress.ends_window = 0, True
+        can_save = is_whole and not isinstance(error, KeyboardInterrupt)
+        return Failure(can_save, is_part_of_stop)
 
-        The signal that asked for the stop may have killed the loader's workers too.
-        """
-        only_lost_the_batch = self.stream.is_fetching and not self.progress.num_iters_in_window
-        return self.is_stopping and only_lost_the_batch and isinstance(error, Exception), True
+    def _agree_on(self, error: BaseException, own: Failure) -> Failure:
+        return own
+
+    def _save_after_failure(self) -> bool:
+        try:
+            self._hooks.call("_after_failure")
+        except Exception as error:  # It must not hide the first one.
+            _log.error("The last update could not be saved: %s", error)
+            return False
+        finally:
+            self._hooks.running = None
+        return True
 
     def _close_run(self) -> None:
         self._hooks.call("_after_boundary")
@@ -107,13 +165,15 @@ class Loop:
 
     def _before_boundary(self) -> None:
         """Every hook has seen this iteration."""
+        if self._signals is not None:
+            self._signals.notice_a_lost_launcher()
 
     def _run_iter(self, train_one_iter: Callable[[], None], step: Step, rates: Rates) -> None:
         progress, hooks, record = self.progress, self._hooks, self._metrics._record
         if not progress.num_iters_in_window:
-            self._counters_at_update = vars(progress).copy()
-            self._position_at_update = self.stream.position
-            self._caveat = None
+            self._rewinder.remember()
+            self._is_before_update, self._caveat = True, None
+            step.has_begun_update = step.has_had_a_batch = False
         progress.begin_iter()
         self.seeding.begin_iter(progress.cur_iter)
         if progress.by_epoch and progress.inner_iter == 0:
@@ -128,33 +188,18 @@ class Loop:
         elif progress.epoch_len is None and progress.by_epoch and self._has_pass_ended():
             progress.ends_epoch = progress.ends_window = True
             step.update_if_waiting()
+        else:
+            self.stream.wait_if_pass_is_over()
         self._is_inside_iter = False
         # The loop counts and records, so that an overridden `train_one_iter` need not.
-        record("lr", rates.get_rates()[0], progress.cur_iter, False)
+        record("lr", rate := rates.get_rates()[0], progress.cur_iter, False)
         record("iter_time", perf_counter() - started, progress.cur_iter)
         progress.complete_iter()
-        if progress.ends_window and step.num_skipped == num_skipped:
-            hooks.call("_after_update")
-
-    def _give_up_iter(self) -> None:
-        """Leave a state that `on_exception` can save, and that `train` can go on from."""
-        self._unfinished = self._cursor(running_hook_is_done=False)
-        if self._is_inside_iter or self.progress.num_iters_in_window:
-            # The gradients are gone, so their batches are offered again.
-            counters = self._counters_at_update
-            if counters["num_epochs_completed"] == self.progress.num_epochs_completed:
-                # `cur_iter` stays on the iteration that failed.
-                vars(self.progress).update(
-                    {k: v for k, v in counters.items() if k.startswith("num_")}
-                )
-                self.stream.go_back_to(self._position_at_update)
-            else:  # A pass has ended since, and its batches are out of reach.
-                self.stream.go_back_to(self.progress.num_iters_completed_in_epoch)
-            self._unfinished = None
-            self._caveat = "the file was saved after a failure, whose random numbers are spent."
-        self._is_inside_iter, self._postponed, self._hooks.running = False, [], None
-        self.stream.is_fetching = False
-        self.progress.num_iters_in_window, self.progress.ends_window = 0, True
+        if progress.ends_window:
+            self._is_before_update, self._is_before_boundary = False, True
+            if step.num_skipped == num_skipped:
+                self.last_rate = rate
+                hooks.call("_after_update")
 
     def _restart_stream(self) -> None:
         """With `max_iters` nothing looks ahead, so a stream's end shows at the next fetch."""
@@ -174,6 +219,7 @@ class Loop:
             self._postponed.pop(0)()
         self._before_boundary()
         if self.progress.ends_window:
+            self._is_before_boundary = False
             hooks.call("_after_boundary")
 
     def _cursor(self, running_hook_is_done: bool) -> dict[str, Any] | None:
@@ -188,9 +234,11 @@ class Loop:
         if self.progress.num_iters_in_window:
             caveat = "the file was saved inside an accumulation window, without its gradients."
         unfinished = self._cursor(running_hook_is_done=True)
-        return {**self.progress.state_dict(), "unfinished": unfinished, "caveat": caveat}
+        notes = {"unfinished": unfinished, "caveat": caveat, "last_rate": self.last_rate}
+        return {**self.progress.state_dict(), **notes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         counters = dict(state)
         self._unfinished, self._caveat = counters.pop("unfinished"), counters.pop("caveat")
+        self.last_rate = counters.pop("last_rate", None)
         self.progress.load_state_dict(counters)

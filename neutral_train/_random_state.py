@@ -1,7 +1,7 @@
 """Seeds, reads and restores the global random generators."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,3 +38,12 @@ def preserved(backends: list[Backend]) -> Iterator[None]:
         yield
     finally:
         restore(state, backends)
+
+
+def undone_on_failure(backends: list[Backend], work: Callable[[], Any]) -> Any:
+    state = capture(backends)
+    try:
+        return work()
+    except BaseException:
+        restore(state, backends)
+        raise

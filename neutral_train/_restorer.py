@@ -24,6 +24,10 @@ from neutral_train.weights._weight_map import as_weight_map
 _log = logging.getLogger("neutral_train")
 
 
+class Misfit(CheckpointError):
+    """The file is of another model or optimizer."""
+
+
 class Restorer:
     def __init__(self, run: Checkpointer, checkpoint: Checkpoint) -> None:
         self._run, self._checkpoint = run, checkpoint
@@ -60,7 +64,9 @@ class Restorer:
             self._run.loop.seeding.join_run(progress["num_iters_completed"])
         if own["random"] is not None:
             _random_state.restore(own["random"], imported_backends())
-        self._run.loaded_sequence = self._checkpoint.header.sequence
+        self._run.switches.load_state_dict(own["switches"])
+        self._run.hooks.evaluation_owners = own["evaluations"]
+        self._run.note_loaded(self._checkpoint)
         for notice in notices:
             _log.warning("%s", notice)
         self._warn_if_inexact(self._caveat_of_ranks() or progress["caveat"])
@@ -72,6 +78,8 @@ class Restorer:
             rank < len(entries) and _num_ranks(self._checkpoint) == self._run.launch.world_size
         )
         part = {name: self._checkpoint.section(name) for name in ("progress", "metrics", "seeding")}
+        for name in ("switches", "evaluations"):
+            part[name] = self._checkpoint.section(name) if name in self._checkpoint.tree else {}
         part["hooks"] = self._checkpoint.section("hooks", self._to_native)
         entry = _tree.join(
             entries[rank if is_known else 0], self._checkpoint.arrays, self._to_native
@@ -134,6 +142,7 @@ class Restorer:
             self._refuse_if([str(error).removesuffix(".")])
         self._refuse_if(shape_problems(self._run.model, weights))
         self._rename_averages(hand_over, own["hooks"])
+        own["switches"] = hand_over.renamed_switches(own["switches"])
         notices = hand_over.notices
         if self._saved_by != self._run.backend.name:
             _log.info(
@@ -160,7 +169,7 @@ class Restorer:
 
     def _refuse_if(self, problems: list[str]) -> None:
         if problems:
-            raise CheckpointError(
+            raise Misfit(
                 f"{self._checkpoint.path} does not fit this run: {'; '.join(problems)}. Nothing "
                 "was changed. For a new run, choose another work_dir; to take only the weights, "
                 "use nt.load_weights."
@@ -175,7 +184,8 @@ class Restorer:
                 *(data["length"], length, progress["num_epochs_completed"]),
             )
             progress["num_iters_completed_in_epoch"] = 0
-            data.update(position=0, mark={})
+        if data["length"] != length:
+            data.update(position=0, mark={}, waiting=False)
 
     def _to_native(self, values: NDArray[Any], tag: dict[str, Any]) -> Any:
         backend = next(

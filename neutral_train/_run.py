@@ -7,12 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from neutral_train._files import StrPath, remove_partial_writes
+from neutral_train._resuming import note_as_trained
+from neutral_train._schedule_unit import check_length, counts_epochs
 from neutral_train._signals import StopSignals
+from neutral_train._sinks import jsonl
 from neutral_train._sinks.console import run_log
+from neutral_train.checkpoint import _set_aside
 from neutral_train.checkpoint._lock import exclusive
 from neutral_train.distributed._world import alone, place
 from neutral_train.engine._placement import Placement
+from neutral_train.engine._stream import length_of
 from neutral_train.errors import TrainingInterrupted
+from neutral_train.schedules import Constant
 
 if TYPE_CHECKING:
     from neutral_train.trainer import Trainer
@@ -25,10 +31,13 @@ def run_training(
 ) -> None:
     trainer._is_training = True
     try:
-        signals, work_dir = StopSignals(trainer.request_stop), Path(trainer.work_dir)
-        with _among_ranks(trainer, work_dir), signals.installed():
-            _prepare(trainer, resume_from_checkpoint, auto_resume)
-            _run(trainer, signals)
+        signals = StopSignals(trainer.request_stop, trainer._loop.can_be_cut_short)
+        experiment = trainer._checkpointer.experiment
+        with _among_ranks(trainer, Path(trainer.work_dir)), signals.installed():
+            _load(trainer, resume_from_checkpoint, auto_resume)
+            with experiment.watching_for_changes():
+                _prepare(trainer)
+                _run(trainer, signals)
     finally:
         trainer._is_training = False
         trainer._loop.end_run()
@@ -44,12 +53,13 @@ def _among_ranks(trainer: "Trainer", work_dir: Path) -> Iterator[None]:
         scopes.enter_context(ranks.failing_together())
         if ranks.rank == 0:
             scopes.enter_context(exclusive(work_dir))
+            _set_aside.finish(work_dir)
         ranks.exchange(None, "the call of train()")  # No log is opened in another run's folder.
         scopes.enter_context(run_log(work_dir, ranks.rank))
         yield
 
 
-def _prepare(trainer: "Trainer", path: StrPath | None, auto_resume: bool) -> None:
+def _load(trainer: "Trainer", path: StrPath | None, auto_resume: bool) -> None:
     for folder in (trainer.work_dir, trainer.ckpt_dir) if trainer._ranks.rank == 0 else ():
         remove_partial_writes(Path(folder))
     trainer._checkpointer.folder(rescan=True)
@@ -62,20 +72,60 @@ def _prepare(trainer: "Trainer", path: StrPath | None, auto_resume: bool) -> Non
     finally:
         trainer._checkpointer.is_starting = False
     trainer.start_iter = trainer._progress.num_iters_completed
+
+
+def _prepare(trainer: "Trainer") -> None:
     if trainer.start_iter == 0:
         trainer._seeding.start_run()
-    trainer._model.start_training()
-    trainer._placement = Placement.for_model(trainer._backend.arrays, trainer._model)
+        _check_schedule(trainer)
+    trainer._checkpointer.switches.start_training()
+    has_targets = trainer._step.objective.loss_fn is not None
+    trainer._placement = Placement.for_model(trainer._backend.arrays, trainer._model, has_targets)
     trainer._step.start(trainer._model.statistics())
+    trainer._set_aside_to = _set_earlier_run_aside(trainer) if trainer._ranks.rank == 0 else None
+    trainer._checkpointer.note_started()
     if trainer._precision.notice:
         _log.warning(trainer._precision.notice)
-    trainer.lr_scheduler._write(force=trainer._optimizer.rates.attached_scheduler() is not None)
+    scheduler = trainer.lr_scheduler
+    scheduler._write(force=trainer._optimizer.rates.attached_scheduler() is not None)
+    if scheduler._chooses_unit and not isinstance(scheduler.torch_scheduler, Constant | None):
+        unit = "epoch" if scheduler.by_epoch else "update"
+        _log.info("The schedule moves after each %s. To choose, pass by_epoch.", unit)
     trainer._hooks.start()
-    if trainer._progress.is_finished:
+    if trainer._progress.is_finished and not trainer._loop.has_hooks_to_run:
         _log.info(
-            "This run is already finished. To go on, raise its limit. For a new run, choose "
-            "another work_dir."
+            "Nothing was trained: this run had already finished, after %d iterations. To go on, "
+            "raise its limit. To train it anew, pass auto_resume=False (--fresh).",
+            trainer.start_iter,
         )
+
+
+def _check_schedule(trainer: "Trainer") -> None:
+    scheduler, progress = trainer.lr_scheduler, trainer._progress
+    schedule = scheduler._wrapped_schedule()
+    if scheduler._chooses_unit:  # The limit may have been changed since.
+        scheduler._start_in_unit(counts_epochs(schedule, progress))
+    whole_len = length_of(trainer.data_loader)
+    check_length(schedule, scheduler.by_epoch, scheduler._chooses_unit, progress, whole_len)
+
+
+def _set_earlier_run_aside(trainer: "Trainer") -> Path | None:
+    """Move away all that this run could overwrite, and that is not its own past."""
+    saver, work_dir = trainer._checkpointer, Path(trainer.work_dir)
+    files, folder = saver.strangers(), saver.folder()
+    is_whole_run = not saver.holds_the_folder or (files and files == list(folder.of_the_run()))
+    if is_whole_run:
+        files += folder.unreadable()
+        if files or (work_dir / jsonl.FILE_NAME).exists():
+            files += [file for hook in trainer._hooks for file in hook._files_of_run()]
+            files += work_dir.glob("nonfinite")
+    if not files:
+        return None
+    target = _set_aside.set_aside(work_dir, files)
+    saver.folder(rescan=True)
+    what = "The earlier run has" if is_whole_run else "The later checkpoints have"
+    _log.info("%s moved to %s. %s", what, target, saver.reason_to_set_aside)
+    return target
 
 
 def _run(trainer: "Trainer", signals: StopSignals) -> None:
@@ -84,11 +134,15 @@ def _run(trainer: "Trainer", signals: StopSignals) -> None:
         trainer._loop.start(signals, trainer._optimizer.rates)
         trainer._hooks.call("before_train")
         trainer._checkpointer.check_hooks_can_be_saved()
-        trainer._loop.run(trainer.train_one_iter, trainer._step, trainer._optimizer.rates)
+        rates = trainer._optimizer.rates
+        trainer._loop.run(trainer.train_one_iter, trainer._step, rates, trainer._has_own_step)
         signals.raise_if_received()
         trainer._hooks.call("after_train")
         trainer._hooks.call("_after_everything")
         trainer._loop.after_hooks()
+        hooks, progress = trainer._hooks, trainer._progress
+        has_ended = progress.is_finished or hooks.has_ended_run(hooks.state_dict())
+        note_as_trained(trainer._checkpointer.writer, trainer.model, has_ended)
     except BaseException as error:
         if isinstance(error, TrainingInterrupted):
             done = trainer._progress.num_iters_completed

@@ -1,6 +1,10 @@
-"""Seeds derived from other numbers."""
+"""Seeds derived from other numbers, and the one that the user chose."""
 
 import hashlib
+
+# What `set_random_seed` was last told. A seed that it picked by itself is not listed.
+chosen: dict[str, int] = {}
+was_set = False
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -1,9 +1,12 @@
 """Turns a request to terminate into a clean stop."""
 
+import _thread
+import math
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,15 +15,27 @@ from typing import Any
 
 from neutral_train.errors import TrainingInterrupted
 
-STOP_SIGNAL_NAMES = ("SIGTERM", "SIGUSR1", "SIGINT")
+STOP_SIGNAL_NAMES = ("SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP")
+_SECONDS_OF_PATIENCE = 10.0
+
+
+class Overdue(BaseException):
+    """Ends a wait that holds up a stop. No `except Exception` in a dataset may swallow it."""
 
 
 class StopSignals:
-    def __init__(self, request_stop: Callable[[], None]) -> None:
-        self._request_stop = request_stop
+    """`can_be_cut_short(by_signal)` says whether `Overdue` may be raised in the main thread now."""
+
+    def __init__(
+        self, request_stop: Callable[[], None], can_be_cut_short: Callable[[bool], bool]
+    ) -> None:
+        self._request_stop, self._can_be_cut_short = request_stop, can_be_cut_short
         self.received: int | None = None
         self._replaced: dict[int, Any] = {}
         self._pid = os.getpid()
+        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self._running = threading.Lock()
+        self._deadline: float | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -29,12 +44,39 @@ class StopSignals:
             for name in STOP_SIGNAL_NAMES:
                 if hasattr(signal, name):
                     self._replace(getattr(signal, name), self._on_signal)
+            if hasattr(signal, "SIGURG"):  # By default it is ignored, so a late one does no harm.
+                self._replace(signal.SIGURG, self._on_deadline)
         try:
-            yield
+            with self._running:
+                yield
         finally:
             for number, handler in self._replaced.items():
                 signal.signal(number, handler)
         self.raise_if_received()
+
+    def set_deadline(self) -> None:
+        """A stop has been asked for. It must not wait for ever for a loader."""
+        if self._deadline is None and getattr(signal, "SIGURG", None) in self._replaced:
+            self._deadline = time.monotonic() + _SECONDS_OF_PATIENCE
+            # Not `threading`, whose locks the code that a signal has interrupted may hold.
+            _thread.start_new_thread(self._wake_the_main_thread, ())
+
+    def _wake_the_main_thread(self) -> None:
+        seconds = _SECONDS_OF_PATIENCE
+        while not self._running.acquire(timeout=seconds):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+            seconds = 0.5
+
+    def _on_deadline(self, number: int, frame: FrameType | None) -> None:
+        is_late = os.getpid() == self._pid and time.monotonic() >= (self._deadline or math.inf)
+        if is_late and self._can_be_cut_short(self.received is not None):
+            self._deadline = math.inf
+            raise Overdue(f"loading or evaluating went on for over {_SECONDS_OF_PATIENCE:g} s")
+
+    def notice_a_lost_launcher(self) -> None:
+        """torchrun dies of SIGUSR1, and its workers would train on with nobody to stop them."""
+        if self._launcher is not None and os.getppid() != self._launcher and not self.received:
+            self._stop(signal.SIGHUP, "torchrun has ended")
 
     def raise_if_received(self) -> None:
         if self.received is not None:
@@ -55,14 +97,18 @@ class StopSignals:
             if number == signal.SIGINT:
                 raise KeyboardInterrupt
             return
-        self.received = number
-        self._request_stop()
+        self._stop(number, signal.Signals(number).name)
         if hasattr(signal, "SIGCHLD"):
             # The same signal may kill a loader's workers, and PyTorch would raise in mid-update.
             self._replace(signal.SIGCHLD, signal.SIG_DFL)
-        notice = f"\n{signal.Signals(number).name}: finishing this update and saving."
+
+    def _stop(self, number: int, reason: str) -> None:
+        self.received = number
+        self._request_stop()
+        self.set_deadline()
+        notice = f"\n{reason}: finishing this update and saving. Ctrl-C now stops at once.\n"
         with suppress(OSError):  # Not through logging, which may be what was interrupted.
-            os.write(2, f"{notice} Ctrl-C now stops at once.\n".encode())
+            os.write(2, notice.encode())
 
 
 def _unjam_process_pools() -> None:

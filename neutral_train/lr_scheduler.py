@@ -32,6 +32,8 @@ class LRWarmupScheduler(RateDriver):
     [0.5]
     """
 
+    _chooses_unit = False  # The Trainer was given no `by_epoch`.
+
     def __init__(
         self,
         torch_scheduler: Any,
@@ -73,13 +75,26 @@ class LRWarmupScheduler(RateDriver):
             clock: Clock = self.torch_scheduler._clock
         else:
             clock = clock_for(self.torch_scheduler, self._target)
+        self._look_past_warmup(clock)
+        return clock
+
+    def _look_past_warmup(self, clock: Clock) -> None:
         self._rates_after_warmup = None
         if self.warmup_t and self.warmup_mode == "auto" and not clock.needs_metric:
             for _ in range(self._warmup_in_schedule_steps()):
                 clock.advance(None)
             self._rates_after_warmup = clock.rates()
             clock.rewind()
-        return clock
+
+    def _start_in_unit(self, by_epoch: bool) -> None:
+        if by_epoch != self.by_epoch:
+            self.by_epoch = by_epoch
+            self._clock.rewind()
+            self._look_past_warmup(self._clock)
+
+    @property
+    def _is_warming_up(self) -> bool:
+        return (self.last_epoch if self.warmup_by_epoch else self.last_iter) < self.warmup_t
 
     def _warmup_in_schedule_steps(self) -> int:
         if self.by_epoch == self.warmup_by_epoch:
@@ -107,6 +122,7 @@ class LRWarmupScheduler(RateDriver):
         return [(1 - a) * self.warmup_factor * base + a * end for base, end in ends]
 
     def iter_update(self, metric: float | None = None) -> None:
+        metric = None if self._is_warming_up else metric  # A plateau keeps its patience for later.
         self.last_iter += 1
         if not self.by_epoch:
             self._advance(metric)
@@ -114,6 +130,7 @@ class LRWarmupScheduler(RateDriver):
             self._write()
 
     def epoch_update(self, metric: float | None = None) -> None:
+        metric = None if self._is_warming_up else metric
         self.last_epoch += 1
         if self.by_epoch:
             self._advance(metric)
@@ -125,9 +142,14 @@ class LRWarmupScheduler(RateDriver):
         return self._clock.rates()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_iter": self.last_iter, "last_epoch": self.last_epoch, **self._state()}
+        counts = {"last_iter": self.last_iter, "last_epoch": self.last_epoch}
+        unit = {"by_epoch": self.by_epoch, "kind": type(self.torch_scheduler).__name__}
+        return {**counts, **unit, **self._state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        kind = type(self.torch_scheduler).__name__
+        if self._chooses_unit and state.get("kind", kind) == kind:
+            self._start_in_unit(state.get("by_epoch", True))
         self.last_iter, self.last_epoch = state["last_iter"], state["last_epoch"]
         self._replay(self.last_epoch if self.by_epoch else self.last_iter, state)
 

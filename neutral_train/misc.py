@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from neutral_train import _seeds
 from neutral_train._checks import check_int
 from neutral_train._environment import collect_env
 from neutral_train._files import StrPath
@@ -24,10 +25,12 @@ def set_random_seed(seed: int | None = None, deterministic: bool = False) -> int
     A framework that has not been imported yet is seeded when it is. `deterministic` asks for
     reproducible kernels, which may be slower.
     """
-    if seed is None or seed < 0:
+    is_picked = seed is None or seed < 0
+    if is_picked:
         seed = int.from_bytes(os.urandom(4), "little") >> 1
         _log.info("Using the random seed %d.", seed)
     chosen = check_int("seed", seed)
+    _seeds.was_set, _seeds.chosen = True, {} if is_picked else {"set_random_seed's": chosen}
     seed_python_and_numpy(chosen)
 
     def seed_framework(module: ModuleType) -> None:

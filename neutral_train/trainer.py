@@ -11,18 +11,23 @@ from typing import Any
 
 from neutral_train._checkpointer import Checkpointer
 from neutral_train._checks import check_bool, check_int
+from neutral_train._experiment.record import Experiment
 from neutral_train._files import StrPath
 from neutral_train._loop import Loop
 from neutral_train._metrics import MetricStorage
 from neutral_train._parallel.checkpointer import ParallelCheckpointer
 from neutral_train._parallel.loop import ParallelLoop
 from neutral_train._parallel.step import ParallelStep
-from neutral_train._restorer import Restorer
+from neutral_train._restorer import Misfit, Restorer
 from neutral_train._run import run_training
+from neutral_train._schedule_unit import counts_epochs
 from neutral_train._sinks.images import to_pixels
+from neutral_train._switches import Switches
 from neutral_train._wired import Wired
 from neutral_train.backend.registry import backend_of, backend_of_model
+from neutral_train.data._splitting import share_of
 from neutral_train.distributed._world import place, world
+from neutral_train.engine._batch_weight import BatchWeight, WeightFunction
 from neutral_train.engine._guard import Guard
 from neutral_train.engine._mixed_precision import precision_for
 from neutral_train.engine._objective import LossFunction, Objective
@@ -51,19 +56,25 @@ class Trainer:
         max_epochs, max_iters: Exactly one is positive. Periods count in that unit.
         work_dir: Where checkpoints, logs and metrics go.
         max_num_checkpoints: How many periodic checkpoints to keep. None keeps all.
-        checkpoint_period: 0 saves at the end only.
+        checkpoint_period: None saves each epoch, or with `max_iters` every ten minutes. 0 saves
+            only at the end, on a stop and on a failure.
         log_period: In iterations. 0 logs at the end of each epoch and of the run only.
         clip_grad_norm, clip_grad_value: Limits on the gradients, applied in that order. 0 is off.
-        by_epoch, warmup_t, warmup_by_epoch, warmup_mode, warmup_init_lr, warmup_factor:
+        by_epoch: Whether the schedule counts epochs or updates. None takes epochs, unless the
+            schedule's kind or length shows that it was made for updates.
+        warmup_t, warmup_by_epoch, warmup_mode, warmup_init_lr, warmup_factor:
             See `LRWarmupScheduler`.
         loss_fn: None if the model returns the loss. Else the loss is
             `loss_fn(model(batch[0]), *batch[1:])`; "cross_entropy", "mse", "l1" and
             "bce_with_logits" are built in. A loss is a scalar, a vector with one value per
-            sample, or a dict of those.
+            sample, a dict of those, or an output with a `loss` field.
         device: None leaves the model where it is. Else "auto", "cpu", "cuda:1", "gpu:1" or a
             native device.
-        seed: Seeds Python, NumPy and the frameworks when the run starts.
-        accumulate: Batches for each update, weighted by their sample counts.
+        seed: Seeds Python, NumPy and the frameworks when the run starts, and a Loader that has no
+            seed of its own.
+        accumulate: Batches for each update.
+        batch_weight: `f(batch)` is what the batch's loss is a mean over, for accumulation and
+            ranks. None counts the labels that the loss does not ignore, else the samples.
         enable_amp, amp_dtype: Mixed precision in "float16" or "bfloat16". None picks the best
             for the device.
         compile: `torch.compile`, or hybridize with static memory.
@@ -90,11 +101,11 @@ class Trainer:
         max_iters: int = 0,
         work_dir: StrPath = "work_dir",
         max_num_checkpoints: int | None = None,
-        checkpoint_period: int = 1,
+        checkpoint_period: int | None = None,
         log_period: int = 50,
         clip_grad_norm: float = 0.0,
         enable_amp: bool = False,
-        by_epoch: bool = True,
+        by_epoch: bool | None = None,
         warmup_t: int = 0,
         warmup_by_epoch: bool = False,
         warmup_mode: str = "fix",
@@ -105,6 +116,7 @@ class Trainer:
         device: Any = None,
         seed: int | None = None,
         accumulate: int = 1,
+        batch_weight: WeightFunction = None,
         amp_dtype: str | None = None,
         clip_grad_value: float = 0.0,
         compile: bool = False,
@@ -121,25 +133,32 @@ class Trainer:
         self._hooks = HookList()
         self._loop = (ParallelLoop if is_parallel else Loop)(
             data_loader,
+            share_of(data_loader, self._ranks, must_split=True),
             max_epochs,
             max_iters,
             accumulate,
             self._hooks,
             self._metric_storage,
             self._seeding,
+            lambda: self.lr_scheduler,
         )
+        self._loop.stream.set_seed(seed or 0)
         self._progress = self._loop.progress
         self._is_training = False
+        self._set_aside_to: Path | None = None  # By this call of `train`.
         self._holds_a_run = False  # Loaded or trained in memory, so the folder is not consulted.
 
         self._model = self._backend.model(model)
         if device is not None:
             self._move_to(self._backend.arrays.resolve_device(device), loss_fn)
-        self._placement = Placement.for_model(self._backend.arrays, self._model)
+        self._placement = Placement.for_model(
+            self._backend.arrays, self._model, loss_fn is not None
+        )
         self._optimizer = self._backend.optimizer(optimizer, self._model)
         self._precision = precision_for(self._backend, self._model, enable_amp, amp_dtype)
         self._step = (ParallelStep if is_parallel else Step)(
             Objective(self._backend, self._model, self._precision, loss_fn, unpack_batch_dict),
+            BatchWeight(self._backend, self._model, loss_fn, batch_weight),
             self._optimizer,
             Guard(on_nonfinite, self._precision.low_type),
             self._progress,
@@ -164,15 +183,19 @@ class Trainer:
             self._metric_storage,
             self._hooks,
             self._launch,
+            Experiment(self, optimizer, seed),
+            Switches(self._model),
         )
         if is_parallel:
             self._connect(self._loop, self._step, self._checkpointer)
         if max_num_checkpoints is not None:
             check_int("max_num_checkpoints", max_num_checkpoints, 1)
+        if checkpoint_period is not None:
+            checkpoint_period = check_int("checkpoint_period", checkpoint_period)
         for hook in (
             LRUpdateHook(),
             DistributedHook(),
-            CheckpointHook(check_int("checkpoint_period", checkpoint_period), max_num_checkpoints),
+            CheckpointHook(checkpoint_period, max_num_checkpoints),
             LoggerHook(check_int("log_period", log_period), tb_log_dir=None),
         ):
             self._hooks.add(hook, self, is_default=True)
@@ -187,7 +210,7 @@ class Trainer:
         if self._backend.is_model(loss_fn):  # It may hold class weights.
             self._backend.model(loss_fn).move_to(device)
 
-    def _new_scheduler(self, scheduler: Any, by_epoch: bool, *warmup: Any) -> LRWarmupScheduler:
+    def _new_scheduler(self, scheduler: Any, by_epoch: Any, *warmup: Any) -> LRWarmupScheduler:
         rates = self._optimizer.rates
         if isinstance(scheduler, LRWarmupScheduler):
             if warmup[0]:
@@ -201,7 +224,10 @@ class Trainer:
                 )
             scheduler, by_epoch = attached, False
         updates_per_epoch = self.epoch_len and math.ceil(self.epoch_len / self._progress.accumulate)
-        return LRWarmupScheduler(scheduler, by_epoch, updates_per_epoch, *warmup, optimizer=rates)
+        unit = counts_epochs(scheduler, self._progress) if by_epoch is None else by_epoch
+        warmed = LRWarmupScheduler(scheduler, unit, updates_per_epoch, *warmup, optimizer=rates)
+        warmed._chooses_unit = by_epoch is None
+        return warmed
 
     @property
     def model_or_module(self) -> Any:
@@ -328,14 +354,21 @@ class Trainer:
     def request_stop(self) -> None:
         """Finish this update, save a checkpoint and return from `train`, on every rank."""
         self._loop.request_stop()
+        self._loop.set_deadline()
 
     def train(
         self, resume_from_checkpoint: StrPath | None = None, auto_resume: bool = True
     ) -> None:
-        """Train to the limit: from the given checkpoint, else from the newest in `ckpt_dir`.
+        """Train to the limit.
 
-        SIGTERM, SIGUSR1 and the first Ctrl-C finish the update, save, and raise
+        SIGTERM, SIGUSR1, SIGHUP and the first Ctrl-C finish the update, save, and raise
         `TrainingInterrupted`, which exits with 128 plus the signal's number.
+
+        Args:
+            resume_from_checkpoint: A checkpoint or a run's folder, to continue under the present
+                settings.
+            auto_resume: Continue the run in `work_dir` if it is this experiment. Another one is
+                set aside if it is finished, and else is an error. False always sets it aside.
         """
         if self._is_training:
             raise UsageError("train() is already running on this Trainer.")
@@ -349,14 +382,25 @@ class Trainer:
     def load_checkpoint(
         self, path: StrPath | None = None, auto_resume: bool = False, *, weight_map: Any = None
     ) -> None:
-        """Load `path`; or with `auto_resume` the newest good checkpoint in `ckpt_dir`, if any.
+        """Load `path`, a file or a run's folder; or with `auto_resume` what `train` would continue.
 
         The file may come from a twin on the other backend. Names that do not pair by themselves
         need a `weight_map`: a `nt.parity.WeightMap` in either direction, its file, or a dict.
         """
-        checkpoint = self._checkpointer.find(path, auto_resume, rescan=not self._is_training)
-        if checkpoint is not None:
-            Restorer(self._checkpointer, checkpoint).load(weight_map)
-            self._holds_a_run, self._checkpointer.wrote_the_newest = True, path is None
-            self.start_iter = self._progress.num_iters_completed
-            _log.info("Resuming from %s at iteration %d.", checkpoint.path, self.start_iter)
+        saver = self._checkpointer
+        if (checkpoint := saver.find(path, auto_resume, rescan=not self._is_training)) is None:
+            return
+        try:
+            Restorer(saver, checkpoint).load(weight_map)
+        except Misfit:  # The record cannot tell that of a model on the other backend.
+            if (
+                path is not None
+                or "experiment" not in checkpoint.tree
+                or saver.has_work_left(checkpoint)
+            ):
+                raise
+            saver.reason_to_set_aside = "It is another experiment: its model or optimizer differs."
+            return
+        self._holds_a_run, saver.wrote_the_newest = True, path is None
+        self.start_iter = self._progress.num_iters_completed
+        _log.info("Resuming from %s at iteration %d.", checkpoint.path, self.start_iter)

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -18,6 +18,7 @@ from neutral_train._devices import parse_device
 from neutral_train.backend.contracts import Array, Arrays, Device
 from neutral_train.errors import UsageError
 from neutral_train_mxnet import _lazy_seed
+from neutral_train_mxnet._aside import aside
 from neutral_train_mxnet._fused import Descent, descend
 from neutral_train_mxnet._host_views import BFLOAT16, host_view, is_on_host
 
@@ -144,6 +145,9 @@ class MXNetArrays(Arrays):
 
     def set_random_state(self, state: dict[str, int | None]) -> None:
         _lazy_seed.set_waiting(state["waiting_seed"])
+
+    def aside(self, work: Callable[[], Any]) -> Any:
+        return aside(work)
 
     def use_deterministic_kernels(self) -> None:
         os.environ["MXNET_ENFORCE_DETERMINISM"] = "1"

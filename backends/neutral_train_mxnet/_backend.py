@@ -1,10 +1,10 @@
 """The factory of MXNet's roles."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mxnet import cpu, gluon, nd
+from mxnet import cpu, gluon, io, metric, nd
 
 from neutral_train._weight_names import BATCH_COUNTER
 from neutral_train.backend.contracts import (
@@ -13,15 +13,18 @@ from neutral_train.backend.contracts import (
     Clock,
     Communicator,
     GradSync,
+    LoaderParts,
     Model,
     Rates,
 )
 from neutral_train.optim import OptimizerSpec
+from neutral_train_mxnet import _data_iters, _loaders, _settings
 from neutral_train_mxnet._arrays import MXNetArrays
 from neutral_train_mxnet._grad_sync import MXNetGradSync
 from neutral_train_mxnet._graphs import MXNetGraphs
 from neutral_train_mxnet._inspector import MXNetInspector
 from neutral_train_mxnet._losses import LOSSES
+from neutral_train_mxnet._metrics import MXNetMetric
 from neutral_train_mxnet._model import MXNetModel
 from neutral_train_mxnet._native_optimizer import NativeOptimizer
 from neutral_train_mxnet._optimizer import MXNetOptimizer
@@ -58,33 +61,44 @@ class MXNetBackend(Backend):
     def named_loss(self, name: str) -> Callable[..., Array]:
         return LOSSES[name]
 
+    def stateful_metric(self, native: Any) -> MXNetMetric | None:
+        return MXNetMetric(native) if isinstance(native, metric.EvalMetric) else None
+
     def rates(self, native_optimizer: Any) -> MXNetRates:
         return MXNetRates(native_optimizer)
 
     def clock(self, native_scheduler: Any, rates: Rates | None) -> Clock:
         return MXNetClock(native_scheduler, rates)
 
+    def start_pass(self, loader: Any) -> Iterator[Any]:
+        return _data_iters.start_pass(loader) if isinstance(loader, io.DataIter) else iter(loader)
+
+    def loader_parts(self, loader: object) -> LoaderParts | None:
+        return _loaders.loader_parts(loader)
+
+    def with_batch_sampler(self, loader: Any, sampler: Iterable[list[int]]) -> Any:
+        return _loaders.with_batch_sampler(loader, sampler)
+
+    def dataset_arrays(self, dataset: object) -> list[Array] | None:
+        return _loaders.dataset_arrays(dataset)
+
     def samplers(self, loader: object) -> list[Any]:
-        if not isinstance(loader, gluon.data.DataLoader):
-            return []
-        batches = getattr(loader, "_batch_sampler", None)  # A subclass may have neither.
-        return [batches, getattr(batches, "_sampler", None), getattr(loader, "_dataset", None)]
+        return _loaders.samplers(loader)
 
-    def loader_state(self, loader: object) -> list[int] | None:
-        # With last_batch="rollover", the samples left over from the last pass.
-        left_over = getattr(getattr(loader, "_batch_sampler", None), "_prev", None)
-        return None if left_over is None else [int(index) for index in left_over]
+    def loader_state(self, loader: object) -> Any:
+        return _loaders.state(loader)
 
-    def load_loader_state(self, loader: Any, state: list[int]) -> None:
-        if self.loader_state(loader) is not None:
-            loader._batch_sampler._prev = list(state)
+    def load_loader_state(self, loader: Any, state: Any) -> None:
+        _loaders.load_state(loader, state)
 
     def loader_caveat(self, loader: Any) -> str | None:
-        if not isinstance(loader, gluon.data.DataLoader):
-            return "an mx.io iterator keeps an order of its own, which cannot be saved."
-        if loader._num_workers:
-            return "Gluon's workers are not seeded, so random transforms in them will differ."
-        return None
+        return _loaders.caveat(loader)
+
+    def layer_attributes(self, layer: Any) -> dict[str, Any]:
+        return _settings.layer_attributes(layer)
+
+    def optimizer_settings(self, native_optimizer: Any) -> dict[str, Any]:
+        return _settings.optimizer_settings(native_optimizer)
 
     def native_name(self, name: str, is_norm: bool) -> str | None:
         path, dot, last = name.rpartition(".")

@@ -1,11 +1,13 @@
 """Lets MXNet 1.9 and GluonCV import today. Everything is patched in memory, nothing on disk."""
 
+import functools
 import importlib.util
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +28,7 @@ def install() -> None:
             vars(np).setdefault(builtin.__name__, builtin)
     around_import("mxnet", _importing_mxnet)
     around_import("gluoncv", _importing_gluoncv)
+    when_imported("mxnet.io.io", _let_iterators_keep_their_settings)
     when_imported("gluoncv.check", _hide_torch_from_gluoncv)
 
 
@@ -75,3 +78,15 @@ def _hide_torch_from_gluoncv(check: ModuleType) -> None:
         raise ImportError("GluonCV's PyTorch half needs PyTorch 1.")
 
     vars(check)["_require_pytorch_version"] = report_no_torch
+
+
+def _let_iterators_keep_their_settings(io: ModuleType) -> None:
+    """Nothing else tells what the last batch of an iterator from C++ is filled up with."""
+    build = io.MXDataIter.__init__
+
+    @functools.wraps(build)
+    def build_and_keep(self: Any, *args: Any, **settings: Any) -> None:
+        self._settings = settings
+        build(self, *args, **settings)
+
+    io.MXDataIter.__init__ = build_and_keep

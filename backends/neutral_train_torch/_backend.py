@@ -1,6 +1,6 @@
 """The factory of PyTorch's roles."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -14,20 +14,24 @@ from neutral_train.backend.contracts import (
     Clock,
     Communicator,
     GradSync,
+    LoaderParts,
     Model,
     Optimizer,
     Rates,
+    Reduction,
 )
 from neutral_train.optim import OptimizerSpec
-from neutral_train_torch import _loaders
+from neutral_train_torch import _loaders, _settings
 from neutral_train_torch._arrays import TorchArrays
 from neutral_train_torch._grad_sync import TorchGradSync
 from neutral_train_torch._inspector import TorchInspector
 from neutral_train_torch._losses import LOSSES
+from neutral_train_torch._metrics import TorchMetric, has_state
 from neutral_train_torch._model import TorchModel
 from neutral_train_torch._optimizer import TorchOptimizer
 from neutral_train_torch._precision import TorchPrecision
 from neutral_train_torch._rates import TorchClock, TorchRates
+from neutral_train_torch._reductions import reduction_of
 from neutral_train_torch._rules import build_optimizer
 from neutral_train_torch.recipes import _centernet, _classification
 
@@ -42,12 +46,14 @@ class TorchBackend(Backend):
     def model(self, native: Any) -> TorchModel:
         return TorchModel(native)
 
-    def optimizer(self, optimizer: Any, model: Model) -> TorchOptimizer:
+    def optimizer(self, optimizer: Any, model: Any) -> TorchOptimizer:
         if isinstance(optimizer, OptimizerSpec):
             optimizer = build_optimizer(optimizer, model)
-        return TorchOptimizer(optimizer, model.unwrapped)
+        wrapped = TorchOptimizer(optimizer, model.unwrapped)
+        model.optimizer = optimizer
+        return wrapped
 
-    def precision(self, model: Model, low_type: str | None) -> TorchPrecision:
+    def precision(self, model: Any, low_type: str | None) -> TorchPrecision:
         return TorchPrecision(model, low_type)
 
     def grad_sync(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> GradSync:
@@ -59,11 +65,26 @@ class TorchBackend(Backend):
     def named_loss(self, name: str) -> Callable[..., Array]:
         return LOSSES[name]
 
+    def reduction(self, loss: Callable[..., Any]) -> Reduction:
+        return reduction_of(loss)
+
+    def stateful_metric(self, native: Any) -> TorchMetric | None:
+        return TorchMetric(native) if has_state(native) else None
+
     def rates(self, native_optimizer: Any) -> TorchRates:
         return TorchRates(native_optimizer)
 
     def clock(self, native_scheduler: Any, rates: Rates | None) -> Clock:
         return TorchClock(native_scheduler, rates)
+
+    def loader_parts(self, loader: object) -> LoaderParts | None:
+        return _loaders.loader_parts(loader)
+
+    def with_batch_sampler(self, loader: Any, sampler: Iterable[list[int]]) -> Any:
+        return _loaders.with_batch_sampler(loader, sampler)
+
+    def dataset_arrays(self, dataset: object) -> list[Array] | None:
+        return list(dataset.tensors) if type(dataset) is torch.utils.data.TensorDataset else None
 
     def samplers(self, loader: object) -> list[Any]:
         return _loaders.parts(loader)
@@ -80,6 +101,12 @@ class TorchBackend(Backend):
 
     def without_padding(self, loader: object) -> AbstractContextManager[object]:
         return _loaders.without_padding(loader)
+
+    def layer_attributes(self, layer: Any) -> dict[str, Any]:
+        return _settings.layer_attributes(layer)
+
+    def optimizer_settings(self, native_optimizer: Any) -> dict[str, Any]:
+        return _settings.optimizer_settings(native_optimizer)
 
     def native_name(self, name: str, is_norm: bool) -> str:
         path, dot, last = name.rpartition(".")

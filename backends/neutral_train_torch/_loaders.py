@@ -1,13 +1,23 @@
 """What resuming and evaluating need to know about PyTorch's DataLoader."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+)
 
 from neutral_train.backend._patching import attribute
+from neutral_train.backend.contracts import LoaderParts
 
 
 def parts(loader: object) -> list[Any]:
@@ -15,6 +25,30 @@ def parts(loader: object) -> list[Any]:
         return []
     batches = loader.batch_sampler
     return [loader.sampler, batches, getattr(batches, "sampler", None), loader.dataset]
+
+
+def loader_parts(loader: Any) -> LoaderParts | None:
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return None
+    batches: Any = loader.batch_sampler
+    if not isinstance(loader.dataset, Sized):
+        return None
+    if type(batches) is not BatchSampler or type(loader).__iter__ is not DataLoader.__iter__:
+        return LoaderParts(loader.dataset, getattr(batches, "batch_size", None))
+    sampler: Any = batches.sampler
+    is_subset = type(sampler) is SubsetRandomSampler
+    is_plain = type(sampler) in (SequentialSampler, RandomSampler) and not (
+        getattr(sampler, "replacement", False) or len(sampler) != len(loader.dataset)
+    )
+    shuffle = type(sampler) is not SequentialSampler if is_plain or is_subset else None
+    indices = sampler.indices if is_subset else None
+    return LoaderParts(loader.dataset, batches.batch_size, shuffle, batches.drop_last, indices)
+
+
+def with_batch_sampler(loader: Any, sampler: Any) -> Any:
+    twin = copy.copy(loader)
+    vars(twin).update(batch_sampler=sampler, _iterator=None)  # Past DataLoader's __setattr__.
+    return twin
 
 
 def own_generators(loader: object) -> list[torch.Generator]:

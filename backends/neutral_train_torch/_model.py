@@ -1,8 +1,9 @@
 """An `nn.Module` in the Model role."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,13 @@ from torch.nn.parameter import is_lazy
 
 from neutral_train._nested import map_leaves
 from neutral_train.backend.contracts import Model, Parameter, Shape
-from neutral_train_torch._statistics import TorchStatistics, is_norm, set_statistics_frozen
+from neutral_train_torch._modes import (
+    hold_in_evaluation_mode,
+    is_held,
+    parts_left_in_evaluation_mode,
+)
+from neutral_train_torch._reductions import LabelCounter
+from neutral_train_torch._statistics import TorchStatistics, is_norm, layers_with_statistics
 
 _PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -34,6 +41,8 @@ class TorchModel(Model):
     def __init__(self, native: nn.Module) -> None:
         self.native = native
         self._call: Callable[..., Any] = native
+        self.optimizer: torch.optim.Optimizer | None = None
+        self._left_in_evaluation_mode: list[nn.Module] = []
 
     @property
     def unwrapped(self) -> nn.Module:
@@ -48,10 +57,16 @@ class TorchModel(Model):
         return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
     @property
+    def _dtype(self) -> torch.dtype | None:
+        return next((p.dtype for p in self.native.parameters() if p.is_floating_point()), None)
+
+    @property
     def float_type(self) -> str:
-        types = (p.dtype for p in self.native.parameters() if p.is_floating_point())
-        name = str(next(types, None)).removeprefix("torch.")
+        name = str(self._dtype).removeprefix("torch.")
         return name if name in ("float16", "float64") else "float32"
+
+    def narrow(self, array: torch.Tensor) -> torch.Tensor:
+        return array.bfloat16() if self._dtype is torch.bfloat16 else array
 
     def move_to(self, device: torch.device) -> None:
         self.native.to(device)
@@ -60,7 +75,17 @@ class TorchModel(Model):
         self.native.to(getattr(torch, float_type))
 
     def start_training(self) -> None:
+        groups = self.optimizer.param_groups if self.optimizer else ()
+        held = {parameter for group in groups for parameter in group["params"]}
+        self._left_in_evaluation_mode = list(
+            parts_left_in_evaluation_mode(self.native, lambda p: p.requires_grad and p in held)
+        )
+        self.back_to_training_mode()
+
+    def back_to_training_mode(self) -> None:
         self.native.train()
+        for part in self._left_in_evaluation_mode:
+            part.eval()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -71,7 +96,7 @@ class TorchModel(Model):
         finally:
             self.native.train(modes[0][1])  # Some layers do work of their own in `train`.
             for module, training in modes:
-                module.training = training
+                module.training = training and not is_held(module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (
@@ -80,6 +105,13 @@ class TorchModel(Model):
         ):
             return self.native.module(*args, **kwargs)  # The wrapper would wait for every rank.
         return self._call(*args, **kwargs)
+
+    @cached_property
+    def _label_counter(self) -> LabelCounter:
+        return LabelCounter(self.native)
+
+    def count_labels(self, batch: Mapping[str, Any]) -> int | None:
+        return self._label_counter(batch)
 
     def compile(self) -> None:
         self._call = torch.compile(self.native)
@@ -101,7 +133,32 @@ class TorchModel(Model):
                 parameter.requires_grad = not frozen
             if frozen:
                 parameter.grad = None  # Or the optimizer would go on applying it.
-        set_statistics_frozen(self.native, frozen)
+        for layer in layers_with_statistics(self.native).values():
+            if frozen or is_held(layer):
+                layer.training = self.native.training or layer is self.native
+                hold_in_evaluation_mode(layer, frozen)
+
+    def switches(self) -> dict[str, bool]:
+        module = self.unwrapped
+        with_statistics = layers_with_statistics(module).items()
+        return {
+            **{f"frozen {name}": not p.requires_grad for name, p in module.named_parameters()},
+            **{f"frozen statistics {path}": is_held(layer) for path, layer in with_statistics},
+            # A whole model in evaluation mode goes back at the next step.
+            **{f"evaluating {path}": not layer.training for path, layer in self._modes_that_last()},
+        }
+
+    def _modes_that_last(self) -> Iterable[tuple[str, nn.Module]]:
+        return self.unwrapped.named_modules() if self.native.training else ()
+
+    def set_switches(self, switches: Mapping[str, bool]) -> None:
+        for name, parameter in self.unwrapped.named_parameters():
+            if (frozen := switches.get(f"frozen {name}")) is not None:
+                parameter.requires_grad = not frozen
+        for path, layer in self.unwrapped.named_modules():
+            if (frozen := switches.get(f"frozen statistics {path}")) is not None:
+                hold_in_evaluation_mode(layer, frozen)
+            layer.training = not switches.get(f"evaluating {path}", not layer.training)
 
     def statistics(self) -> TorchStatistics:
         return TorchStatistics(self.unwrapped)

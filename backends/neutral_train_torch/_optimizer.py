@@ -3,10 +3,12 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from neutral_train._checks import non_finite
 from neutral_train._weight_names import OUTSIDE
@@ -28,6 +30,9 @@ class TorchOptimizer(Optimizer):
         self.kind = type(native).__name__
         self._module = module
         self._norm_type = torch.float32
+        for group in native.param_groups:
+            if group.get("fused") and not all(map(_fills_its_memory, group["params"])):
+                group["fused"] = False
         self._first_settings = copy.deepcopy(self._group_settings())
         self._index_parameters()
         if len(self._outside) == len(self._named):
@@ -64,7 +69,14 @@ class TorchOptimizer(Optimizer):
                 "The loss does not depend on any trainable parameter. Look for detach(), item(), "
                 "no_grad() or a model that is frozen throughout."
             )
-        loss.backward(None if factor == 1 else torch.full_like(loss, factor))
+        if factor:
+            loss.backward(None if factor == 1 else torch.full_like(loss, factor))
+            return
+        with ExitStack() as hooks:  # DistributedDataParallel needs the pass all the same.
+            for parameter in self._parameters().values():
+                if parameter.requires_grad and not is_lazy(parameter):
+                    hooks.enter_context(parameter.register_hook(torch.zeros_like))
+            loss.backward()
 
     def hold_gradients(self, scalars: Sequence[torch.Tensor]) -> list[float]:
         return _numbers(scalars)
@@ -181,6 +193,14 @@ class TorchOptimizer(Optimizer):
         with torch.no_grad():
             for name, values in state["outside"].items():
                 named[name].copy_(values)
+
+
+def _fills_its_memory(parameter: torch.Tensor) -> bool:
+    """Fused kernels ignore strides, and would update the wrong elements of a slice."""
+    if is_lazy(parameter) or parameter.layout is not torch.strided:
+        return True
+    by_stride = sorted(range(parameter.ndim), key=parameter.stride, reverse=True)
+    return parameter.detach().permute(by_stride).is_contiguous()
 
 
 def _match_layout(parameter: torch.Tensor, slots: dict[str, Any]) -> None:

@@ -4,13 +4,14 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from neutral_train.backend.contracts import Model, Precision
+from neutral_train.backend.contracts import Precision
+from neutral_train_torch._model import TorchModel
 
 _NO_SCOPE = nullcontext()
 
 
 class TorchPrecision(Precision):
-    def __init__(self, model: Model, low_type: str | None) -> None:
+    def __init__(self, model: TorchModel, low_type: str | None) -> None:
         self._model = model
         self.low_type = _best_type(model.device) if low_type == "auto" else low_type
 
@@ -19,7 +20,7 @@ class TorchPrecision(Precision):
 
     def training_scope(self) -> AbstractContextManager[object]:
         if not self._model.native.training:  # A hook called eval() and did not switch back.
-            self._model.native.train()
+            self._model.back_to_training_mode()
         return _NO_SCOPE if torch.is_grad_enabled() else torch.enable_grad()
 
 

@@ -28,24 +28,8 @@ def _statistic_names(layer: nn.Module) -> list[str]:
     ]
 
 
-def _stay_in_evaluation_mode(layer: nn.Module, inputs: object) -> None:
-    layer.training = False
-
-
-def set_statistics_frozen(module: nn.Module, frozen: bool) -> None:
-    """`eval()` alone would be undone by the next `train()`. A hook also survives copying."""
-    for layer in module.modules():
-        if not _statistic_names(layer):
-            continue
-        hooks = layer._forward_pre_hooks
-        ours = [key for key, hook in hooks.items() if hook is _stay_in_evaluation_mode]
-        for key in ours:
-            del hooks[key]
-        if frozen:
-            layer.register_forward_pre_hook(_stay_in_evaluation_mode)
-            layer.training = False
-        elif ours:
-            layer.training = module.training or layer is module
+def layers_with_statistics(module: nn.Module) -> dict[str, nn.Module]:
+    return {path: layer for path, layer in module.named_modules() if _statistic_names(layer)}
 
 
 def _restorable_names(layer: nn.Module) -> list[str]:
@@ -73,7 +57,7 @@ class TorchStatistics(Statistics):
         self._watched = [
             key
             for key, (layer, name) in self._places.items()
-            if name in _statistic_names(layer) and name != BATCH_COUNTER
+            if name in _statistic_names(layer) and getattr(layer, name).is_floating_point()
         ]
         self._saved: dict[str, torch.Tensor] = {}
 

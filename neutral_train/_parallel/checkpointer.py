@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from neutral_train._files import StrPath
 from neutral_train.checkpoint import _file, _tree
 from neutral_train.checkpoint._file import Checkpoint
 from neutral_train.distributed._communicator import Serial
+from neutral_train.errors import UsageError
 
 
 class ParallelCheckpointer(Checkpointer):
@@ -34,7 +34,8 @@ class ParallelCheckpointer(Checkpointer):
         for name in names if self._ranks.rank == 0 else ():
             super().save(name)
 
-    def gather_states(self) -> None:
+    def gather_states(self, after_failure: bool = False) -> None:
+        """After a failure, each rank has got to its own place among the hooks."""
         ranks, hooks = self._ranks, self.hooks.state_dict()
         digests = {key: _digest(state) for key, state in hooks.items()}
         of_rank_0 = ranks.exchange(digests, "collecting each rank's state")[0]
@@ -43,7 +44,7 @@ class ParallelCheckpointer(Checkpointer):
             alike = [key for key in hooks if digests[key] == of_rank_0.get(key)]
             state = {
                 **self._own_state(),
-                "counters": self.loop.progress.state_dict(),
+                "counters": (self.loop if after_failure else self.loop.progress).state_dict(),
                 "seeding": self.loop.seeding.state_dict(),
                 "metrics": self.metrics.state_dict(),
                 "hooks": {key: state for key, state in hooks.items() if key not in alike},
@@ -53,23 +54,24 @@ class ParallelCheckpointer(Checkpointer):
         self._others = list(filter(None, ranks.gather(own, 0, "collecting each rank's state")))
         self._gathered_at = self.loop.progress.num_iters_completed
 
-    def _state(self) -> dict[str, Any]:
-        state = super()._state()
+    def _state(self, name: str) -> dict[str, Any]:
+        state = super()._state(name)
         if self._gathered_at == self.loop.progress.num_iters_completed:
             state["processes"] += self._others
         return state
 
-    def set_aside_if_abandoned(self, name: str, work_dir: Path) -> None:
-        if self._ranks.rank == 0:
-            super().set_aside_if_abandoned(name, work_dir)
-
     def find(self, path: StrPath | None, auto_resume: bool, rescan: bool) -> Checkpoint | None:
-        """At the start of a run rank 0 reads for all, so the hosts need not share a disk."""
-        if not self.is_starting:
+        """Rank 0 reads and decides for all, so the hosts need not share a disk."""
+        if not self.is_starting and (path is not None or not auto_resume):
             return super().find(path, auto_resume, rescan)
         ranks, purpose = self._ranks, "reading the checkpoint"
-        found = super().find(path, auto_resume, rescan) if ranks.rank == 0 else None
-        outline = None
+        found, outline, refusal = None, None, None
+        try:
+            found = super().find(path, auto_resume, rescan) if ranks.rank == 0 else None
+        except UsageError as error:
+            refusal = error
+        if (refusal := ranks.exchange(refusal, purpose)[0]) is not None:
+            raise refusal
         if found is not None:
             forms = {key: (array.shape, array.dtype) for key, array in found.arrays.items()}
             outline = (replace(found, arrays={}), forms)

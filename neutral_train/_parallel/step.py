@@ -1,23 +1,18 @@
 """A step of several ranks: it equals one process's step on all their samples."""
 
-import logging
 import math
-import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from neutral_train._checks import listing
-from neutral_train._loss_shapes import IGNORED_LABEL
-from neutral_train._nested import leaves
 from neutral_train._parallel.weights import SharedWeights
 from neutral_train.backend.contracts import Array, Backend, Communicator, Model, Reading, Statistics
+from neutral_train.data._splitting import fingerprint, may_be_whole, not_split
 from neutral_train.distributed._shares import weighted_means
 from neutral_train.engine._guard import fault_in_losses
-from neutral_train.engine._sample_count import count_samples
 from neutral_train.engine._step import Step, as_numbers
 from neutral_train.engine._stream import BatchStream
-
-_log = logging.getLogger("neutral_train")
+from neutral_train.errors import UsageError
 
 
 class ParallelStep(Step):
@@ -27,14 +22,15 @@ class ParallelStep(Step):
         self._ranks, self._arrays, self._model, self._stream = ranks, backend.arrays, model, stream
         self._sync = backend.grad_sync(model, self._optimizer, ranks)
         self._weights = SharedWeights(ranks, backend.arrays, model, self._optimizer)
-        self._is_stepping, self._own_samples = False, 1
+        self._is_stepping = self._had_own_batch = False
+        self._batch: Any = None
 
     def start(self, statistics: Statistics) -> None:
         self._sync.start()
         self._weights.left_alone = self._sync.users_own()
         self._weights.start_from_rank_0()
         self._deferred = self._model.deferred_names()
-        self._has_compared_batches = self._has_warned_of_drift = False
+        self._must_compare_batches = may_be_whole(self._stream.source, unless_told=True)
         self._num_own_steps = 0
         super().start(statistics)
 
@@ -43,22 +39,23 @@ class ParallelStep(Step):
 
     def iterate(self, train_one_iter: Callable[[], None]) -> None:
         """Run the Trainer's method, which may be a step of the user's own."""
-        self._has_run, self._own_samples = False, 1
+        self._has_run, self._batch = False, None
+        if self._num_own_steps:  # Another rank's loader may fail while this one's forward runs.
+            self._statistics.remember()
+            self._is_open = True
         with self._sync.before_each_step(self._before_optimizer_step):
             train_one_iter()
         if self._has_run:
             return
+        self._is_open, self.has_begun_update = False, True
         self._share_newborn(self._ranks.exchange(self._newborn(), self._at("the end")))
         self._sync.share_statistics()
         self._num_own_steps += 1
         # Ever more seldom: another optimizer may begin late.
-        is_due = self._num_own_steps.bit_count() == 1 and not self._has_warned_of_drift
-        if is_due and (names := self._weights.differing()):
-            self._has_warned_of_drift = True
-            _log.warning(
-                "After your train_one_iter, %s differ between the ranks. Call "
-                "self.average_gradients() before each step of another optimizer.",
-                listing(names),
+        if self._num_own_steps.bit_count() == 1 and (names := self._weights.differing()):
+            raise UsageError(
+                f"After your train_one_iter, {listing(names)} differ between the ranks. Call "
+                "self.average_gradients() before each step of another optimizer."
             )
 
     def _before_optimizer_step(self) -> None:
@@ -66,51 +63,49 @@ class ParallelStep(Step):
             self.average_gradients()
 
     def note_batch(self, batch: Any) -> None:
-        self._own_samples = 0 if self._stream.gave_a_stand_in else count_samples(batch)
+        super().note_batch(batch)
+        self._batch = batch
+
+    def _own_weight(self, batch: Any, num_values: int | None = None) -> float:
+        return 0 if self._stream.gave_a_stand_in else self._weigh(batch, num_values)
+
+    def _meet(self, weight: float, batch: Any, purpose: str) -> tuple[list[float], list[Any]]:
+        """Return each rank's weight, and the names of its deferred weights that are born."""
+        own = weight, self._newborn(), fingerprint(batch) if self._must_compare_batches else None
+        weights, newborn, prints = map(list, zip(*self._ranks.exchange(own, purpose), strict=True))
+        self._must_compare_batches = False
+        if prints[0] is not None and len(set(prints)) == 1 and all(weights):
+            raise not_split("Every rank got the same batch")
+        return weights, newborn
 
     def average_gradients(self) -> None:
-        everyone = self._ranks.exchange((self._own_samples, self._newborn()), "average_gradients()")
-        counts, newborn = map(list, zip(*everyone, strict=True))
-        with self._arrays.no_gradients():
-            self._share_newborn(
-                newborn
-            )  # Now, or their decay would differ in the optimizer's state.
-        self._sync.average(self._own_samples * len(counts) / sum(counts))
+        weight = 1 if self._batch is None else self._own_weight(self._batch)
+        weights, newborn = self._meet(weight, self._batch, "average_gradients()")
+        self.has_begun_update = True
+        with self._arrays.no_gradients():  # Now, or their decay would differ in the optimizer.
+            self._share_newborn(newborn)
+        self._sync.average(weight and weight * len(weights) / sum(weights))
 
     def run(self, batch: Any) -> None:
         self._has_run = True
+        had_one = bool(self._window) and self._had_own_batch
+        self._had_own_batch = had_one or not self._stream.gave_a_stand_in
         if self._weights.left_alone:  # The user's wrapper may wait in forward, without our timeout.
             self._ranks.exchange(None, self._at("the start"))
         scope = self._sync.batch_scope(self._progress.ends_window)
         with self._ranks.waiting_for(self._at("the gradients")), scope:
             super().run(batch)
 
-    def _forward(self, batch: Any) -> tuple[dict[str, Array], float, int]:
-        count = self._own_samples
-        terms = count and self._num_terms(batch, count)
-        fingerprint = None if self._has_compared_batches else self._fingerprint(batch)
+    def _forward(self, batch: Any) -> tuple[dict[str, Array], float, float]:
         while True:
             losses = self._sync.forward(lambda: self.objective.losses(batch))
+            weight = self._own_weight(batch, self.objective.num_values)
             # Before backward, where a rank that has failed would leave the others waiting.
-            everyone = self._ranks.exchange(
-                (count, terms, self._newborn(), fingerprint), self._at("the forward pass")
-            )
-            counts, all_terms, newborn, fingerprints = map(list, zip(*everyone, strict=True))
+            self._shares, newborn = self._meet(weight, batch, self._at("the forward pass"))
             if not self._share_newborn(newborn):
-                break
+                return losses, weight * len(self._shares), sum(self._shares)
             if not self._window:  # That pass used weights that no longer exist.
                 self._statistics.restore()
-        self._warn_if_alike(fingerprints)
-        self._shares = all_terms if any(all_terms) else counts
-        weight = len(counts) * sum(counts) * self._shares[self._ranks.rank] / sum(self._shares)
-        return losses, weight, sum(counts)
-
-    def _num_terms(self, batch: Any, num_samples: int) -> int:
-        """Count what this rank's loss is a mean of. Cross-entropy leaves ignored labels out."""
-        has_labels = self.objective.loss_fn == "cross_entropy" and isinstance(batch, (list, tuple))
-        if not (has_labels and len(batch) == 2 and self._arrays.is_array(batch[1])):
-            return num_samples
-        return int((self._arrays.to_numpy(batch[1]) != IGNORED_LABEL).sum())
 
     def _newborn(self) -> list[str]:
         return sorted(self._deferred - self._model.deferred_names()) if self._deferred else []
@@ -123,18 +118,6 @@ class ParallelStep(Step):
         self._deferred = self._model.deferred_names()
         return True
 
-    def _fingerprint(self, batch: Any) -> int | None:
-        arrays = [self._arrays.to_numpy(a) for a in leaves(batch) if self._arrays.is_array(a)]
-        return zlib.crc32(b"".join(array.tobytes() for array in arrays)) if arrays else None
-
-    def _warn_if_alike(self, fingerprints: list[Any]) -> None:
-        self._has_compared_batches = True
-        if len(set(fingerprints)) == 1 and fingerprints[0] is not None:
-            _log.warning(
-                "Every rank got the same batch, so more ranks add nothing. Split the data with "
-                "nt.data.Loader or a DistributedSampler."
-            )
-
     def _settle(self, factor: float) -> None:
         super()._settle(factor)
         self._sync.average()
@@ -145,6 +128,8 @@ class ParallelStep(Step):
             super()._update(losses)
         finally:
             self._is_stepping = False
+        if not self._had_own_batch:  # A stand-in, seen again and again, would skew them.
+            self._statistics.restore()
         self._sync.share_statistics()
 
     def _note(self, losses: Mapping[str, Array], reading: Reading) -> Reading:
@@ -155,9 +140,9 @@ class ParallelStep(Step):
             for rank, (numbers, _) in enumerate(everyone)
             if self._shares[rank] and (fault := fault_in_losses(numbers))
         )
-        self._record(
-            weighted_means([each for each, _ in everyone], self._shares), next(faults, None)
-        )
+        means = weighted_means([each for each, _ in everyone], self._shares)
+        factor = sum(self._shares) if self._weigh.is_summed else 1
+        self._record({name: mean * factor for name, mean in means.items()}, next(faults, None))
         # The gradients are alike unless a hook has touched them. Any rank's fault counts.
         readings = [theirs for _, theirs in everyone]
         faulty = (

@@ -15,6 +15,8 @@ from neutral_train.errors import CheckpointError
 
 FORMAT = "neutral_train.checkpoint"
 VERSION = 1
+_HEADER_KEYS = ("sequence", "saved_as", "periodic", "auto_resume", "writer")
+_MOST_HEADER_BYTES = 95_000_000
 
 
 class DamagedCheckpoint(CheckpointError):
@@ -35,6 +37,7 @@ class Header:
     saved_as: str  # Under any other name the file is a user's copy: neither resumed nor deleted.
     is_periodic: bool  # Retention may delete it.
     auto_resumes: bool
+    writer: str = ""  # Tells one Trainer's files from another's.
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,16 @@ def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
         "saved_as": header.saved_as,
         "periodic": json.dumps(header.is_periodic),
         "auto_resume": json.dumps(header.auto_resumes),
+        "writer": header.writer,
         "state": json.dumps(tree, separators=(",", ":"), allow_nan=False),
     }
+    if len(json.dumps(metadata["state"])) + 200 * len(arrays) > _MOST_HEADER_BYTES:
+        largest = max(tree, key=lambda part: len(json.dumps(tree[part])))
+        raise CheckpointError(
+            f"Cannot write {path}: the text, numbers and lists in its {largest} take over 95 MB, "
+            "and safetensors allows little more. Keep long series in NumPy arrays."
+        )
+    metadata["header_crc32"] = _header_checksum(metadata)
     try:
         write_with_checksum(path, metadata, arrays)
     except OSError as error:
@@ -89,9 +100,17 @@ def read_header(path: Path) -> Header:
         return _header(metadata)
 
 
+def _header_checksum(metadata: Mapping[str, str]) -> str:
+    """These decide which file is resumed, and are read without the rest."""
+    return checksum({key: metadata[key] for key in _HEADER_KEYS}, {})
+
+
 def _header(metadata: Mapping[str, str]) -> Header:
-    flags = (metadata[key] == "true" for key in ("periodic", "auto_resume"))
-    return Header(int(metadata["sequence"]), metadata["saved_as"], *flags)
+    if "writer" in metadata and metadata["header_crc32"] != _header_checksum(metadata):
+        raise ValueError("its header's checksum does not match")
+    is_periodic, auto_resumes = (metadata[key] == "true" for key in ("periodic", "auto_resume"))
+    sequence, name = int(metadata["sequence"]), metadata["saved_as"]
+    return Header(sequence, name, is_periodic, auto_resumes, metadata.get("writer", ""))
 
 
 def read(path: Path) -> Checkpoint:

@@ -37,11 +37,12 @@ class CheckpointFolder:
                 self._unreadable[file] = error
         self._headers = dict(sorted(found.items(), key=lambda entry: entry[1].sequence))
 
-    def _own(self) -> dict[Path, Header]:
+    def of_the_run(self) -> dict[Path, Header]:
+        """Oldest first. A file under another name than it was saved with is the user's own."""
         return {path: each for path, each in self._headers.items() if each.saved_as == path.name}
 
-    def header_of(self, name: str) -> Header | None:
-        return self._headers.get(self.path / name)
+    def unreadable(self) -> list[Path]:
+        return [path for path in self._unreadable if _STANDARD_NAME.fullmatch(path.name)]
 
     def newest(self) -> Checkpoint | None:
         """Read the newest file that is whole. Return None if the folder has no checkpoints."""
@@ -50,10 +51,13 @@ class CheckpointFolder:
                 raise error  # It may be the newest, and falling back would overwrite it.
         for error in self._unreadable.values():
             _log.warning("%s Passing over it.", error)
-        own = self._own()
-        for path in reversed([path for path, header in own.items() if header.auto_resumes]):
+        own = self.of_the_run()
+        for path, header in reversed(list(self._headers.items())):
             try:
-                return _file.read(path)
+                if path in own and header.auto_resumes:
+                    return _file.read(path)
+                if not header.writer:  # Only the whole file's checksum vouches for its header.
+                    _file.read(path)
             except DamagedCheckpoint as error:
                 _log.warning("%s Passing over it.", error)
                 self._unreadable[path] = error
@@ -77,21 +81,38 @@ class CheckpointFolder:
         return None
 
     def save(
-        self, name: str, state: Mapping[str, Any], is_periodic: bool, auto_resumes: bool
-    ) -> None:
+        self,
+        name: str,
+        state: Mapping[str, Any],
+        is_periodic: bool,
+        auto_resumes: bool,
+        writer: str,
+    ) -> Header:
         path = self.path / name
         last = next(reversed(self._headers.values()), None)
-        header = Header(last.sequence + 1 if last else 0, path.name, is_periodic, auto_resumes)
+        sequence = last.sequence + 1 if last else 0
+        header = Header(sequence, path.name, is_periodic, auto_resumes, writer)
         _file.write(path, state, header)
         self._unreadable.pop(path, None)
         self._headers.pop(path, None)
         self._headers[path] = header
+        return header
 
     def keep_newest(self, count: int) -> None:
         """Delete older periodic checkpoints. A renamed or replaced file is the user's own."""
-        periodic = [path for path, header in self._own().items() if header.is_periodic]
+        periodic = [path for path, header in self.of_the_run().items() if header.is_periodic]
         for path in periodic[:-count]:
             header = self._headers.pop(path)
             with suppress(CheckpointError):
                 if _file.read_header(path) == header:
                     path.unlink()
+
+
+def read_file_or_run(path: Path) -> Checkpoint:
+    """Read a checkpoint file, or the newest good one in a run's folder."""
+    if not path.is_dir():
+        return _file.read(path)
+    folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
+    if (checkpoint := CheckpointFolder(folder).newest()) is None:
+        raise CheckpointError(f"There is no checkpoint in {folder}. Give a run's folder.")
+    return checkpoint

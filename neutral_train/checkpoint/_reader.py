@@ -7,9 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from neutral_train._files import StrPath
-from neutral_train.checkpoint import _file
-from neutral_train.checkpoint._folder import CheckpointFolder
-from neutral_train.errors import CheckpointError
+from neutral_train.checkpoint._folder import read_file_or_run
 
 
 @dataclass(frozen=True)
@@ -26,14 +24,7 @@ class SavedRun:
 
 def read_checkpoint(path: StrPath) -> SavedRun:
     """Read a checkpoint file, or the newest good one in a run's folder."""
-    path = Path(path)
-    if path.is_dir():
-        folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
-        checkpoint = CheckpointFolder(folder).newest()
-        if checkpoint is None:
-            raise CheckpointError(f"There is no checkpoint in {folder}. Give a run's folder.")
-    else:
-        checkpoint = _file.read(path)
+    checkpoint = read_file_or_run(Path(path))
     progress = checkpoint.tree["progress"]
     return SavedRun(
         checkpoint.path,

@@ -61,7 +61,10 @@ def _encode(node: Any, path: str, arrays: FlatArrays) -> Any:
             return values
         return {"$tuple" if isinstance(node, tuple) else "$set": values}
     if isinstance(node, bytes):
-        return {"$bytes": node.hex()}
+        is_long = len(node) > 1024  # The JSON's size is limited.
+        return {
+            "$bytes": _store(np.frombuffer(node, "u1"), path, arrays) if is_long else node.hex()
+        }
     if isinstance(node, PurePath):
         return {"$path": str(node)}
     if (backend := backend_of_array(node)) is not None:
@@ -94,7 +97,7 @@ def _unsupported(path: str, what: str) -> CheckpointError:
 
 _SIMPLE_TAGS: dict[str, Callable[[Any], Any]] = {
     "$float": float,
-    "$bytes": bytes.fromhex,
+    "$bytes": lambda value: bytes.fromhex(value) if isinstance(value, str) else value.tobytes(),
     "$path": Path,
     "$tuple": tuple,
     "$set": set,

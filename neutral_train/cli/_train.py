@@ -27,9 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="start N processes with torchrun or mpiexec",
     )
     start = parser.add_mutually_exclusive_group()
-    start.add_argument("--resume", metavar="FILE", help="continue from this checkpoint")
     start.add_argument(
-        "--fresh", action="store_true", help="start again, not from the folder's newest checkpoint"
+        "--resume",
+        metavar="PATH",
+        help="continue this checkpoint or run under the present settings",
+    )
+    start.add_argument(
+        "--fresh", action="store_true", help="set the folder's run aside, and start again"
     )
 
 

@@ -28,6 +28,8 @@ class Loader:
     each sample and put back afterwards. So random augmentation gives the same batches on every
     backend, with any number of `workers`, and after a resume.
 
+    With `seed=None` it takes the seed of the Trainer that it is given to, else 0.
+
     Each pass is a new epoch. `collate` takes a list of samples and returns the batch.
 
     Several ranks share each batch of `batch_size` times their number, unless `split` is false. No
@@ -43,7 +45,7 @@ class Loader:
         batch_size: int,
         shuffle: bool = False,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         drop_last: bool = False,
         workers: int = 0,
         collate: Callable[[list[Any]], Any] | None = None,
@@ -57,7 +59,8 @@ class Loader:
         self.dataset = dataset
         self.batch_size = check_int("batch_size", batch_size, 1)
         self.shuffle = check_bool("shuffle", shuffle)
-        self.seed = check_int("seed", seed)
+        self._own_seed = None if seed is None else check_int("seed", seed)
+        self._run_seed = 0
         self.drop_last = check_bool("drop_last", drop_last)
         self.workers = check_int("workers", workers)
         self.split = check_bool("split", split)
@@ -65,6 +68,14 @@ class Loader:
         self._fills_next_pass = False
         self._epoch = 0
         self._first_batch = 0
+
+    @property
+    def seed(self) -> int:
+        return self._run_seed if self._own_seed is None else self._own_seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._own_seed = check_int("seed", seed)
 
     def __len__(self) -> int:
         full, left_over = divmod(len(self.dataset), self.batch_size * self._ranks()[1])

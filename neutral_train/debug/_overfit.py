@@ -11,7 +11,7 @@ from neutral_train._nested import map_leaves
 from neutral_train.debug._finding import WARNING, Finding
 from neutral_train.debug._look import arrays_in, on_host
 from neutral_train.debug._patient import Patient
-from neutral_train.engine._sample_count import count_samples
+from neutral_train.engine._batch_weight import count_samples
 
 # Samples, Adam's rate, and the share of the loss that must go. A small model can fit only few
 # samples, and on few a bias alone does much, so fewer samples have the higher bar.

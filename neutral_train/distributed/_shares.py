@@ -24,7 +24,7 @@ def note_share(num_samples: int) -> None:
 
 
 def weighted_means(
-    by_rank: Sequence[Mapping[str, float]], weights: Sequence[int]
+    by_rank: Sequence[Mapping[str, float]], weights: Sequence[float]
 ) -> dict[str, float]:
     """Average each name over the ranks that have it. A value that they agree on keeps its bits."""
     means = {}

@@ -1,26 +1,24 @@
-"""Runs a loader through a model, and averages metrics by sample count."""
+"""Runs a loader through a model, and scores the outputs."""
 
+import itertools
 import sys
 import traceback
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
-
-from neutral_train._checks import type_name
 from neutral_train._seeds import derive_seed
-from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.registry import backend_of, backend_of_model
 from neutral_train.data import Loader
+from neutral_train.data._splitting import is_repeated_on_all, may_be_whole, share_of
 from neutral_train.distributed._world import alone, world
-from neutral_train.engine._named_metrics import Counted, Metric, functions_by_name
-from neutral_train.engine._objective import call_model, split_batch
+from neutral_train.engine._batch_weight import BatchWeight, WeightFunction
+from neutral_train.engine._named_metrics import Metric, by_name, function_of
+from neutral_train.engine._objective import call_model, loss_field, split_batch
 from neutral_train.engine._passes import start_pass
 from neutral_train.engine._placement import Placement
-from neutral_train.engine._sample_count import count_samples
-from neutral_train.errors import DataError, UsageError
+from neutral_train.engine._scores import Means, WithState, refuse_repeats
+from neutral_train.errors import DataError
 
 
 def evaluate(
@@ -29,30 +27,39 @@ def evaluate(
     metrics: Metric | Iterable[Metric] | Mapping[str, Metric] | None = None,
     *,
     unpack_batch_dict: bool = False,
+    batch_weight: WeightFunction = None,
 ) -> dict[str, float]:
-    """Return each metric's mean over all samples, in evaluation mode and without gradients.
-
-    A metric is "accuracy", the name of a loss, or a function `f(model(batch[0]), *batch[1:])`.
-    It returns the batch's mean, one value per sample, or a dict of those, in any framework's
-    arrays. Give one metric, a list, or a dict that names them. With none, `model(batch)` returns
-    the values.
+    """Return each metric over all samples, computed in evaluation mode and without gradients.
 
     Where every rank makes this call, each evaluates its share and all get the whole result.
+
+    Args:
+        metrics: One, a list, or a dict that names them. A metric is "accuracy", the name of a
+            loss, a metric from torchmetrics, `mx.metric` or GluonCV, or a function
+            `f(model(batch[0]), *batch[1:])`. A function returns the batch's mean, one value per
+            sample, or a dict of those. With none, `model(batch)` returns the values.
+        unpack_batch_dict: Call `model(**inputs)` rather than `model(inputs)`.
+        batch_weight: `f(batch)` is what a batch's mean is over, as for the Trainer.
     """
-    ranks = world()
-    purpose = _name_the_call(data_loader) if ranks.world_size > 1 else ""
-    together = ranks.are_all_at(purpose)
-    with nullcontext() if together else alone():
-        own = _sum_up(model, data_loader, metrics, unpack_batch_dict)
-    sums: dict[str, float] = {}
-    counts: Counter[str] = Counter()
-    for totals in ranks.exchange(own, f"the end of {purpose}") if together else [own]:
-        for name, (total, count) in totals.items():
-            sums[name] = sums.get(name, 0.0) + total
-            counts[name] += count
-    if not sums:
-        raise DataError("The evaluation loader gave no batch. A generator runs only once.")
-    return {name: total / counts[name] if counts[name] else np.nan for name, total in sums.items()}
+    purpose = _name_the_call(data_loader) if world().world_size > 1 else ""
+    with nullcontext() if world().are_all_at(purpose) else alone():
+        ranks, named = world(), by_name(metrics)
+        means, with_state = Means(), WithState(named, ranks, purpose)
+        loader = share_of(data_loader, ranks)
+        options = unpack_batch_dict, batch_weight
+        has_batches = _run(model, loader, named, means, with_state, purpose, *options)
+        with_state.finish()
+        if not any(ranks.exchange(has_batches, f"the end of {purpose}")):
+            raise DataError("The evaluation loader gave no batch. A generator runs only once.")
+        with ranks.failing_together():
+            own = means, [] if ranks.rank else with_state.result()
+        everyone = ranks.exchange(own, f"the end of {purpose}")
+    whole = Means()
+    for theirs, _ in everyone:
+        whole.merge(theirs)
+    scores = [*whole.result().items(), *everyone[0][1]]
+    refuse_repeats([name for name, _ in scores])
+    return dict(scores)
 
 
 def _name_the_call(data_loader: Any) -> str:
@@ -65,46 +72,40 @@ def _name_the_call(data_loader: Any) -> str:
     return f"evaluate() #{mark:08x} on line {callers[0][1]}, in {callers[0][0]}"
 
 
-def _sum_up(
-    model: Any, data_loader: Iterable[Any], metrics: Any, unpack_batch_dict: bool
-) -> dict[str, tuple[float, int]]:
+def _run(
+    model: Any,
+    loader: Any,
+    metrics: Mapping[str, Metric],
+    means: Means,
+    with_state: WithState,
+    purpose: str,
+    unpack: bool,
+    batch_weight: WeightFunction,
+) -> bool:
+    """Return whether there was a batch."""
     backend = backend_of_model(model)
     wrapped = backend.model(model)
-    place = Placement.for_model(backend.arrays, wrapped)
-    functions = functions_by_name(metrics, backend)
-    totals: dict[str, tuple[float, int]] = {}
-    unpadded = (backend_of(data_loader) or backend).without_padding(data_loader)
+    place = Placement.for_model(backend.arrays, wrapped, has_targets=bool(metrics))
+    functions = {
+        name: (function_of(metric, backend), BatchWeight(backend, wrapped, metric, batch_weight))
+        for name, metric in metrics.items()
+        if name not in with_state
+    }
+    weigh, has_batches = BatchWeight(backend, wrapped, None, batch_weight), False
+    unpadded = (backend_of(loader) or backend).without_padding(loader)
     with wrapped.evaluating(), backend.arrays.no_gradients(), unpadded:
-        for batch in map(place, start_pass(data_loader)):
-            if functions:
-                inputs, targets = split_batch(batch)
-                output = call_model(wrapped, inputs, unpack_batch_dict)
-                results = {name: function(output, *targets) for name, function in functions.items()}
-            else:
-                results = {"loss": call_model(wrapped, batch, unpack_batch_dict)}
-            found = list(_totals(results, count_samples(batch)))
-            _refuse_repeats([name for name, _, _ in found])
-            for name, total, count in found:
-                so_far, counted = totals.get(name, (0.0, 0))
-                totals[name] = (so_far + total, counted + count)
-    return totals
-
-
-def _refuse_repeats(names: list[str]) -> None:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise UsageError(f"Two metrics return the key {repeated[0]!r}. Give each its own.")
-
-
-def _totals(results: Mapping[Any, Any], num_samples: int) -> Iterator[tuple[str, float, int]]:
-    """Yield each metric's name, its sum over the batch, and the count that the sum is of."""
-    for name, result in results.items():
-        if isinstance(result, Mapping):
-            yield from _totals(result, num_samples)
-        elif isinstance(result, Counted):
-            yield name, *result
-        else:
-            values = None if isinstance(result, tuple) else to_numpy(result)
-            if values is None or values.dtype.kind not in "biuf":
-                raise UsageError(f"The metric {name!r} must be numeric, not {type_name(result)}.")
-            count = num_samples if values.size == 1 else len(values)
-            yield str(name), float(values.mean(dtype=np.float64)) * count if count else 0.0, count
+        batches = start_pass(loader)
+        first = list(itertools.islice(batches, 1))
+        ranks, may_repeat = world(), may_be_whole(loader)
+        if is_repeated_on_all(first if may_repeat else None, ranks, purpose) and ranks.rank:
+            return False  # Rank 0 has all of the data.
+        for batch in map(place, itertools.chain(first, batches)):
+            has_batches = True
+            if not metrics:
+                means.add(batch, {"loss": (loss_field(call_model(wrapped, batch, unpack)), weigh)})
+                continue
+            inputs, targets = split_batch(batch)
+            output = call_model(wrapped, inputs, unpack)
+            means.add(batch, {n: (f(output, *targets), w) for n, (f, w) in functions.items()})
+            with_state.add(output, targets)
+    return has_batches

@@ -61,12 +61,16 @@ class Guard:
             return True
         only_gradients = not loss_fault and not reading.bad_watched
         if not (only_gradients and self.loss_scale is not None and self.loss_scale.lower()):
-            self._skip_or_raise(fault, iteration)
+            self.check_part(fault, iteration)
+            self._count_skip(fault, iteration)
         self.num_skipped += 1
         return False
 
-    def _skip_or_raise(self, fault: str, iteration: int) -> None:
-        self.check_part(fault, iteration)
+    def skip_empty(self, iteration: int) -> None:
+        self._count_skip("the update has no label that counts", iteration)
+        self.num_skipped += 1
+
+    def _count_skip(self, fault: str, iteration: int) -> None:
         self._num_in_a_row += 1
         if self._num_in_a_row >= MOST_SKIPS_IN_A_ROW:
             self._num_in_a_row = 0

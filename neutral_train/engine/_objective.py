@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from neutral_train._checks import BadArgument, check_bool, check_choice, type_name
-from neutral_train._loss_shapes import LOSS_NAMES
+from neutral_train._loss_shapes import LOSS_NAMES, squeezed
 from neutral_train._nested import map_leaves
 from neutral_train.backend.contracts import Array, Backend, Model, Precision
 from neutral_train.errors import DataError, UsageError
@@ -41,6 +41,25 @@ def call_model(model: Model, inputs: Any, unpack: bool) -> Any:
     return model.forward(**inputs)
 
 
+def loss_field(output: Any) -> Any:
+    """Return the `loss` of an output that also holds predictions, as transformers' do."""
+    if hasattr(output, "loss") and output.loss is None:
+        raise DataError(
+            f"The model's output, {type_name(output)}, has no loss. Put the labels in the batch, "
+            "under the name that the model expects, or pass loss_fn."
+        )
+    if isinstance(output, Mapping) and not hasattr(output, "loss") and "loss" in output:
+        forms = {_form(value) for value in output.values()} - {()}
+        return output if forms <= {_form(output["loss"])} else output["loss"]
+    return getattr(output, "loss", output)
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, numbers.Real):
+        return ()
+    return squeezed(tuple(value.shape)) if hasattr(value, "shape") else None
+
+
 class Objective:
     """Calls the model and the loss function in the way that the Trainer's arguments describe."""
 
@@ -65,6 +84,8 @@ class Objective:
             message = f"loss_fn must be a name, a function or a loss object, not {loss_fn!r}."
             raise BadArgument(message, "loss_fn")
         self._loss_fn = loss_fn
+        self.num_values: int | None = None  # Of the last loss, if it had one for each sample.
+        self._is_added: dict[str, bool] = {}
 
     def losses(self, batch: Any) -> dict[str, Array]:
         """Return scalars by name, `TOTAL_LOSS` first. A term may also be a plain number."""
@@ -92,8 +113,14 @@ class Objective:
         return self.arrays.widen(leaf) if is_float else leaf
 
     def _reduce(self, loss: Any) -> dict[str, Array]:
+        self.num_values = None
+        if not self.arrays.is_array(loss):
+            loss = loss_field(loss)
         if self.arrays.is_array(loss) or not isinstance(loss, Mapping):
-            return {TOTAL_LOSS: self._scalar("The loss", loss)}
+            total = self._scalar("The loss", loss)
+            if total is not loss and loss.shape and loss.shape[0] > 1:
+                self.num_values = loss.shape[0]
+            return {TOTAL_LOSS: total}
         for name in loss:
             if name in RESERVED_NAMES or (name == TOTAL_LOSS and len(loss) > 1):
                 raise UsageError(
@@ -108,8 +135,18 @@ class Objective:
         }
         if all(isinstance(term, float) for term in terms.values()):
             raise UsageError(f"The dict of losses holds no array to differentiate: {terms}.")
-        first, *others = terms.values()
+        first, *others = (term for name, term in terms.items() if self._adds(name, loss))
         return {TOTAL_LOSS: sum(others, first), **terms}
+
+    def _adds(self, name: str, terms: Mapping[str, Any]) -> bool:
+        """Beside a term named "loss", its own parts and mere readings are only logged."""
+        if name == "loss" or not self.arrays.is_array(terms.get("loss")):
+            return True
+        if not self._is_added.get(name):
+            term = terms[name]
+            is_array = self.arrays.is_array(term)
+            self._is_added[name] = is_array and self.arrays.is_further_term(term, terms["loss"])
+        return self._is_added[name]
 
     def _scalar(self, what: str, loss: Any) -> Array:
         is_array = self.arrays.is_array(loss)

@@ -11,6 +11,8 @@ from neutral_train import _random_state
 from neutral_train._checks import type_name
 from neutral_train.backend.registry import backend_of, imported_backends
 from neutral_train.data import Loader
+from neutral_train.data._loader_state import Generators, SamplerCounters, parts_of
+from neutral_train.data._splitting import Share
 
 _log = logging.getLogger("neutral_train")
 
@@ -19,8 +21,10 @@ _SECONDS_BETWEEN_REPORTS = 2.0
 
 
 def start_pass(loader: Any) -> Iterator[Any]:
+    if (backend := backend_of(loader)) is not None:
+        return backend.start_pass(loader)
     if isinstance(loader, Iterator) and callable(reset := getattr(loader, "reset", None)):
-        reset()  # An iterator of MXNet's older kind starts again only when told to.
+        reset()  # An iterator in the manner of MXNet's starts again only when told to.
     iterator: Iterator[Any] = iter(loader)
     return iterator
 
@@ -28,6 +32,8 @@ def start_pass(loader: Any) -> Iterator[Any]:
 def passes_of(loader: Any) -> "Replayed":
     if isinstance(loader, Loader):
         return Seeking(loader)
+    if isinstance(loader, Share):
+        return Shared(loader)
     if all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict")):
         return Stateful(loader)
     return Replayed(loader)
@@ -40,9 +46,14 @@ class Replayed:
         self._loader = loader
         self._backend = backend_of(loader)
         self._at_start: dict[str, Any] = {}
+        parts = parts_of(loader)
+        self._generators, self._counters = Generators(parts), SamplerCounters(parts)
 
     def open(self) -> Iterator[Any]:
         self._at_start = {"random": _random_state.capture(imported_backends()), **self._own_state()}
+        return self._start()
+
+    def _start(self) -> Iterator[Any]:
         return start_pass(self._loader)
 
     def mark(self) -> dict[str, Any]:
@@ -54,7 +65,7 @@ class Replayed:
         if "random" in mark:
             _random_state.restore(mark["random"], imported_backends())
         self._load_own_state(mark)
-        iterator = start_pass(self._loader)
+        iterator = self._start()
         _skip(iterator, num_taken)
         return iterator
 
@@ -83,9 +94,18 @@ class Replayed:
             self._load_own_state(before)
 
     def _own_state(self) -> dict[str, Any]:
-        return {"own": self._backend.loader_state(self._loader)} if self._backend else {}
+        self._generators = Generators(parts_of(self._loader))  # A pass may have made new ones.
+        state = {
+            "generators": self._generators.state_dict(),
+            "samplers": self._counters.state_dict(),
+        }
+        return state | ({"own": self._backend.loader_state(self._loader)} if self._backend else {})
 
     def _load_own_state(self, mark: dict[str, Any]) -> None:
+        self._generators = Generators(parts_of(self._loader))
+        self._generators.load_state_dict(mark.get("generators", {}))
+        if "samplers" in mark:
+            self._counters.load_state_dict(mark["samplers"])
         if self._backend is not None and mark.get("own") is not None:
             self._backend.load_loader_state(self._loader, mark["own"])
 
@@ -95,10 +115,25 @@ class Replayed:
             return None
         unknown = (
             f"{type_name(self._loader)} has no state_dict, so its pass is run again from the "
-            "start. That gives the same batches only if they follow from the epoch and the global "
-            "generators."
+            "start. That gives the same batches only if they follow from the epoch, the global "
+            "generators and those in its attributes."
         )
         return self._backend.loader_caveat(self._loader) if self._backend else unknown
+
+
+class Shared(Replayed):
+    """This rank's share of a loader that every rank holds whole."""
+
+    def _start(self) -> Iterator[Any]:
+        self._loader.indices._fills_next_pass = True  # Every rank must take every step.
+        return start_pass(self._loader)
+
+    def is_stand_in(self, position: int) -> bool:
+        return not self._loader.indices._share_of(position)
+
+    def caveat(self) -> str | None:
+        backend = backend_of(native := self._loader.native)
+        return backend.loader_caveat(native) if backend else None
 
 
 class Seeking(Replayed):
@@ -112,12 +147,18 @@ class Seeking(Replayed):
     def is_stand_in(self, position: int) -> bool:
         return not len(self._loader._share_of(position))
 
+    def mark(self) -> dict[str, Any]:
+        return {**self._at_start, "generators": self._generators.state_dict()}
+
     def reopen(self, mark: dict[str, Any], num_taken: int) -> Iterator[Any]:
+        self._load_own_state(mark)
         self._loader.set_epoch(mark.get("epoch", self._loader._epoch))
         self._loader.seek(num_taken)
         return self.open()
 
     def caveat(self) -> str | None:
+        if self._loader.workers and self._generators.by_path:
+            return "each worker has a copy of the dataset's own generator, which cannot be saved."
         return None
 
 

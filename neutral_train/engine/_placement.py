@@ -25,14 +25,25 @@ class Placement:
         self._arrays = arrays
         self._device = device
         self._float_type = float_type
+        self._narrow: Callable[[Any], Any] | None = None
         self._handlers: dict[type, Callable[[Any], Any]] = {
             list: lambda node: [self(item) for item in node],
             tuple: lambda node: tuple([self(item) for item in node]),
         }
 
     @classmethod
-    def for_model(cls, arrays: Arrays, model: Model) -> "Placement":
-        return cls(arrays, model.device, model.float_type)
+    def for_model(cls, arrays: Arrays, model: Model, has_targets: bool = False) -> "Placement":
+        """With `has_targets`, only a batch's first item is the model's: labels are not rounded."""
+        placement = cls(arrays, model.device, model.float_type)
+        probe = arrays.from_numpy(np.zeros(1, model.float_type), model.device)
+        if model.narrow(probe) is not probe:
+            placement._narrow = model.narrow
+            if has_targets:
+                inputs, targets = cls.for_model(arrays, model), cls(arrays, model.device, "float32")
+                placement._handlers = dict.fromkeys(
+                    (list, tuple), lambda b: type(b)([inputs(b[0]), *map(targets, b[1:])])
+                )
+        return placement
 
     def __call__(self, node: Any) -> Any:
         handler = self._handlers.get(type(node))
@@ -71,7 +82,8 @@ class Placement:
             values = values.astype(self._float_type, copy=False)
         elif not dtype.isnative:
             values = values.astype(dtype.newbyteorder("="))
-        return self._arrays.from_numpy(values, self._device)
+        array = self._arrays.from_numpy(values, self._device)
+        return self._narrow(array) if self._narrow and dtype.kind == "f" else array
 
 
 def get_device(x: Any) -> Device:

@@ -1,5 +1,6 @@
 """Where a run stands."""
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -52,6 +53,12 @@ class Progress(Counters):
             return None
         at_epoch_start = self.num_iters_completed - self.num_iters_completed_in_epoch
         return at_epoch_start + (self.max_epochs - self.num_epochs_completed) * self.epoch_len
+
+    @property
+    def total_updates(self) -> int | None:
+        if not self.by_epoch:
+            return math.ceil(self.max_iters / self.accumulate)
+        return self.epoch_len and self.max_epochs * math.ceil(self.epoch_len / self.accumulate)
 
     @property
     def position(self) -> tuple[int, int, int]:

@@ -10,10 +10,10 @@ from typing import Any
 from neutral_train._checks import check_number
 from neutral_train._metrics import MetricStorage
 from neutral_train.backend.contracts import Array, Optimizer, Reading, Statistics
+from neutral_train.engine._batch_weight import BatchWeight
 from neutral_train.engine._guard import Guard, fault_in_losses
 from neutral_train.engine._objective import TOTAL_LOSS, Objective
 from neutral_train.engine._progress import Progress
-from neutral_train.engine._sample_count import count_samples
 
 
 class Clipping:
@@ -28,6 +28,7 @@ class Step:
     def __init__(
         self,
         objective: Objective,
+        weigh: BatchWeight,
         optimizer: Optimizer,
         guard: Guard,
         progress: Progress,
@@ -36,14 +37,16 @@ class Step:
         after_backward: Callable[[], None],
     ) -> None:
         self.objective = objective
+        self._weigh = weigh
         self._optimizer = optimizer
         self._guard = guard
         self._progress = progress
         self._metrics = metrics
-        self._clipping = clipping
+        self.clipping = clipping
         self._after_backward = after_backward
         self._is_open = False
-        self._window: list[int] = []  # The sample count of each batch since the last update.
+        self.has_had_a_batch = self.has_begun_update = False  # The loop clears these.
+        self._window: list[float] = []  # The weight of each batch since the last update.
         # For a replay: each batch's iteration, itself, and the framework's generators before it.
         self._batches: list[tuple[int, Any, Any]] = []
         self.failed_batches: list[tuple[int, Any, Any]] = []
@@ -64,10 +67,9 @@ class Step:
             self._statistics.remember()
             self._is_open = True
         self._batches.append((progress.cur_iter, batch, self.objective.arrays.random_state()))
-        losses, weight, num_samples = self._forward(batch)
-        window.append(num_samples)
-        # The window's total is not known yet. Assume equal batches, and correct at the update.
-        share = weight / (window[0] * progress.accumulate)
+        losses, own_weight, weight = self._forward(batch)
+        window.append(weight)
+        share = own_weight and own_weight / self._assumed_weight()
         self._optimizer.backward(losses[TOTAL_LOSS], share * self._scale())
         if progress.ends_window:
             self._update(losses)
@@ -76,10 +78,18 @@ class Step:
             self._note(losses, Reading(values, 0.0, [], []))
             self._guard.check_part(self._loss_fault, progress.cur_iter)
 
-    def _forward(self, batch: Any) -> tuple[dict[str, Array], float, int]:
-        """Return the losses, the samples that they are to count for, and the batch's samples."""
-        count = count_samples(batch) if self._progress.accumulate > 1 else 1
-        return self.objective.losses(batch), count, count
+    def _forward(self, batch: Any) -> tuple[dict[str, Array], float, float]:
+        """Return the losses, the weight that they are to have, and that of all ranks' batches."""
+        losses = self.objective.losses(batch)
+        is_one_of_several = self._progress.accumulate > 1
+        weight = self._weigh(batch, self.objective.num_values) if is_one_of_several else 1
+        return losses, weight, weight
+
+    def _assumed_weight(self) -> float:
+        """The window's total is not known yet. Assume equal batches, and correct at the update."""
+        if self._weigh.is_summed:
+            return 1
+        return next(filter(None, self._window)) * self._progress.accumulate
 
     def _settle(self, factor: float) -> None:
         self._optimizer.settle_gradients(factor)
@@ -91,6 +101,7 @@ class Step:
 
     def note_batch(self, batch: Any) -> None:
         """A step of the user's own may be about to train on it."""
+        self.has_had_a_batch = True
 
     def average_gradients(self) -> None:
         """One process has nothing to average."""
@@ -106,19 +117,22 @@ class Step:
         return 1.0 if self._guard.loss_scale is None else self._guard.loss_scale.value
 
     def _update(self, losses: Mapping[str, Array]) -> None:
-        optimizer, clipping, iteration = self._optimizer, self._clipping, self._progress.cur_iter
-        assumed_samples = self._window[0] * self._progress.accumulate
-        self._settle(assumed_samples / sum(self._window) / self._scale())
+        optimizer, clipping, iteration = self._optimizer, self.clipping, self._progress.cur_iter
+        is_mean = any(self._window) and not self._weigh.is_summed
+        self._settle((self._assumed_weight() / sum(self._window) if is_mean else 1) / self._scale())
         self._after_backward()
         # The step's only transfer to the host. It also bounds an asynchronous framework's queue.
         reading = optimizer.read(_arrays(losses), self._statistics.watched(), clipping.norm > 0)
         reading = self._note(losses, reading)
-        if self._guard.allows(self._loss_fault, reading, iteration):
+        if not any(self._window):
+            self._guard.skip_empty(iteration)
+        if any(self._window) and self._guard.allows(self._loss_fault, reading, iteration):
             if clipping.norm:
                 self._metrics._record("grad_norm", reading.norm, iteration)
                 optimizer.clip_by_norm(clipping.norm, reading.norm)
             if clipping.value:
                 optimizer.clip_by_value(clipping.value)
+            self.has_begun_update = True
             optimizer.step()
         else:
             self._statistics.restore()
@@ -130,10 +144,15 @@ class Step:
     def _note(self, losses: Mapping[str, Array], reading: Reading) -> Reading:
         """Record the losses, and return the reading to judge the update by."""
         numbers = as_numbers(losses, reading.values)
-        self._record(numbers, fault_in_losses(numbers))
+        fault = fault_in_losses(numbers)
+        if fault and not self._weigh(self._batches[-1][1]):  # A mean over no labels.
+            self._window[-1] = 0
+        self._record(numbers, fault)
         return reading
 
     def _record(self, numbers: Mapping[str, float], fault: str | None) -> None:
+        if not self._window[-1]:
+            return
         if fault:  # Not recorded: it would spoil every average.
             self._loss_fault = self._loss_fault or fault
             return

@@ -7,7 +7,10 @@ from typing import Any
 
 from neutral_train import _random_state
 from neutral_train._checks import type_name
+from neutral_train._signals import Overdue
 from neutral_train.backend.registry import backend_of, imported_backends
+from neutral_train.data import Loader
+from neutral_train.data._loader_state import parts_of
 from neutral_train.engine._passes import END, passes_of, start_pass
 from neutral_train.errors import DataError
 
@@ -34,11 +37,12 @@ def length_of(loader: Any) -> int | None:
 class BatchStream:
     """A pass is opened by the first request for one of its batches, as in a plain loop."""
 
-    def __init__(self, loader: Any, on_unexpected_end: Callable[[], None]) -> None:
-        self.loader = loader
-        self.length = length_of(loader)
+    def __init__(self, loader: Any, source: Any, on_unexpected_end: Callable[[], None]) -> None:
+        self.loader = loader  # As the user gave it.
+        self.source = source  # The same, or this rank's share of it.
+        self.length = self._own_length = length_of(source)
         self.is_fetching = False  # Still true after the loader has raised.
-        self._passes = passes_of(loader)
+        self._passes = passes_of(source)
         can_restart = hasattr(loader, "reset") or hasattr(loader, "state_dict")
         self._runs_once = isinstance(loader, Iterator) and not can_restart
         self._on_unexpected_end = on_unexpected_end
@@ -47,28 +51,44 @@ class BatchStream:
         # The place after the last batch taken, while the iterator is gone or has run ahead.
         self._mark: dict[str, Any] = {}
         self._ahead: list[Any] = []  # A batch fetched only to see whether there is one.
+        self._failure_ahead: BaseException | None = None
         self._ever_gave_a_batch = False
         self._warned_of_length = False
-        self._is_shortened = False
+        self._seed = 0
+        self.is_waiting = False  # This rank's pass is over, and another's is not.
+        self._may_wait = False
+        self._stand_in: list[Any] = []
 
-    def shorten(self, length: int | None) -> None:
-        """End each pass after `length` batches, or with None wherever it is told to."""
-        self._is_shortened, self.length = length != self.length, length
+    def set_seed(self, seed: int) -> None:
+        """For each `nt.data.Loader` that has none of its own."""
+        self._seed = seed
+        for part in parts_of(self.source).values():
+            if isinstance(part, Loader):
+                part._run_seed = seed
 
-    def drop_rest_of_pass(self) -> None:
-        self._mark = self._present_mark()
-        self._mark.pop("random_before_next", None)
-        self._iterator, self._ahead, self.position = None, [], 0
+    def last_as_long_as(self, lengths: list[int | None]) -> None:
+        """An epoch of several ranks lasts until the longest of their passes ends."""
+        self.length = None if None in lengths else max(filter(None, lengths))
+        self._may_wait = self.length is None or self.length != self._own_length
+
+    def wait_if_pass_is_over(self) -> None:
+        if self._may_wait and self.position == self._own_length and not self._ahead:
+            self.is_waiting = self.end_pass_if_exhausted()
 
     @property
     def gave_a_stand_in(self) -> bool:
         """The last batch only fills this rank's place, and must count for nothing."""
-        return self._passes.is_stand_in(self.position - 1)
+        return self.is_waiting or self._passes.is_stand_in(self.position - 1)
 
     def next_batch(self) -> Any:
+        if self.is_waiting:
+            if not self._stand_in:  # The run has been resumed since.
+                with _random_state.preserved(imported_backends()):
+                    self._stand_in = self.peek(1)
+            return self._stand_in[0]
         batch = self._fetch()
         if batch is END and self.position:
-            if self.position != self.length:
+            if self.position != self._own_length:
                 self._warn_of_length(f"ended after {self.position}")
             self._iterator, self.position = None, 0
             self._on_unexpected_end()
@@ -76,6 +96,8 @@ class BatchStream:
         if batch is END:
             self._iterator = None
             raise self._no_batches_error()
+        if self._may_wait and not self.position:
+            self._stand_in = [batch]
         self.position += 1
         self._ever_gave_a_batch = True
         return batch
@@ -102,24 +124,40 @@ class BatchStream:
             )
         before = _random_state.capture(imported_backends())
         self._mark = {**self._passes.mark(), "random_before_next": before}
-        batch = next(self._iterator, END)
+        try:
+            self.is_fetching = True
+            batch = next(self._iterator, END)
+        except (Exception, Overdue) as error:
+            # The update before this is made. It is counted first, and the next fetch raises.
+            self._failure_ahead, self._iterator = error, None
+            _random_state.restore(self._mark.pop("random_before_next"), imported_backends())
+            if self.position != self._own_length:
+                return False
+            batch = END
+        finally:
+            self.is_fetching = False
         if batch is END:
             self._iterator, self.position = None, 0
-            del self._mark["random_before_next"]
+            self._mark.pop("random_before_next", None)
             return True
         self._warn_of_length("has more")
         self._ahead.append(batch)
         return False
 
     def finish_epoch(self) -> None:
-        if self.position == self.length and self._iterator is not None and not self._ahead:
-            if self._is_shortened:
-                self.drop_rest_of_pass()
-            else:
-                self.end_pass_if_exhausted()
+        self.is_waiting = False
+        if self.position == self._own_length and self._iterator is not None and not self._ahead:
+            self.end_pass_if_exhausted()
+
+    def raise_failure_ahead(self) -> None:
+        failure, self._failure_ahead = self._failure_ahead, None
+        if failure is not None:
+            raise failure
 
     def _fetch(self) -> Any:
         self.is_fetching = True
+        if self._failure_ahead is not None:
+            self.raise_failure_ahead()
         if self._iterator is None:
             self._iterator = self._reopen() if self.position else self._passes.open()
         batch = self._ahead.pop() if self._ahead else next(self._iterator, END)
@@ -137,12 +175,12 @@ class BatchStream:
         return iterator
 
     def _warn_of_length(self, finding: str) -> None:
-        if self.length is not None and not self._warned_of_length:
+        if self._own_length is not None and not self._warned_of_length:
             self._warned_of_length = True
             _log.warning(
                 "len(data_loader) is %d, but a pass %s. An epoch stays %d batches long, so "
                 "epochs and passes will drift apart.",
-                *(self.length, finding, self.length),
+                *(self._own_length, finding, self.length or self._own_length),
             )
 
     def _no_batches_error(self) -> DataError:
@@ -161,14 +199,10 @@ class BatchStream:
 
     def release(self) -> None:
         """Let go of the open pass and its workers. The place is kept."""
+        self._failure_ahead = None
         if self._iterator is not None and not self._runs_once:
             self._mark = self._present_mark()
             self._iterator, self._ahead = None, []
-
-    def go_back_to(self, position: int) -> None:
-        """Offer the batches of a failed iteration again."""
-        self.release()
-        self.position = position if position <= self.position else 0
 
     def caveat(self) -> str | None:
         if self._runs_once:
@@ -177,11 +211,13 @@ class BatchStream:
 
     def state_dict(self) -> dict[str, Any]:
         place = {"length": self.length, "position": self.position, "mark": self._present_mark()}
-        return {**place, "loader": self._kind()}
+        return {**place, "loader": self._kind(), "seed": self._seed, "waiting": self.is_waiting}
 
     def _kind(self) -> str:
         backend = backend_of(self.loader)
-        return backend.name if backend else type(self._passes).__name__
+        return (
+            backend.name if backend else type(self._passes).__name__.replace("Shared", "Replayed")
+        )
 
     def can_continue(self, state: dict[str, Any], saved_by: str) -> bool:
         """Whether a run on another backend read its data in the same way."""
@@ -189,6 +225,8 @@ class BatchStream:
         return bool(state.get("loader", usual) == self._kind())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.set_seed(state.get("seed", 0))  # Where a file has none, its Loader had 0.
+        self.is_waiting = self._may_wait and state.get("waiting", False)
         if not state["position"]:
             with _random_state.preserved(imported_backends()):
                 self._passes.load_between_passes(state["mark"])

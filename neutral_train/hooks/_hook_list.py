@@ -3,9 +3,12 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
+from neutral_train import _random_state
 from neutral_train._checks import listing, type_name
+from neutral_train.backend.registry import imported_backends
 from neutral_train.errors import UsageError
 from neutral_train.hooks.base import HookBase
 
@@ -20,6 +23,7 @@ class HookList:
         self._replaceable: list[HookBase] = []
         self._listeners: dict[str, list[tuple[HookBase, Callable[..., None]]]] = {}
         self._unclaimed: dict[str, Any] | None = None  # Loaded state whose hook may yet come.
+        self.evaluation_owners: dict[str, str] = {}  # The key of the hook that logs each name.
         self.running: tuple[str, HookBase] | None = None  # The stage and hook being called.
 
     def __iter__(self) -> Iterator[HookBase]:
@@ -27,7 +31,10 @@ class HookList:
 
     def first(self, kind: type[Hook]) -> Hook:
         """For a default hook's class: such a hook can be replaced, but not removed."""
-        return next(hook for hook in self._registered if isinstance(hook, kind))
+        return self.of_kind(kind)[0]
+
+    def of_kind(self, kind: type[Hook]) -> list[Hook]:
+        return [hook for hook in self._registered if isinstance(hook, kind)]
 
     def add(self, hook: HookBase, trainer: Any, is_default: bool = False) -> None:
         """A hook of a default hook's class takes its place, so that nothing is done twice."""
@@ -64,13 +71,23 @@ class HookList:
         """Only overridden stages are called: a step should not pay for empty methods."""
         if stage not in self._listeners:
             methods = [(hook, getattr(hook, stage)) for hook in self]
-            empty = getattr(HookBase, stage)
+            empty, is_redone = getattr(HookBase, stage), stage in ("after_iter", "after_epoch")
             self._listeners[stage] = [
-                (hook, method)
+                (hook, _undoing_draws(method) if hook._is_users and is_redone else method)
                 for hook, method in methods
                 if getattr(method, "__func__", None) is not empty
             ]
         return self._listeners[stage]
+
+    def listening_to(self, *stages: str) -> list[HookBase]:
+        return list({id(h): h for stage in stages for h, _ in self._listening(stage)}.values())
+
+    def has_ended_run(self, states: Mapping[str, Any]) -> bool:
+        stateful = self._stateful().items()
+        return any(key in states and hook._has_ended_run(states[key]) for key, hook in stateful)
+
+    def key_of(self, hook: HookBase) -> str:
+        return self._keys()[id(hook)]
 
     def call(self, stage: str, skip: Collection[str] = ()) -> None:
         outer, listeners = self.running, self._listeners.get(stage)
@@ -119,6 +136,11 @@ class HookList:
             if key in states:
                 hook.load_state_dict(states[key])
         self._unclaimed = dict(states)
+
+
+def _undoing_draws(method: Callable[[], None]) -> Callable[[], None]:
+    """A resume calls the hook that failed again, and it must find the same random numbers."""
+    return partial(_random_state.undone_on_failure, imported_backends(), method)
 
 
 def _check(hook: object) -> None:

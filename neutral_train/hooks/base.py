@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from neutral_train._metrics import MetricStorage
@@ -67,6 +68,9 @@ class HookBase:
     def _after_boundary(self) -> None:
         """Every hook has seen this update, and its epoch's end if it has one."""
 
+    def _after_failure(self) -> None:
+        """The run has failed, and stands at its last update."""
+
     def _after_everything(self) -> None:
         """Every hook's `after_train` has run."""
 
@@ -79,6 +83,18 @@ class HookBase:
 
     def _before_save(self) -> None:
         """A checkpoint is about to be written."""
+
+    def _has_ended_run(self, saved: Any) -> bool:
+        """Whether a run that left this state would be stopped at once."""
+        return False
+
+    def _files_of_run(self) -> list[Path]:
+        """Return the files that an earlier run's hook of this kind has left in `work_dir`."""
+        return []
+
+    @property
+    def _is_users(self) -> bool:
+        return not type(self).__module__.startswith("neutral_train.")
 
     @property
     def metric_storage(self) -> MetricStorage:

@@ -1,9 +1,8 @@
 """Keeps the checkpoint with the best value of a metric."""
 
+import itertools
 import logging
 import re
-from pathlib import Path
-from typing import Any
 
 from neutral_train.hooks._best_so_far import BestSoFar
 
@@ -22,29 +21,26 @@ class BestCheckpointHook(BestSoFar):
     def __init__(self, metric: str, mode: str, *, file_name: str | None = None) -> None:
         super().__init__(metric, mode)
         self._file_name = file_name
-        self._has_saved = False
 
     @property
     def file_name(self) -> str:
         if self._file_name is not None:
             return self._file_name
-        if self.trainer._hooks.first(BestCheckpointHook) is self:
-            return "best.safetensors"
-        metric = re.sub(r"[^\w.-]", "_", self._readings.metric)
-        return f"best_{metric}.safetensors"
+        taken: list[str] = []
+        for hook in self.trainer._hooks.of_kind(BestCheckpointHook):
+            stem = "best_" + re.sub(r"[^\w.-]", "_", hook._readings.metric) if taken else "best"
+            names = (f"{stem}{f'_{n}' * (n > 1)}.safetensors" for n in itertools.count(1))
+            # Some file systems ignore case.
+            name = hook._file_name or next(each for each in names if each.lower() not in taken)
+            if hook is self:
+                break
+            taken.append(name.lower())
+        return name
 
     def _on_reading(self, improved: bool) -> None:
         if improved:
-            if not self._has_saved:
-                work_dir = Path(self.trainer.work_dir)
-                self.trainer._checkpointer.set_aside_if_abandoned(self.file_name, work_dir)
-                self._has_saved = True
             # At once, even inside an accumulation window: these are the weights that were judged.
             self.trainer._checkpointer.save(self.file_name)
             _log.info(
                 "Best %s so far, %.4g: saved %s.", self._readings.metric, self.best, self.file_name
             )
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._has_saved = False

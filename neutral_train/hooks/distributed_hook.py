@@ -31,6 +31,7 @@ class DistributedHook(HookBase):
         loader = self.trainer.data_loader
         backend = backend_of(loader)
         parts = [loader, getattr(loader, "sampler", None), getattr(loader, "dataset", None)]
+        parts.append(self.trainer._loop.stream.source)
         parts += backend.samplers(loader) if backend else []
         for part in {id(part): part for part in parts}.values():
             if callable(set_epoch := getattr(part, "set_epoch", None)):

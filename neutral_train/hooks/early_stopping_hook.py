@@ -1,6 +1,7 @@
 """Stops a run that no longer improves."""
 
 import logging
+from typing import Any
 
 from neutral_train._checks import check_int
 from neutral_train.hooks._best_so_far import BestSoFar
@@ -26,6 +27,10 @@ class EarlyStoppingHook(BestSoFar):
 
     def _on_reading(self, improved: bool) -> None:
         self._stop_if_out_of_patience()
+
+    def _has_ended_run(self, saved: Any) -> bool:
+        is_own = saved["metric"] == self._readings.metric
+        return bool(is_own and saved["num_worse"] >= max(self._patience, 1))
 
     def _stop_if_out_of_patience(self) -> None:
         if self._num_worse >= max(self._patience, 1):

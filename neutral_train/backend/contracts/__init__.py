@@ -6,6 +6,7 @@ batches and every policy. "Native" means an object of the framework's own, such 
 
 from neutral_train.backend.contracts._arrays import Array, Arrays, Device, Shape
 from neutral_train.backend.contracts._backend import Backend, Framework
+from neutral_train.backend.contracts._data import LoaderParts
 from neutral_train.backend.contracts._inspector import (
     Abstraction,
     Around,
@@ -16,6 +17,7 @@ from neutral_train.backend.contracts._inspector import (
 from neutral_train.backend.contracts._model import Model, Parameter, Precision, Statistics
 from neutral_train.backend.contracts._optimizer import Clock, Optimizer, Rates, Reading
 from neutral_train.backend.contracts._parallel import Communicator, GradSync
+from neutral_train.backend.contracts._scoring import Reduction, StatefulMetric
 
 __all__ = [
     "Abstraction",
@@ -31,12 +33,15 @@ __all__ = [
     "Framework",
     "GradSync",
     "Inspector",
+    "LoaderParts",
     "Model",
     "Optimizer",
     "Parameter",
     "Precision",
     "Rates",
     "Reading",
+    "Reduction",
     "Shape",
+    "StatefulMetric",
     "Statistics",
 ]

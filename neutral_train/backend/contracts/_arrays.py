@@ -1,7 +1,7 @@
 """The role that handles arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -67,6 +67,10 @@ class Arrays(ABC):
     def move_towards(self, targets: Sequence[Array], sources: Sequence[Array], by: float) -> None:
         """target += by * (source - target), in place."""
 
+    def is_further_term(self, term: Array, loss: Array) -> bool:
+        """Whether `term` may have a gradient that `loss` does not hold already."""
+        return True
+
     def unpack_batch(self, batch: object) -> tuple[Any, ...] | None:
         """Turn a batch class of the framework's own into (inputs, *targets). Else None."""
         return None
@@ -98,9 +102,17 @@ class Arrays(ABC):
         if seed is not None:
             self.seed(seed)
 
+    def initial_seed(self) -> int | None:
+        """Return the seed that the CPU's generator was last given, if the framework tells."""
+        return None
+
     def draw_seed(self) -> int:
         """Draw a random integer. Needed only where the state cannot be read."""
         return 0
+
+    def aside(self, work: Callable[[], Any]) -> Any:
+        """Run `work` so that it moves no generator whose state cannot be read."""
+        return work()
 
     def use_deterministic_kernels(self) -> None:  # noqa: B027
         """Prefer reproducible kernels to fast ones, where there is a choice."""

@@ -2,7 +2,7 @@
 
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 from neutral_train.backend._graphs import Converter, GraphRunner
 from neutral_train.backend._transport import Engine
 from neutral_train.backend.contracts._arrays import Array, Arrays
+from neutral_train.backend.contracts._data import LoaderParts
 from neutral_train.backend.contracts._inspector import Inspector
 from neutral_train.backend.contracts._model import Model, Precision
 from neutral_train.backend.contracts._optimizer import Clock, Optimizer, Rates
 from neutral_train.backend.contracts._parallel import Communicator, GradSync
+from neutral_train.backend.contracts._scoring import Reduction, StatefulMetric
 from neutral_train.errors import UsageError
 
 
@@ -41,6 +43,14 @@ class Backend(ABC):
     def named_loss(self, name: str) -> Callable[..., Array]:
         """Return "cross_entropy", "mse", "l1" or "bce_with_logits", as PyTorch defines it."""
 
+    def reduction(self, loss: Callable[..., Any]) -> Reduction:
+        """Say what one of the framework's own losses takes its mean over."""
+        return Reduction()
+
+    def stateful_metric(self, native: Any) -> StatefulMetric | None:
+        """Wrap and empty a native metric that keeps state. For anything else return None."""
+        return None
+
     def grad_sync(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> GradSync:
         """Asked for only where there are several ranks."""
         raise UsageError(f"The {self.name} backend cannot train in several processes.")
@@ -54,6 +64,22 @@ class Backend(ABC):
     def clock(self, native_scheduler: Any, rates: Rates | None) -> Clock:
         """Wrap a native scheduler that is to drive `rates`, if there are any."""
         raise UsageError(f"The {self.name} backend has no schedulers of its own: use nt.schedules.")
+
+    def start_pass(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """Return a native loader's batches from the start, with each sample once."""
+        return iter(loader)
+
+    def loader_parts(self, loader: object) -> LoaderParts | None:
+        """Say where a native loader takes its samples from, unless it is a stream."""
+        return None
+
+    def with_batch_sampler(self, loader: Any, sampler: Iterable[list[int]]) -> Any:
+        """Return a copy of a native loader that gives these batches of indices, or None."""
+        return None
+
+    def dataset_arrays(self, dataset: object) -> list[Array] | None:
+        """Return the arrays that a native dataset's samples are the rows of, if they are."""
+        return None
 
     def samplers(self, loader: object) -> list[Any]:
         """Return the parts of a native loader that may want `set_epoch`."""
@@ -73,6 +99,17 @@ class Backend(ABC):
     def without_padding(self, loader: object) -> AbstractContextManager[object]:
         """Inside, a native loader repeats no sample to make the ranks' shares equal."""
         return nullcontext()
+
+    def layer_attributes(self, layer: Any) -> dict[str, Any]:
+        """Return what a layer holds, without its weights and its framework's bookkeeping.
+
+        "type" names its kind, if the class's name does not. "graph" stands for code that it lacks.
+        """
+        return {}
+
+    def optimizer_settings(self, native_optimizer: Any) -> dict[str, Any]:
+        """Return what decides its updates, apart from its rates and its state."""
+        return {}
 
     def native_name(self, name: str, is_norm: bool) -> str | None:
         """Return this framework's name for another's weight, or None if it has no use for it."""

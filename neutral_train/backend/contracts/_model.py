@@ -48,6 +48,10 @@ class Model(ABC):
     def float_type(self) -> str:
         """The type that NumPy floats take on their way in: "float16", "float32" or "float64"."""
 
+    def narrow(self, array: Array) -> Array:
+        """Give an input that came from NumPy the model's type, if that is one which NumPy lacks."""
+        return array
+
     @abstractmethod
     def move_to(self, device: Device) -> None: ...
 
@@ -62,6 +66,10 @@ class Model(ABC):
     @abstractmethod
     def forward(self, *args: Any, **kwargs: Any) -> Any: ...
 
+    def count_labels(self, batch: Mapping[str, Any]) -> int | None:
+        """Count the labels in a dict batch that the model's own loss is a mean over, if known."""
+        return None
+
     def compile(self) -> None:  # noqa: B027
         """Make `forward` faster if the framework can, with the same results."""
 
@@ -72,6 +80,13 @@ class Model(ABC):
     @abstractmethod
     def set_frozen(self, frozen: bool) -> None:
         """Stop or restart the gradients and the normalisation statistics, in every mode."""
+
+    def switches(self) -> dict[str, bool]:
+        """Say by name what is frozen, and whatever else a hook may switch off in mid-run."""
+        return {}
+
+    def set_switches(self, switches: Mapping[str, bool]) -> None:  # noqa: B027
+        """Take some of what `switches` returned."""
 
     @abstractmethod
     def statistics(self) -> Statistics: ...

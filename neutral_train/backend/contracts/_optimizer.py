@@ -42,7 +42,7 @@ class Optimizer(ABC):
 
     @abstractmethod
     def backward(self, loss: Array, factor: float) -> None:
-        """Compute the gradients of `factor * loss`."""
+        """Compute the gradients of `factor * loss`. With 0, even a NaN must add nothing."""
 
     @abstractmethod
     def hold_gradients(self, scalars: Sequence[Array]) -> list[float]:

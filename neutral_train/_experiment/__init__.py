@@ -1,0 +1,1 @@
+"""The record in each checkpoint that tells one experiment from another."""

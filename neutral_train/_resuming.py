@@ -1,0 +1,81 @@
+"""The rule for a checkpoint that `train` finds: continue it, refuse, or set its run aside."""
+
+import logging
+import os
+import weakref
+from typing import Any
+
+from neutral_train._experiment.changes import change_of_classes, changes
+from neutral_train._experiment.record import Record
+from neutral_train.checkpoint._file import Checkpoint
+from neutral_train.engine._progress import Progress
+from neutral_train.errors import CheckpointError, UsageError
+from neutral_train.hooks._hook_list import HookList
+
+_log = logging.getLogger("neutral_train")
+
+_MOST_CHANGES_SHOWN = 4
+
+# The runs whose `train` has returned in this process, by its id and the mark in their files: the
+# model, if the run reached its end.
+_trained_here: dict[tuple[int, str], Any] = {}
+
+
+def note_as_trained(writer: str, model: Any, has_ended: bool) -> None:
+    _trained_here[os.getpid(), writer] = weakref.ref(model) if has_ended else lambda: None
+
+
+def has_work_left(checkpoint: Checkpoint, progress: Progress, hooks: HookList) -> bool:
+    saved = checkpoint.tree["progress"]
+    done, limit = saved["num_iters_completed"], progress.max_iters
+    if progress.by_epoch:
+        done, limit = saved["num_epochs_completed"], progress.max_epochs
+    if done == limit and saved["unfinished"] is not None:  # Say, its last evaluation.
+        return True
+    return done < limit and not hooks.has_ended_run(checkpoint.section("hooks"))
+
+
+def reason_to_set_aside(
+    checkpoint: Checkpoint, record: Record, is_unfinished: bool, model: Any, writer: str
+) -> str:
+    """Return "" to continue the run. Raise if it is another experiment, and unfinished."""
+    if "experiment" not in checkpoint.tree or checkpoint.header.writer == writer:
+        return ""
+    found = changes(checkpoint.section("experiment"), record, is_unfinished)
+    its_model = _trained_here.get((os.getpid(), checkpoint.header.writer))
+    is_second_phase = its_model is not None and its_model() is model
+    if found and is_unfinished and not is_second_phase:
+        done = checkpoint.tree["progress"]["num_iters_completed"]
+        raise UsageError(
+            f"{checkpoint.path.parent.parent} holds another experiment, with work left after "
+            f"{done} iterations: {_listed(found)}. Nothing was changed. Choose another work_dir "
+            "(--work-dir); or set that run aside and start anew with auto_resume=False (--fresh); "
+            "or continue it under the new settings with "
+            f"resume_from_checkpoint={str(checkpoint.path)!r} (--resume)."
+        )
+    if found:
+        return f"It is another experiment: {_listed(found)}."
+    if its_model is not None and not is_unfinished:
+        return "Another Trainer of this process has finished it."
+    return ""
+
+
+def report_changes(checkpoint: Checkpoint, record: Record) -> None:
+    """For a checkpoint that the user has named."""
+    saved = checkpoint.section("experiment") if "experiment" in checkpoint.tree else None
+    if found := saved and changes(saved, record, has_work_left=True):
+        _log.warning("Continuing under new settings: %s.", _listed(found))
+
+
+def check_classes(checkpoint: Checkpoint, record: Record) -> None:
+    saved = checkpoint.section("experiment") if "experiment" in checkpoint.tree else {}
+    if change := change_of_classes(saved, record):
+        raise CheckpointError(
+            f"{checkpoint.path} was trained on other classes: {change}. Nothing was changed. To "
+            "take only its weights, use nt.load_weights."
+        )
+
+
+def _listed(found: list[str]) -> str:
+    more = len(found) - _MOST_CHANGES_SHOWN
+    return "; ".join(found[:_MOST_CHANGES_SHOWN] + [f"and {more} more"] * (more > 0))

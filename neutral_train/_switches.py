@@ -1,0 +1,28 @@
+"""What a run's hooks have frozen, thawed or put in evaluation mode."""
+
+from collections.abc import Mapping
+
+from neutral_train.backend.contracts import Model
+
+
+class Switches:
+    """Only changes are state. What the script itself freezes is a setting, and stays its own."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._at_start: dict[str, bool] = {}
+
+    def start_training(self) -> None:
+        changed = self.state_dict()
+        self._model.start_training()
+        self._at_start = self._model.switches() | {key: not on for key, on in changed.items()}
+        self._model.set_switches(changed)
+
+    def state_dict(self) -> dict[str, bool]:
+        now = self._model.switches()
+        return {key: on for key, on in now.items() if on != self._at_start.get(key, on)}
+
+    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+        undone = {key: not on for key, on in self.state_dict().items()}
+        self._model.set_switches(undone | dict(state))
+        self._at_start |= {key: not on for key, on in state.items()}

@@ -1,0 +1,58 @@
+"""What a batch weighs: the count that its loss is a mean over.
+
+Accumulation, ranks and evaluation all combine batches by it, and so equal one large batch.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from neutral_train._checks import BadArgument, check_number
+from neutral_train._loss_shapes import IGNORED_LABEL
+from neutral_train._nested import leaves
+from neutral_train.backend._convert import to_float, to_numpy
+from neutral_train.backend.contracts import Backend, Model, Reduction
+
+WeightFunction = Callable[[Any], Any] | None
+
+
+def count_samples(batch: Any) -> int:
+    """Return the length of the batch's first array, or 1 if it has none."""
+    shapes: Any = (getattr(leaf, "shape", ()) for leaf in leaves(batch))
+    return next((int(shape[0]) for shape in shapes if len(shape) and shape[0]), 1)
+
+
+def count_labels(target: Any) -> int:
+    return int((to_numpy(target) != IGNORED_LABEL).sum())
+
+
+class BatchWeight:
+    """`loss` is a name, a callable, or None where the model computes its own."""
+
+    def __init__(self, backend: Backend, model: Model, loss: Any, given: WeightFunction) -> None:
+        if not (given is None or callable(given)):
+            message = f"batch_weight must be a function of the batch, not {given!r}."
+            raise BadArgument(message, "batch_weight")
+        self._given, self._model, self._arrays = given, model, backend.arrays
+        if isinstance(loss, str):
+            is_by_class = loss == "cross_entropy"
+            reduction = Reduction(count_labels if is_by_class else lambda y: math.prod(y.shape))
+        else:
+            reduction = Reduction() if loss is None else backend.reduction(loss)
+        self._count = reduction.divisor
+        self.is_summed = reduction.is_sum and given is None  # Then batches add up as they are.
+
+    def __call__(self, batch: Any, num_values: int | None = None) -> float:
+        """`num_values` is the length of a loss that came as one value for each sample."""
+        if self._given is not None:
+            return check_number("batch_weight", to_float("batch_weight", self._given(batch)))
+        if self.is_summed:
+            return 1
+        count: float | None
+        if isinstance(batch, Mapping):
+            count = self._model.count_labels(batch)
+        else:
+            is_pair = isinstance(batch, (list, tuple)) and len(batch) == 2
+            has_target = is_pair and self._arrays.is_array(batch[1])
+            count = self._count(batch[1]) if self._count and has_target else None
+        return (num_values or count_samples(batch)) if count is None else count
