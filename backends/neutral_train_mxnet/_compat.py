@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -28,7 +28,7 @@ def install() -> None:
             vars(np).setdefault(builtin.__name__, builtin)
     around_import("mxnet", _importing_mxnet)
     around_import("gluoncv", _importing_gluoncv)
-    when_imported("mxnet.io.io", _let_iterators_keep_their_settings)
+    when_imported("mxnet.io", _let_iterators_be_made_again)
     when_imported("gluoncv.check", _hide_torch_from_gluoncv)
 
 
@@ -80,13 +80,18 @@ def _hide_torch_from_gluoncv(check: ModuleType) -> None:
     vars(check)["_require_pytorch_version"] = report_no_torch
 
 
-def _let_iterators_keep_their_settings(io: ModuleType) -> None:
-    """Nothing else tells what the last batch of an iterator from C++ is filled up with."""
-    build = io.MXDataIter.__init__
+def _let_iterators_be_made_again(io: ModuleType) -> None:
+    """An iterator from C++ forgets its settings, and only a new one gives a whole pass."""
 
-    @functools.wraps(build)
-    def build_and_keep(self: Any, *args: Any, **settings: Any) -> None:
-        self._settings = settings
-        build(self, *args, **settings)
+    def remembering(make: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(make)
+        def make_and_remember(*args: Any, **settings: Any) -> Any:
+            iterator = make(*args, **settings)
+            iterator._made_by = functools.partial(make, **settings)
+            return iterator
 
-    io.MXDataIter.__init__ = build_and_keep
+        return make_and_remember
+
+    for name, member in list(vars(io).items()):
+        if "_make_io_iterator.<locals>" in getattr(member, "__qualname__", ""):
+            setattr(io, name, remembering(member))

@@ -8,7 +8,7 @@ from mxnet.gluon import data
 from mxnet.io.utils import _getdata_by_idx
 
 from neutral_train.backend.contracts import Array, LoaderParts
-from neutral_train_mxnet._data_iters import shuffled_order
+from neutral_train_mxnet._data_iters import shuffled_order, source_of
 
 _SHUFFLES = {data.SequentialSampler: False, data.RandomSampler: True}
 
@@ -68,6 +68,8 @@ def dataset_arrays(dataset: Any) -> list[Array] | None:
 
 
 def state(loader: Any) -> Any:
+    if hasattr(loader := source_of(loader), "_made_by"):
+        return getattr(loader, "_num_passes", 0)
     if isinstance(loader, io.NDArrayIter):
         return (
             {"idx": loader.idx.copy(), "order": shuffled_order(loader)} if loader.shuffle else None
@@ -78,8 +80,10 @@ def state(loader: Any) -> Any:
 
 
 def load_state(loader: Any, saved: Any) -> None:
-    now = state(loader)
-    if isinstance(now, list) and isinstance(saved, list):
+    now, loader = state(loader), source_of(loader)
+    if isinstance(now, int) and isinstance(saved, int):
+        loader._num_passes = saved
+    elif isinstance(now, list) and isinstance(saved, list):
         loader._batch_sampler._prev = list(saved)
     elif isinstance(now, dict) and isinstance(saved, dict) and len(saved["idx"]) == len(now["idx"]):
         moves = np.argsort(now["order"])[saved["order"]]
@@ -91,6 +95,6 @@ def caveat(loader: Any) -> str | None:
     if isinstance(loader, data.DataLoader):
         unseeded = "Gluon's workers are not seeded, so random transforms in them will differ."
         return unseeded if loader._num_workers else None
-    if isinstance(loader, io.NDArrayIter):
+    if isinstance(source_of(loader), io.NDArrayIter) or hasattr(source_of(loader), "_made_by"):
         return None
-    return "an mx.io iterator keeps an order of its own, which cannot be saved."
+    return "this mx.io iterator keeps an order of its own, which cannot be saved."
