@@ -4,12 +4,39 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
-from importlib.machinery import PathFinder, SourceFileLoader
+from importlib import machinery
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from neutral_train._checks import BadArgument, suggestion
+
+
+class _SourceLoader(machinery.SourceFileLoader):
+    """Bypasses the bytecode cache, which misses an edit of the same size in the same second."""
+
+    source = b""
+
+    def get_code(self, fullname: str) -> CodeType:
+        self.source = self.get_data(self.path)
+        if self.is_package(fullname):
+            _import_from_source(Path(self.path).parent)
+        return self.source_to_code(self.source, self.path)
+
+
+def _import_from_source(folder: Path) -> None:
+    sys.path_importer_cache[str(folder)] = machinery.FileFinder(
+        str(folder),
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (_SourceLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )
+
+
+def _add_to_path(folder: Path) -> None:
+    _import_from_source(folder)
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
 
 
 def is_import_path(name: object) -> bool:
@@ -22,7 +49,8 @@ def import_callable(path: str, config_folder: Path, key: str = "name") -> Callab
         raise BadArgument(f"name the function or class as well: {path}:build.", key)
     source, _, attribute = path.rpartition(":" if ":" in path else ".")
     folders = [Path.cwd(), config_folder.resolve()]
-    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
+    for folder in folders:
+        _add_to_path(folder)
     found: Any = _load_file(source, folders, key) if source.endswith(".py") else _load(source, key)
     for part in attribute.split("."):
         if not hasattr(found, part):
@@ -36,13 +64,11 @@ def import_callable(path: str, config_folder: Path, key: str = "name") -> Callab
 def run_file(file: Path) -> ModuleType:
     """Run a file as a module. A module of the same name, imported or not, is left alone."""
     name = file.stem
-    other = name.isidentifier() and PathFinder.find_spec(name)
+    other = name.isidentifier() and machinery.PathFinder.find_spec(name)
     if name in sys.modules or (other and other.origin not in (None, str(file))):
         name = f"{name}_{len(sys.modules)}"
-    sys.path.append(str(file.parent))  # For the file's own imports.
-    spec = importlib.util.spec_from_file_location(
-        name, file, loader=SourceFileLoader(name, str(file))
-    )
+    _add_to_path(file.parent)  # For the file's own imports.
+    spec = importlib.util.spec_from_file_location(name, file, loader=_SourceLoader(name, str(file)))
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -78,4 +104,10 @@ def _load_file(source: str, folders: list[Path], key: str) -> ModuleType:
     if file is None:
         raise BadArgument(f"there is no file {source} here or beside the config.", key)
     loaded = sys.modules.get(file.stem)
-    return loaded if loaded and getattr(loaded, "__file__", None) == str(file) else run_file(file)
+    if loaded is None or getattr(loaded, "__file__", None) != str(file):
+        return run_file(file)
+    loader = loaded.__loader__
+    if isinstance(loader, _SourceLoader) and loader.source != file.read_bytes():
+        del sys.modules[file.stem]
+        return run_file(file)
+    return loaded
