@@ -4,6 +4,7 @@ import argparse
 import enum
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import PurePath
@@ -16,6 +17,22 @@ from neutral_train._yaml import Document, KeyPath
 from neutral_train.errors import ConfigError
 
 SAVED_HEADER = "# Arguments saved by neutral_train, format 1."
+MASK = "<masked>"
+
+# Both are matched against the end of a key in snake case.
+_SECRET_KEY = re.compile(
+    r"(^|_)(auth|authorization|cookies?|credentials?|pass_?(word|wd|phrase)s?|pwd|secrets?"
+    r"|(access|api|auth)?token"
+    r"|(access|account|api|app|auth|encryption|license|private|secret|subscription)_?keys?)$"
+)
+_VOCABULARY_KEY = re.compile(
+    r"(^|_)(blank|bos|class|cls|end|eod|eol|eos|eot|image|mask|oov|pad|padding|per|sep|separator"
+    r"|sos|special|start|stop|unk|unknown)_token$"
+)
+# The password in a URL, or a token that stands for both the user and the password.
+_URL_SECRET = re.compile(r"(://[^/:\s]*:|https?://(?![^/\s]*:[^/\s]*@))([^/\s]+)(?=@)")
+_PARAMETER = re.compile(r"(?<![\w-])([\w-]+)=([^&;\s?=][^&;\s?]*)")  # In a query or a DSN.
+_URL_SIGNATURE = re.compile(r"(?i)([?&](?:sig|key|[\w-]*signature)=)([^&\s]+)")
 
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _CONVERSION_ERRORS = (TypeError, ValueError, SyntaxError, KeyError, argparse.ArgumentTypeError)
@@ -167,3 +184,42 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return str(value)
+
+
+def masked(value: Any, key: object = "", found: list[str] | None = None) -> Any:
+    """Return the plain `value` of `key` with MASK for each secret, which is added to `found`."""
+
+    def hide(secret: object) -> str:
+        if found is not None:
+            found.append(str(secret))
+        return MASK
+
+    def walk(node: Any, key: object, is_inside_secret: bool) -> Any:
+        is_secret = _names_a_secret(key)
+        if isinstance(node, dict):
+            return {k: walk(item, k, is_inside_secret or is_secret) for k, item in node.items()}
+        if isinstance(node, list):
+            return [walk(item, key, is_inside_secret) for item in node]
+        if node is None or node == "" or isinstance(node, bool):
+            return node
+        if not isinstance(node, str):  # `dist_token: {lr_mult: 0}` is a parameter group.
+            return hide(node) if is_secret else node
+        if is_secret or is_inside_secret:
+            return hide(node)
+        for pattern in (_URL_SECRET, _URL_SIGNATURE):
+            node = pattern.sub(lambda match: match[1] + hide(match[2]), node)
+        return _PARAMETER.sub(
+            lambda match: f"{match[1]}={hide(match[2])}" if _names_a_secret(match[1]) else match[0],
+            node,
+        )
+
+    return walk(value, key, False)
+
+
+def holds_mask(value: Any) -> bool:
+    return MASK in str(value)
+
+
+def _names_a_secret(key: object) -> bool:
+    words = re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", str(key)).lower().rstrip("_0123456789")
+    return bool(_SECRET_KEY.search(words)) and not _VOCABULARY_KEY.search(words)

@@ -50,10 +50,12 @@ class ConfigArgumentParser(argparse.ArgumentParser):
 
         words, switches = self._take_switch_values(sys.argv[1:] if args is None else args)
         self._forget_last_file()
+        self._given = set()
         from_file: dict[argparse.Action, Any] = {}
         defaults: dict[str, Any] = {}
+        withheld: dict[str, str] = {}
         for path in self._config_paths(words):
-            self._read(read_document(path), from_file, defaults)
+            self._read(read_document(path), from_file, defaults, withheld)
         namespace = argparse.Namespace() if namespace is None else namespace
         for action, value in from_file.items():
             self._own_defaults[action] = (action.default, value)
@@ -62,10 +64,12 @@ class ConfigArgumentParser(argparse.ArgumentParser):
             vars(namespace).setdefault(action.dest, None)
         for name, value in defaults.items():
             vars(namespace).setdefault(name, value)
-        self._given = set()
         with self._not_required([a for a, value in from_file.items() if value is not None]):
             namespace, rest = super().parse_known_args(words, namespace)
         given = {action.dest for action in self._given}
+        for name, problem in withheld.items():
+            if name not in given:
+                raise ConfigError(problem)
         for action, value in from_file.items():
             if action.dest not in given:
                 overruled = self._is_excluded_by_command_line(action)
@@ -130,9 +134,14 @@ class ConfigArgumentParser(argparse.ArgumentParser):
         return scout.parse_known_args(words)[0].paths or []
 
     def _read(
-        self, document: "Document", values: dict[argparse.Action, Any], defaults: dict[str, Any]
+        self,
+        document: "Document",
+        values: dict[argparse.Action, Any],
+        defaults: dict[str, Any],
+        withheld: dict[str, str],
     ) -> None:
-        from neutral_train._argument_values import FileValue
+        """`withheld` gets the options whose values are masked, with what to say of each."""
+        from neutral_train._argument_values import FileValue, holds_mask, masked, to_plain
 
         actions: dict[str, argparse.Action] = {}
         for action in self._actions:
@@ -148,7 +157,19 @@ class ConfigArgumentParser(argparse.ArgumentParser):
         }
         for key, value in document.data.items():
             name = key if key in actions else str(key).replace("-", "_")
-            if (known := actions.get(name) or aliases.get(name)) is not None:
+            known = actions.get(name) or aliases.get(name)
+            dest = known.dest if known else name
+            withheld.pop(dest, None)
+            if holds_mask(value):
+                owner = self._outer if self._outer and not known else self
+                # The script's own default may supply it, from the environment for example.
+                supplied = masked(to_plain(owner.get_default(dest)), dest) == value
+                if not supplied and owner._action_for(dest) not in owner._given:
+                    withheld[dest] = (
+                        f"{document.where((str(key),))}: {key} was masked when this file was "
+                        "saved. Give it on the command line."
+                    )
+            elif known is not None:
                 values[known] = FileValue(known, document, key).converted()
             elif self._outer is not None and (outer := self._outer._action_for(name)):
                 if outer not in self._outer._given:
@@ -191,9 +212,12 @@ class ConfigArgumentParser(argparse.ArgumentParser):
 def save_args(
     args: argparse.Namespace | Mapping[str, Any], filepath: StrPath, rank: int = 0
 ) -> None:
-    """On rank 0, write `args` as a YAML file that `ConfigArgumentParser` reads again."""
-    from neutral_train._argument_values import SAVED_HEADER, to_plain
+    """On rank 0, write `args` as a YAML file that `ConfigArgumentParser` reads again.
+
+    Secrets, such as an `api_key` or the password in a URL, are masked, and must be given again.
+    """
+    from neutral_train._argument_values import SAVED_HEADER, masked, to_plain
     from neutral_train._yaml import dump
 
     if rank == 0:
-        write_text(Path(filepath), f"{SAVED_HEADER}\n{dump(to_plain(args))}")
+        write_text(Path(filepath), f"{SAVED_HEADER}\n{dump(masked(to_plain(args)))}")

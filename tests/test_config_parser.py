@@ -195,3 +195,21 @@ def test_a_subcommands_saved_arguments_load_again():
 def test_the_last_word_on_a_switch_wins():
     assert parse("", "--amp=false", "--amp", amp={"action": "store_true"}) == {"amp": True}
     assert parse("", "--amp", "--amp=false", amp={"action": "store_true"}) == {"amp": False}
+
+
+def test_saved_arguments_hold_no_secret_and_ask_for_it_again():
+    def build(**options):
+        parser = nt.ConfigArgumentParser()
+        parser.add_argument("--api-key", **options)
+        parser.add_argument("--pad-token")
+        return parser
+
+    nt.save_args(build().parse_args(["--api-key", "hunter2", "--pad-token", "_"]), "args.yaml")
+    assert "hunter2" not in Path("args.yaml").read_text()
+    with pytest.raises(ConfigError, match="line 2: api_key was masked"):
+        build().parse_args(["-c", "args.yaml"])
+    args = build().parse_args(["-c", "args.yaml", "--api-key", "new"])
+    assert vars(args) == {"api_key": "new", "pad_token": "_"}
+    assert build(default="own").parse_args(["-c", "args.yaml"]).api_key == "own"
+    Path("keys.yaml").write_text("api_key: later")
+    assert build().parse_args(["-c", "args.yaml", "-c", "keys.yaml"]).api_key == "later"

@@ -82,7 +82,7 @@ def _build_data(config: Config, seed: int) -> tuple[LabelledData, Loader, Loader
     with config.blaming("data"):
         batch_size = check_int("batch_size", settings.pop("batch_size", 64), 1)
         workers = check_int("workers", settings.pop("workers", 0))
-        if is_import_path(settings.get("name")):
+        if is_users := is_import_path(settings.get("name")):
             reader = import_callable(name := settings.pop("name"), config.folder)
             name = relocatable(name, config.folder)
         else:
@@ -90,7 +90,8 @@ def _build_data(config: Config, seed: int) -> tuple[LabelledData, Loader, Loader
             if "root" in settings:
                 settings["root"] = os.path.abspath(os.path.expanduser(str(settings["root"])))
     config.resolved["data"] = {"name": name, "batch_size": batch_size, "workers": workers}
-    data = config.build("data", reader, settings, also_known=("name", "batch_size", "workers"))
+    known = ("name", "batch_size", "workers")
+    data = config.build("data", reader, settings, also_known=known, saves_defaults=not is_users)
     data = data if isinstance(data, LabelledData) else from_user(data, name)
     # BatchNorm cannot train on a last batch of one small image.
     num_full, left_over = divmod(len(data.train), batch_size * get_world_size())
@@ -126,7 +127,8 @@ def _build_model(config: Config, data: LabelledData, backend: str | None) -> Any
         "in_channels": data.input_shape[0],
         "backend": choose_backend(backend, list(frameworks())),
     }
-    model = config.build("model", factory, settings, offered)
+    is_users = isinstance(name, dict) or is_import_path(name)
+    model = config.build("model", factory, settings, offered, saves_defaults=not is_users)
     actual = backend_of_model(model).name
     if backend not in (None, actual):
         raise config.error(

@@ -1,12 +1,13 @@
 """A run's config: a YAML file, overrides from the command line, and where each value came from."""
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from neutral_train._argument_values import to_plain
+from neutral_train._argument_values import MASK, holds_mask, masked, to_plain
 from neutral_train._checks import BadArgument, check_int, suggestion
 from neutral_train._yaml import Document, KeyPath, parse_value
 from neutral_train.errors import ConfigError
@@ -21,7 +22,10 @@ Built = TypeVar("Built")
 
 
 class Config:
-    """`values` is what the user wrote. `resolved` grows, with defaults, as the run is built."""
+    """`values` is what the user wrote. `resolved` grows, with defaults, as the run is built.
+
+    `resolved` is what gets saved, so its secrets are masked. So are those in errors.
+    """
 
     def __init__(self, document: Document, overrides: Iterable[str] = ()) -> None:
         self._document = document
@@ -39,6 +43,7 @@ class Config:
                     "version",
                 )
         self.check_keys((), self.values, _TOP_LEVEL_KEYS)
+        self._refuse_masks(self.values)
         self.resolved: dict[str, Any] = {"version": VERSION}
 
     def _name_bare_sections(self) -> None:
@@ -52,18 +57,31 @@ class Config:
                 raise self.error((section,), problem)
             self.values[section] = dict(value or {})
 
+    def _refuse_masks(self, values: Mapping[str, Any], *section: str) -> None:
+        for key, value in values.items():
+            if isinstance(value, dict):
+                self._refuse_masks(value, *section, str(key))
+            elif holds_mask(value):
+                name = ".".join((*section, str(key)))
+                problem = f"{name} was masked when this config was saved. Add {name}=VALUE."
+                raise self.error((*section, key), problem)
+
     def _apply(self, override: str) -> None:
         path, equals, text = override.partition("=")
         keys = tuple(path.strip().split("."))
         if not equals or not all(keys):
-            raise ConfigError(f"An override looks like optimizer.lr=0.1, not {override!r}.")
-        self._overridden[keys] = override
+            start = re.sub(r"(?s)([^\w.-]).+", r"\1...", override)  # The rest may be a secret.
+            raise ConfigError(f"An override looks like optimizer.lr=0.1, not {start!r}.")
+        value = parse_value(text)
+        has_secret = any(_secrets_in(value, key) for key in keys)
+        self._overridden[keys] = f"{path}={MASK}" if has_secret else override
+        if not text:  # As from a shell variable that is not set.
+            raise self.error(keys, "there is no value. For the default, write null.")
         node = self.values
         for key in keys[:-1]:
             if not isinstance(node.setdefault(key, {}), dict):
                 raise self.error(keys, f"{key} is a single value, and has no {keys[-1]!r}.")
             node = node[key]
-        value = parse_value(text)
         is_text = keys[-1] in _TEXT_KEYS and isinstance(value, (int, float))
         if keys[0] == "trainer" and value and keys[-1] in _OTHER_LIMIT:
             self._replace_limit(node, keys[-1])
@@ -94,6 +112,8 @@ class Config:
 
     def error(self, keys: KeyPath, problem: str) -> ConfigError:
         keys = tuple(map(str, keys))
+        for secret in sorted(_secrets_in(self.values), key=len, reverse=True):
+            problem = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, problem)
         for typed, override in reversed(self._overridden.items()):
             # The override set this value or its section, or brought an unknown section in.
             brought_in = typed[: len(keys)] == keys and keys not in self._document.lines
@@ -128,8 +148,13 @@ class Config:
         settings: Mapping[str, Any],
         offered: Mapping[str, Any] | None = None,
         also_known: Collection[str] = ("name",),
+        *,
+        saves_defaults: bool = True,
     ) -> Built:
-        """Call `factory` with `settings`, and with those of `offered` that it asks for."""
+        """Call `factory` with `settings`, and with those of `offered` that it asks for.
+
+        A user's function must not have its defaults saved: they may come from the environment.
+        """
         parameters = inspect.signature(factory).parameters.values()
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
@@ -140,11 +165,17 @@ class Config:
         for name, parameter in named.items():
             if name not in arguments and parameter.default is parameter.empty:
                 raise self.error((section,), f"{section} needs the key {name!r}.")
-            if name not in arguments and _survives_yaml(parameter.default):
+            if saves_defaults and name not in arguments and _survives_yaml(parameter.default):
                 defaults[name] = parameter.default
-        self.resolved.setdefault(section, {}).update(to_plain({**settings, **defaults}))
+        self.resolved.setdefault(section, {}).update(masked(to_plain({**settings, **defaults})))
         with self.blaming(section):
             return factory(**arguments)
+
+
+def _secrets_in(value: Any, key: str = "") -> list[str]:
+    found: list[str] = []
+    masked(value, key, found)
+    return found
 
 
 def _survives_yaml(value: Any) -> bool:
