@@ -4,22 +4,26 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
+
+from neutral_train._sinks.append_file import ON_EVERY_RANK, AppendFile
+from neutral_train._sinks.streams import Forgiving, forgiving, unwrapped
+from neutral_train._text import printable
 
 FILE_ONLY = "neutral_train_file_only"  # Set on a record to keep it off the console.
 
 _log = logging.getLogger("neutral_train")
 _current_run: ContextVar[object] = ContextVar("current_run", default=None)
 
+_LIBRARY = os.path.dirname(os.path.dirname(__file__))
 _COLORS = {logging.WARNING: "33", logging.ERROR: "31", logging.CRITICAL: "31"}
 
 
 def is_terminal() -> bool:
-    isatty = getattr(sys.stdout, "isatty", None)
-    return bool(isatty and isatty()) and os.environ.get("TERM") != "dumb"
+    return Forgiving(sys.stdout).isatty() and os.environ.get("TERM") != "dumb"
 
 
 def wants_progress_bar() -> bool:
@@ -39,6 +43,9 @@ class _Formatter(logging.Formatter):
             level = level and f"\x1b[{_COLORS.get(record.levelno, '2')}m{level}\x1b[0m"
         return f"{stamp} {level}{record.message}"
 
+    def formatException(self, ei: Any) -> str:
+        return "\n".join(map(printable, super().formatException(ei).split("\n")))
+
 
 class ConsoleHandler(logging.StreamHandler):  # type: ignore[type-arg]
     """Looks `sys.stdout` up at each write, because a progress bar swaps it."""
@@ -50,14 +57,24 @@ class ConsoleHandler(logging.StreamHandler):  # type: ignore[type-arg]
 
     @property
     def stream(self) -> Any:
-        return sys.stdout
+        return Forgiving(sys.stdout)
 
 
 class LogFileHandler(logging.FileHandler):
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        super().__init__(path, encoding="utf-8", errors="backslashreplace")
+        self._file = AppendFile(path)
+        super().__init__(path, delay=True)  # Its own stream is never opened.
         self.setFormatter(_Formatter("%Y-%m-%d %H:%M:%S"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._file.append(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+        except Exception:  # Such as arguments that do not fit their message.
+            self.handleError(record)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
 
 def log_file_path(folder: Path, rank: int) -> Path:
@@ -72,7 +89,17 @@ def _users_handlers() -> Iterator[tuple[logging.Logger, logging.Handler]]:
 
 
 def _is_console(handler: logging.Handler) -> bool:
-    return getattr(handler, "stream", 0) in (sys.stdout, sys.stderr)
+    stream = unwrapped(getattr(handler, "stream", None))
+    return stream is not None and stream in (unwrapped(sys.stdout), unwrapped(sys.stderr))
+
+
+def _keep_as_text(record: logging.LogRecord) -> bool:
+    """A run's messages hold users' names, which must not steer a terminal or forge a line."""
+    if _current_run.get() is not None and record.pathname.startswith(_LIBRARY):
+        message = record.getMessage()
+        if not message.isprintable():
+            record.msg, record.args = printable(message), ()
+    return True
 
 
 def _is_not_shown(record: logging.LogRecord) -> bool:
@@ -102,7 +129,9 @@ def run_log(work_dir: Path, rank: int) -> Iterator[None]:
     if rank or not is_users:
         handlers.append(console := ConsoleHandler())
         console.filters.insert(0, _claim_for_own_console)
-        console.addFilter(lambda record: rank == 0 or record.levelno >= logging.ERROR)
+        if rank:
+            console.addFilter(lambda r: r.levelno >= logging.ERROR or hasattr(r, ON_EVERY_RANK))
+    _log.addFilter(_keep_as_text)  # On the logger, so that it serves the user's handlers too.
     if _log.level == logging.NOTSET:
         _log.setLevel(logging.INFO)
     run = object()
@@ -112,13 +141,18 @@ def run_log(work_dir: Path, rank: int) -> Iterator[None]:
         # Another Trainer may be running in a thread, or inside one of this run's hooks.
         handler.filters.insert(0, lambda record: _current_run.get() is run)
         _log.addHandler(handler)
-    try:
-        yield
-    except Exception:
-        _log.info("Training failed.", exc_info=True, extra={FILE_ONLY: True})
-        raise
-    finally:
-        _current_run.reset(token)
-        for handler in handlers:
-            _log.removeHandler(handler)
-            handler.close()
+    with ExitStack() as streams:
+        # So that a hook's `print` cannot cost the save that follows a hang-up.
+        consoles = [(handler, "stream") for _, handler in existing if _is_console(handler)]
+        for owner, name in ((sys, "stdout"), (sys, "stderr"), *consoles):
+            streams.enter_context(forgiving(owner, name))
+        try:
+            yield
+        except Exception:
+            _log.info("Training failed.", exc_info=True, extra={FILE_ONLY: True})
+            raise
+        finally:
+            _current_run.reset(token)
+            for handler in handlers:
+                _log.removeHandler(handler)
+                handler.close()

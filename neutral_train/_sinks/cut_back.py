@@ -7,13 +7,14 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from neutral_train._files import atomic_write
 from neutral_train._sinks import console, jsonl, lines
 from neutral_train._sinks.records import records
+from neutral_train._sinks.tags import plain_tag
 
 _log = logging.getLogger("neutral_train")
 
@@ -26,6 +27,9 @@ class CutBack:
     start_iter: int
     last_written: Mapping[str, int] | None  # Each metric's last step. None: up to `start_iter`.
     last_line: lines.Position | None
+    tags: Mapping[str, str] = field(
+        default_factory=dict, init=False
+    )  # By name. Else the plain one.
 
     def metrics_file(self) -> None:
         self._rewrite(self.work_dir / jsonl.FILE_NAME, self._split_metrics)
@@ -52,19 +56,20 @@ class CutBack:
         return name in self.last_written and step <= self.last_written[name]
 
     def _split_metrics(self, content: bytes) -> Split:
+        names = {jsonl.key_of(name): name for name in self.last_written or ()}
         kept, cut = [], []
         for line in content.splitlines(keepends=True):
             try:
                 record = json.loads(line)
-                names = [name for name in record if name not in jsonl.FIXED_KEYS]
-                outdated = [name for name in names if not self._keeps(name, record["iter"])]
+                keys = [key for key in record if key not in jsonl.FIXED_KEYS]
+                outdated = [k for k in keys if not self._keeps(names.get(k, k), record["iter"])]
             except (ValueError, TypeError, KeyError):  # A line that a crash cut short.
                 cut.append(line)
                 continue
             if outdated:
                 cut.append(line)
                 line = json.dumps({k: v for k, v in record.items() if k not in outdated}).encode()
-            if len(outdated) < len(names) or not names:
+            if len(outdated) < len(keys) or not keys:
                 kept.append(line.rstrip() + b"\n")
         return kept, cut
 
@@ -78,9 +83,8 @@ class CutBack:
 
     def _split_events(self, content: bytes) -> Split:
         from neutral_train._sinks.protocol import event_in
-        from neutral_train._sinks.tensorboard import tag_of
 
-        names = {tag_of(name): name for name in self.last_written or ()}
+        names = {self.tags.get(name, plain_tag(name)): name for name in self.last_written or ()}
         kept: list[bytes] = []
         cut: list[bytes] = []
         for record, payload in records(content):

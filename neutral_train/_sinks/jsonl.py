@@ -2,30 +2,28 @@
 
 import json
 import math
-import os
 from collections.abc import Mapping
-from pathlib import Path
 
 FILE_NAME = "metrics.jsonl"
 VERSION = 1
 FIXED_KEYS = ("iter", "epoch", "format_version")
+_PREFIX = "metric/"
 
 
-class MetricsFile:
-    def __init__(self, work_dir: Path) -> None:
-        self._file = (work_dir / FILE_NAME).open("a", encoding="utf-8", buffering=1)
+def key_of(name: str) -> str:
+    """Return a metric's key, which is no field's and no other metric's.
 
-    def __enter__(self) -> "MetricsFile":
-        return self
+    >>> [key_of(name) for name in ("loss", "epoch", "metric/epoch", "metric/loss")]
+    ['loss', 'metric/epoch', 'metric/metric/epoch', 'metric/loss']
+    """
+    bare = name
+    while bare.startswith(_PREFIX):
+        bare = bare.removeprefix(_PREFIX)
+    return _PREFIX + name if bare in FIXED_KEYS else name
 
-    def __exit__(self, *exception: object) -> None:
-        self._file.close()
 
-    def write(self, iteration: int, epoch: int, values: Mapping[str, float]) -> None:
-        # JSON has no NaN or infinity, so these go as text that `float` reads.
-        metrics = {name: v if math.isfinite(v) else repr(v) for name, v in values.items()}
-        record = {"iter": iteration, "epoch": epoch, **metrics, "format_version": VERSION}
-        self._file.write(json.dumps(record) + "\n")
-
-    def flush(self) -> None:
-        os.fsync(self._file.fileno())
+def line(iteration: int, epoch: int, values: Mapping[str, float]) -> bytes:
+    # JSON has no NaN or infinity, so these go as text that `float` reads.
+    metrics = {key_of(name): v if math.isfinite(v) else repr(v) for name, v in values.items()}
+    record = {"iter": iteration, "epoch": epoch, **metrics, "format_version": VERSION}
+    return f"{json.dumps(record)}\n".encode()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from neutral_train import _process_memory
 from neutral_train._metrics import MetricStorage
+from neutral_train._text import printable
 from neutral_train.engine._objective import TOTAL_LOSS
 from neutral_train.engine._progress import Progress
 
@@ -34,20 +35,20 @@ def progress_line(
     peak_memory: int | None,
 ) -> str:
     """Losses, times and the rate always appear; other metrics when they are `fresh`."""
-    values = {name: value for name, (_, value) in storage.values_maybe_smooth.items()}
+    values = {name: value for name, (_, value) in storage._last_points().items()}
     losses = [name for name in values if name in storage._loss_names or name == TOTAL_LOSS]
     others = [name for name in fresh if name not in (*losses, *_TIMES, "lr")]
     parts = [_position(progress), f"ETA: {_duration(eta)}"]
     parts += [f"{name}: {values[name]:.4g}" for name in losses]
     parts += [f"{name}: {values[name]:.4f}" for name in _TIMES if name in values]
-    parts.append(f"lr: {values['lr']:.5g}")
+    parts += [f"lr: {values['lr']:.5g}"] if "lr" in values else []
     if peak := peak_memory if peak_memory is not None else _process_memory.peak():
         parts.append(f"max_mem: {peak / 2**20:.0f}M")
     return "  ".join(parts + [f"{name}: {values[name]:.4g}" for name in others])
 
 
 def evaluation_line(progress: Progress, storage: MetricStorage, names: Iterable[str]) -> str:
-    results = "  ".join(f"{name}: {storage[name].latest:.4g}" for name in names)
+    results = "  ".join(f"{name}: {storage._histories[name].latest:.4g}" for name in names)
     return f"Evaluation at iteration {progress.cur_iter}  {results}"
 
 
@@ -62,9 +63,10 @@ def bar_title(progress: Progress) -> str:
 
 
 def bar_status(storage: MetricStorage, eta: float | None) -> str:
-    names = [TOTAL_LOSS] if TOTAL_LOSS in storage else [name for name in storage if "loss" in name]
-    losses = [f"{name.removeprefix('total_')} {storage[name].avg:.4g}" for name in names[:2]]
-    return "  ".join([*losses, f"ETA {_duration(eta)}"])
+    known = storage._latest_iter
+    names = [TOTAL_LOSS] if TOTAL_LOSS in known else [name for name in known if "loss" in name]
+    losses = [f"{n.removeprefix('total_')} {storage._histories[n].avg:.4g}" for n in names[:2]]
+    return printable("  ".join([*losses, f"ETA {_duration(eta)}"]))
 
 
 def _position(progress: Progress) -> str:

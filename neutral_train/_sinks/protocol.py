@@ -8,6 +8,8 @@ import_without("tensorboardX", "torch")
 from google.protobuf.message import DecodeError  # noqa: E402
 from tensorboardX.proto.event_pb2 import Event  # noqa: E402
 
+__all__ = ["Event", "event_in"]
+
 
 def event_in(payload: bytes | None) -> Event | None:
     try:

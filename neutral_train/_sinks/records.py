@@ -11,6 +11,11 @@ def _checksum(data: bytes) -> bytes:
     return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
+def framed(payload: bytes) -> bytes:
+    length = struct.pack("<Q", len(payload))
+    return length + _checksum(length) + payload + _checksum(payload)
+
+
 def _starts_a_record(content: bytes, at: int) -> bool:
     return content[at + 8 : at + 12] == _checksum(content[at : at + 8])
 

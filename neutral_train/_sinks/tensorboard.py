@@ -3,25 +3,36 @@
 Its own `flush` does not wait for its queue, so a checkpoint could not vouch for earlier points.
 """
 
-import os
+import socket
+import threading
 import time
+from pathlib import Path
 from typing import Any
 
-from neutral_train._sinks import protocol  # noqa: F401
+from neutral_train._sinks.append_file import AppendFile
+from neutral_train._sinks.protocol import Event
+from neutral_train._sinks.records import framed
+from neutral_train._sinks.tags import Tags
 
 # isort: split
 from tensorboardX import SummaryWriter
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.summary import scalar
 from tensorboardX.writer import FileWriter
 
 
-def tag_of(name: str) -> str:
-    """Return the tag that a metric gets, without the characters that TensorBoard forbids."""
-    return str(scalar(name, 0).value[0].tag)
-
-
 class DirectWriter(SummaryWriter):
+    def __init__(self, folder: str, tags: Tags, **options: Any) -> None:
+        self._tags = tags
+        super().__init__(folder, **options)
+
+    def add_scalar(self, tag: str, *args: Any, **options: Any) -> None:
+        super().add_scalar(self._tags[tag], *args, **options)
+
+    def add_image(self, tag: str, *args: Any, **options: Any) -> None:
+        super().add_image(self._tags[tag], *args, **options)
+
+    def add_histogram(self, tag: str, *args: Any, **options: Any) -> None:
+        super().add_histogram(self._tags[tag], *args, **options)
+
     def _get_file_writer(self) -> Any:
         if not self._write_to_disk:
             return super()._get_file_writer()
@@ -37,16 +48,39 @@ class _DirectFileWriter(FileWriter):
         self._default_metadata: dict[str, Any] = {}
 
 
-class _EventFile(EventsWriter):
+class _EventFile:
     def __init__(self, folder: str, suffix: str) -> None:
-        os.makedirs(folder, exist_ok=True)
-        self._folder = folder
-        # tensorboardX names a file by the second, and would overwrite a quick earlier run's.
-        super().__init__(os.path.join(folder, "events"), f".{time.time_ns()}{suffix}")
+        self._suffix = suffix
+        self._lock = threading.Lock()  # Images may be logged from any thread.
+        self._file = AppendFile(Path(folder, self._new_name()))
+        self._write_version()
 
     def get_logdir(self) -> str:
-        return self._folder
+        return str(self._file.path.parent)
 
     def add_event(self, event: Any) -> None:
-        self.write_event(event)
-        self._py_recordio_writer._writer.flush()  # To the system, where TensorBoard can read it.
+        with self._lock:
+            self._replace_if_gone()
+            self._file.append(framed(event.SerializeToString()))
+
+    def flush(self) -> None:
+        with self._lock:
+            if not self._file.is_gone():
+                self._file.flush(to_disk=True)
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+    def _replace_if_gone(self) -> None:
+        if self._file.is_gone():  # Under its old name, a running TensorBoard would not read it.
+            self._file.path = self._file.path.with_name(self._new_name())
+            self._write_version()
+
+    def _new_name(self) -> str:
+        now = time.time_ns()  # Seconds alone would not tell two quick runs apart.
+        return f"events.out.tfevents.{now // 10**9}.{socket.gethostname()}.{now}{self._suffix}"
+
+    def _write_version(self) -> None:
+        event = Event(wall_time=time.time(), file_version="brain.Event:2")
+        self._file.append(framed(event.SerializeToString()))

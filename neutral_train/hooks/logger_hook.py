@@ -3,17 +3,19 @@
 import logging
 import os
 import time
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
 from neutral_train._checks import check_int
 from neutral_train._files import StrPath, remove_partial_writes
 from neutral_train._seeds import derive_seed
-from neutral_train._sinks import console, lines
+from neutral_train._sinks import console, jsonl, lines
+from neutral_train._sinks.append_file import AppendFile
 from neutral_train._sinks.cut_back import CutBack
-from neutral_train._sinks.jsonl import MetricsFile
 from neutral_train._sinks.progress_bar import ProgressBar
+from neutral_train._sinks.tags import Tags
+from neutral_train.checkpoint._lock import lock_again_if_gone
 from neutral_train.hooks.base import HookBase
 
 __all__ = ["LoggerHook"]
@@ -38,23 +40,25 @@ class LoggerHook(HookBase):
         self._writer_kwargs = writer_kwargs
         self._last_written: dict[str, int] = {}  # The iteration of each metric's last point.
         self._last_line: lines.Position | None = None
+        self._tags = Tags()
         self._knows_its_past = False
         self._own_mark = os.urandom(4).hex()
         self._resources = ExitStack()
         self._writer: Any = None
-        self._metrics_file: MetricsFile | None = None
+        self._metrics_file: AppendFile | None = None
         self._says_lines = False
         self._bar: ProgressBar | None = None
 
     def before_train(self) -> None:
         trainer, enter = self.trainer, self._resources.enter_context
         is_first = trainer._hooks.first(LoggerHook) is self  # Any other only adds a TensorBoard.
+        self._reclaim_work_dir()
         self._cut_logs_back(is_first)
         self._says_lines, writes_points = is_first, trainer._ranks.rank == 0
         if writes_points:
             self._writer = enter(self._tensorboard())
         if is_first and writes_points:
-            self._metrics_file = enter(MetricsFile(Path(trainer.work_dir)))
+            self._metrics_file = enter(closing(AppendFile(Path(trainer.work_dir, jsonl.FILE_NAME))))
             if console.wants_progress_bar():
                 self._bar = enter(ProgressBar())
         self._started_at = time.perf_counter()
@@ -64,6 +68,7 @@ class LoggerHook(HookBase):
         cut_back = CutBack(
             Path(trainer.work_dir), trainer.start_iter, self._last_written, self._last_line
         )
+        cut_back.tags = self._tags
         if trainer.start_iter and not self._knows_its_past:  # It was not in the checkpoint.
             cut_back.last_written = None
             cut_back.last_line = trainer._progress.position
@@ -107,7 +112,7 @@ class LoggerHook(HookBase):
         self._write(routine=False)
 
     def _after_everything(self) -> None:
-        self._write_points(list(self.metric_storage))
+        self._write_points()
         trainer = self.trainer
         if self._bar is not None:
             self._draw(self._bar)
@@ -121,10 +126,24 @@ class LoggerHook(HookBase):
         self._close()
 
     def _before_save(self) -> None:
+        self._reclaim_work_dir()
         # A resumed run does not write these points again, so they must reach the disk first.
-        for sink in (self._writer, self._metrics_file):
-            if sink is not None:
-                sink.flush()
+        if self._writer is not None:
+            self._writer.flush()
+        if self._metrics_file is not None:
+            self._metrics_file.flush(to_disk=True)
+
+    def _reclaim_work_dir(self) -> None:
+        """Call before writing: a folder that was deleted has no lock, and may be another run's."""
+        work_dir, file = Path(self.trainer.work_dir), self._metrics_file
+        if lock_again_if_gone(work_dir) or (file is not None and file.is_gone()):
+            if file is not None:
+                file.flush()  # This starts a new one.
+            _log.warning(
+                "work_dir %s, or files in it, were deleted or moved in mid-run. What follows is "
+                "written there again.",
+                work_dir,
+            )
 
     @property
     def _folder(self) -> Path:
@@ -135,9 +154,11 @@ class LoggerHook(HookBase):
         from neutral_train._sinks.tensorboard import DirectWriter
 
         if self._writer is not None:
+            self._reclaim_work_dir()
             return nullcontext(self._writer)
         suffix = self._run_mark + self._own_mark + self._writer_kwargs.get("filename_suffix", "")
-        return DirectWriter(str(self._folder), **self._writer_kwargs | {"filename_suffix": suffix})
+        options = self._writer_kwargs | {"filename_suffix": suffix}
+        return DirectWriter(str(self._folder), self._tags, **options)
 
     @property
     def _run_mark(self) -> str:
@@ -154,18 +175,21 @@ class LoggerHook(HookBase):
 
     def _write(self, routine: bool) -> None:
         trainer = self.trainer
-        written = self._write_points(list(self.metric_storage))
+        written = self._write_points()
         peak = trainer._backend.arrays.peak_memory(trainer._model.device)
         line = lines.progress_line(
             trainer._progress, self.metric_storage, written, self._eta(), peak
         )
         self._say(line, routine)
 
-    def _write_points(self, names: list[str]) -> dict[str, float]:
-        """Write what is new among `names`, so that a metric has one point for each step."""
-        latest = self.metric_storage.values_maybe_smooth
+    def _write_points(self, names: list[str] | None = None) -> dict[str, float]:
+        """Write what is new among `names`, or all, so that a metric has one point for each step."""
+        self._reclaim_work_dir()
+        latest = self.metric_storage._last_points()
+        if self._writer is not None:
+            self._tags.assign(latest)
         by_iter: dict[int, dict[str, float]] = {}
-        for name in names:
+        for name in latest if names is None else names:
             at, value = latest[name]
             if name not in self._last_written or at > self._last_written[name]:
                 self._last_written[name] = at
@@ -174,7 +198,7 @@ class LoggerHook(HookBase):
                     self._writer.add_scalar(name, value, at)
         if self._metrics_file is not None:
             for at, values in sorted(by_iter.items()):
-                self._metrics_file.write(at, self.trainer.cur_epoch, values)
+                self._metrics_file.append(jsonl.line(at, self.trainer.cur_epoch, values))
         return {name: value for values in by_iter.values() for name, value in values.items()}
 
     def _say(self, line: str, routine: bool = False) -> None:
@@ -198,8 +222,14 @@ class LoggerHook(HookBase):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_written": dict(self._last_written), "last_line": self._last_line}
+        return {
+            "last_written": dict(self._last_written),
+            "last_line": self._last_line,
+            "tags": dict(self._tags),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._last_written = dict(state["last_written"])
         self._last_line, self._knows_its_past = state["last_line"], True
+        self._tags.clear()  # In place, as an open writer shares it.
+        self._tags.update(state.get("tags", {}))
