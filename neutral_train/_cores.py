@@ -10,16 +10,34 @@ from neutral_train.errors import UsageError
 
 
 def usable_cores(num_processes: int = 1) -> int:
-    """Count a process's share of this host's cores, within its affinity and a container's quota."""
-    on_host = os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # No cgroup file, or no quota in it.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        on_host = min(on_host, math.ceil(quota / period))
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else on_host
-    return max(1, min(allowed, on_host // num_processes))
+    """Count the cores for each of several processes that share this one's."""
+    return _share(_affinity(0), num_processes)
 
 
 def cores_for_this_rank() -> int:
-    with suppress(UsageError):  # A faulty environment is reported when the ranks connect.
-        return usable_cores(_launch.detect().local_size or 1)
+    """The host's ranks share the launcher's cores, and a pinned rank cannot exceed its own."""
+    with suppress(UsageError, OSError):  # A faulty environment is reported when the ranks connect.
+        launch = _launch.detect()
+        if (launch.local_size or 1) > 1:
+            return _share(_cores_of_job(launch), launch.local_size or 1)
     return usable_cores()
+
+
+def _cores_of_job(launch: _launch.Launch) -> int:
+    if launch.launcher == "slurm":  # Its daemon does not run on the step's cores.
+        count = os.environ.get("SLURM_CPUS_ON_NODE", "")
+        return int(count) if count.isdecimal() else _affinity(0)
+    return max(_affinity(0), _affinity(_launch.launcher_process()[0]))
+
+
+def _share(num_cores: int, num_processes: int) -> int:
+    with suppress(OSError, ValueError):  # No cgroup file, or no quota in it.
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        num_cores = min(num_cores, math.ceil(quota / period))
+    return max(1, min(_affinity(0), num_cores // num_processes))
+
+
+def _affinity(pid: int) -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(pid))
+    return os.cpu_count() or 1

@@ -1,9 +1,12 @@
 """Device names, spelt the same for every backend."""
 
+import os
 import re
 
 from neutral_train import _launch
 from neutral_train._checks import BadArgument
+
+_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 def parse_device(device: object, num_gpus: int) -> tuple[bool, int | None]:
@@ -30,4 +33,23 @@ def parse_device(device: object, num_gpus: int) -> tuple[bool, int | None]:
 def _own_gpu(num_gpus: int) -> int | None:
     """A launcher that shows each rank only its own GPU gives it the index 0."""
     launch = _launch.detect()
-    return launch.local_rank % num_gpus if num_gpus and launch.world_size > 1 else None
+    if not num_gpus or launch.world_size == 1:
+        return None
+    num_ranks = launch.least_local_size
+    if num_ranks > num_gpus and num_ranks > (on_host := _gpus_on_host(launch, num_gpus)):
+        raise BadArgument(
+            f"This host has {num_ranks} ranks but only {on_host} GPU{'s' * (on_host > 1)}, and "
+            "each rank needs its own. Start fewer ranks on it, or use device='cpu'.",
+            "device",
+        )
+    return launch.local_rank % num_gpus
+
+
+def _gpus_on_host(launch: _launch.Launch, num_visible: int) -> int:
+    count = os.environ.get("SLURM_GPUS_ON_NODE", "")
+    if launch.launcher == "slurm" and count.isdecimal():
+        return max(int(count), num_visible)
+    _, of_launcher = _launch.launcher_process()
+    if any(os.environ.get(name) != of_launcher.get(name) for name in _VISIBILITY):
+        return num_visible * launch.least_local_size  # Each rank has been shown its own.
+    return num_visible

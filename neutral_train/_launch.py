@@ -4,12 +4,15 @@ import os
 import re
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from neutral_train.errors import UsageError
 
 SWITCH = "NEUTRAL_TRAIN_DISTRIBUTED"
+ROLL = "NEUTRAL_TRAIN_ROLL"  # A folder in which `--nproc` wants the ranks' process ids.
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Launch:
     port: int | None = None
     job: str | None = None  # The same after a restart, and in no other job.
     attempt: int = 0
+    least_local_size: int = 1  # What is certain, also where the launcher gives no `local_size`.
 
 
 class _Variables(NamedTuple):
@@ -59,7 +63,7 @@ def detect(environ: Mapping[str, str] = os.environ) -> Launch:
             f"{names.rank} is {rank} and {names.world_size} is {size}, but ranks run from 0 to one "
             f"less than their number. Correct them, or set {SWITCH}=0 to run alone."
         )
-    local_rank = _number(environ, names.local_rank)
+    local_rank, local_size = _number(environ, names.local_rank), _number(environ, names.local_size)
     address, port = environ.get("MASTER_ADDR") or None, _number(environ, "MASTER_PORT")
     job = None
     attempt = _number(environ, "SLURM_RESTART_COUNT") or 0
@@ -69,6 +73,7 @@ def detect(environ: Mapping[str, str] = os.environ) -> Launch:
         hosts = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
         address = address or first_host(next(filter(None, map(environ.get, hosts)), ""))
         port = port or _port_of_step(environ)
+        local_size = _tasks_on_this_host(environ)
     elif restarts := _number(environ, "TORCHELASTIC_RESTART_COUNT"):
         attempt = attempt * 1000 + restarts
     if job is None and "TORCHELASTIC_RESTART_COUNT" in environ:
@@ -79,11 +84,12 @@ def detect(environ: Mapping[str, str] = os.environ) -> Launch:
         rank,
         size,
         rank if local_rank is None else local_rank,
-        _number(environ, names.local_size),
+        local_size,
         address,
         port,
         job,
         attempt,
+        local_size or (local_rank or 0) + 1,
     )
 
 
@@ -95,11 +101,76 @@ def _is_launched_by(names: _Variables, environ: Mapping[str, str]) -> bool:
     if names.launcher != "slurm":
         return True
     # A batch script or a shell is one process, however many tasks its job may start.
-    if "SLURM_PTY_PORT" in environ:
+    if "SLURM_PTY_PORT" in environ and _is_in_interactive_shell(environ):
         return False
     is_shell = environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
     is_step = names.world_size == "SLURM_STEP_NUM_TASKS"
     return is_step or not (is_shell or environ.get("ENVIRONMENT") == "BATCH")
+
+
+def _is_in_interactive_shell(environ: Mapping[str, str]) -> bool:
+    """The steps that such a shell starts inherit SLURM_PTY_PORT, but get no terminal.
+
+    `srun --pty` gives one to task 0 alone, and the other tasks' shells end at once.
+    """
+    if (_number(environ, "SLURM_STEP_NUM_TASKS") or 1) == 1:
+        return True
+    task = _number(environ, "SLURM_TASK_PID")
+    if _number(environ, "SLURM_PROCID") or task in (None, os.getpid()):
+        return False
+    for pid in (task, os.getpid()):  # A container may hide the task.
+        with suppress(OSError):
+            return _status(pid).terminal != 0
+    return False
+
+
+def _tasks_on_this_host(environ: Mapping[str, str]) -> int | None:
+    """Slurm writes 4, 4 and 3 tasks on three hosts as "4(x2),3"."""
+    text = environ.get("SLURM_STEP_TASKS_PER_NODE") or environ.get("SLURM_TASKS_PER_NODE", "")
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    counts = [int(count) for count, times in runs for _ in range(int(times or 1))]
+    host = _number(environ, "SLURM_NODEID") or 0
+    return counts[host] if host < len(counts) else None
+
+
+class _Status(NamedTuple):
+    parent: int
+    terminal: int
+
+
+def _status(pid: int | None) -> _Status:
+    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    return _Status(int(fields[1]), int(fields[4]))
+
+
+def launcher_process() -> tuple[int, dict[str, str]]:
+    """Return the id and, where it can be read, the environment of what started this rank.
+
+    That is the nearest ancestor which is not this rank too, as a wrapper script would be.
+    """
+    own, pid = detect(), os.getppid()
+    with suppress(OSError, UsageError):
+        while True:
+            entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+            environ = dict(entry.partition("=")[::2] for entry in entries)
+            theirs = detect(environ)
+            if (theirs.launcher, theirs.rank) != (own.launcher, own.rank):
+                return pid, environ
+            pid = _status(pid).parent
+    return pid, {}
+
+
+def enrol() -> None:
+    """Tell a `--nproc` command that this process is one of its ranks."""
+    if folder := os.environ.get(ROLL):
+        with suppress(FileNotFoundError):  # mpiexec has put this rank on another host.
+            Path(folder, f"{os.getpid()}@{socket.gethostname()}").touch()
+
+
+def enrolled(folder: str) -> list[int]:
+    """Return the process ids of this host's ranks."""
+    entries = (name.partition("@") for name in os.listdir(folder))
+    return [int(pid) for pid, _, host in entries if host == socket.gethostname()]
 
 
 def _number(environ: Mapping[str, str], name: str) -> int | None:

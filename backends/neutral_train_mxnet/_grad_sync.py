@@ -100,7 +100,8 @@ class MXNetGradSync(GradSync):
         self._optimizer.note_reached()
 
     def _sum(self, bucket: _Bucket) -> None:
-        if self._ranks.takes_dlpack:
+        on_gpu = bucket.flat.context.device_type == "gpu"
+        if self._ranks.takes_gpu_dlpack if on_gpu else self._ranks.takes_dlpack:
             self._ranks.sum(bucket.flat.to_dlpack_for_write(), _AVERAGING)
         else:
             with bucket.on_host() as values:

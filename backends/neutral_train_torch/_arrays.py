@@ -88,18 +88,23 @@ class TorchArrays(Arrays):
         torch.default_generator.manual_seed(seed)
 
     def random_state(self) -> dict[str, NDArray[np.uint8]]:
-        state = {"cpu": torch.get_rng_state().numpy()}
-        if torch.cuda.is_initialized():
-            for index, on_gpu in enumerate(torch.cuda.get_rng_state_all()):
-                state[str(index)] = on_gpu.numpy()
-        return state
+        state = {"cpu": torch.get_rng_state()}
+        for prefix, module in (("", torch.cuda), ("xpu:", torch.xpu)):
+            if module.is_initialized():
+                state |= {f"{prefix}{n}": each for n, each in enumerate(module.get_rng_state_all())}
+        if torch.backends.mps.is_available():
+            state["mps:0"] = torch.mps.get_rng_state()
+        return {place: values.numpy() for place, values in state.items()}
 
     def set_random_state(self, state: dict[str, NDArray[np.uint8]]) -> None:
         for place, values in state.items():
             if place == "cpu":
                 torch.set_rng_state(torch.tensor(values))
-            elif int(place) < torch.cuda.device_count():
-                torch.cuda.set_rng_state(torch.tensor(values), int(place))
+                continue
+            kind, _, index = place.rpartition(":")
+            module = getattr(torch, kind or "cuda")  # A bare index is CUDA's.
+            if int(index) < module.device_count():
+                module.set_rng_state(torch.tensor(values), int(index))
 
     def use_deterministic_kernels(self) -> None:
         torch.backends.cudnn.benchmark = False

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions
 from torch.utils.dlpack import from_dlpack
 
+from neutral_train._cores import cores_for_this_rank
 from neutral_train._launch import Launch
 from neutral_train.backend._transport import Bytes, Transport
 from neutral_train.errors import DistributedError, NeutralTrainError
@@ -41,6 +42,10 @@ class TorchTransport(Transport):
         self._default = dist.group.WORLD
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.takes_dlpack = True
+        self.takes_gpu_dlpack = torch.cuda.is_available()  # MXNet may have GPUs that it lacks.
+        if (launch.local_size or 1) > 1 and not os.environ.get("OMP_NUM_THREADS"):
+            # Only torchrun sets that. Elsewhere each rank would take all of the host's cores.
+            torch.set_num_threads(min(torch.get_num_threads(), cores_for_this_rank()))
 
     def is_open(self) -> bool:
         return dist.is_initialized() and dist.group.WORLD is self._default

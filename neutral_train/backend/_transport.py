@@ -16,6 +16,7 @@ class Transport(ABC):
     world_size: int
     timeout: float
     takes_dlpack = False
+    takes_gpu_dlpack = False
 
     @abstractmethod
     def all_gather(self, row: Bytes, timeout: float) -> Bytes:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from neutral_train._launch import enrol
 from neutral_train.backend._transport import Bytes, Transport
 from neutral_train.backend.contracts import Communicator
 from neutral_train.errors import DistributedError, TrainingInterrupted
@@ -92,8 +93,10 @@ class Connected(Serial):
         self.transport = transport
         self.rank, self.world_size = transport.rank, transport.world_size
         self.takes_dlpack = transport.takes_dlpack
+        self.takes_gpu_dlpack = transport.takes_gpu_dlpack
         self._trouble: DistributedError | None = None  # Once set, nothing more can be sent.
         self._pid = os.getpid()
+        enrol()
         if transport.needs_goodbye:
             atexit.register(self._say_goodbye)
 

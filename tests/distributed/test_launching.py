@@ -16,6 +16,7 @@ from support import ROOT, full_run
 from support.ranks import finish, launch, mpiexec, start, torchrun
 
 SLURM = {"SLURM_PROCID": "3", "SLURM_NTASKS": "8", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "7"}
+PTY = {"SLURM_PTY_PORT": "1", "SLURM_JOB_NAME": "bash"}
 OPEN_MPI = {
     f"OMPI_COMM_WORLD_{k}": v for k, v in {"RANK": "2", "SIZE": "4", "LOCAL_RANK": "0"}.items()
 }
@@ -32,7 +33,8 @@ OPEN_MPI = {
         (SLURM | {"PMI_RANK": "3", "PMI_SIZE": "8"}, ("slurm", 3, 1, 8)),
         (SLURM | {"ENVIRONMENT": "BATCH", "SLURM_STEP_NUM_TASKS": "4"}, ("slurm", 3, 1, 4)),
         (SLURM | {"ENVIRONMENT": "BATCH"}, (None, 0, 0, 1)),
-        (SLURM | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PTY_PORT": "1"}, (None, 0, 0, 1)),
+        (SLURM | PTY | {"SLURM_STEP_NUM_TASKS": "4"}, ("slurm", 3, 1, 4)),
+        (SLURM | PTY | {"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"}, (None, 0, 0, 1)),
         (SLURM | {"NEUTRAL_TRAIN_DISTRIBUTED": "0"}, (None, 0, 0, 1)),
     ],
 )
@@ -61,6 +63,22 @@ def test_a_faulty_environment_is_named(monkeypatch, variables, message):
 def script(code):
     Path("script.py").write_text(textwrap.dedent(code))
     return "script.py"
+
+
+@pytest.mark.needs("torch")
+def test_ranks_from_an_interactive_allocation_connect_and_share_its_cores():
+    file = script("""
+        import torch, neutral_train as nt
+        torch.set_num_threads(4)
+        nt.init_distributed()
+        print("threads", nt.all_gather(torch.get_num_threads()))
+    """)
+    job = PTY | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2"}
+    job |= {"SLURM_CPUS_ON_NODE": "2", "OMP_NUM_THREADS": None, "MASTER_PORT": str(free_port())}
+    command = [sys.executable, file]
+    processes = [start(command, subprocess.PIPE, SLURM_PROCID=n, **job) for n in "01"]
+    (_, printed), _ = map(finish, processes)
+    assert "threads [1, 1]" in printed
 
 
 @pytest.mark.needs("torch")

@@ -18,7 +18,8 @@ class Communicator(ABC):
 
     rank: int
     world_size: int
-    takes_dlpack = False
+    takes_dlpack = False  # Of the host's memory.
+    takes_gpu_dlpack = False
 
     @abstractmethod
     def exchange(self, value: Value, purpose: str) -> list[Value]:
@@ -30,7 +31,7 @@ class Communicator(ABC):
 
     @abstractmethod
     def sum(self, buffer: Any, purpose: str) -> None:
-        """Add up in place: contiguous NumPy floats, or with `takes_dlpack` a DLPack capsule."""
+        """Add up in place: contiguous NumPy floats, or a DLPack capsule of a kind that it takes."""
 
     @abstractmethod
     def waiting_for(self, purpose: str) -> AbstractContextManager[object]:
