@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "overrides",
         nargs="*",
         metavar="IMAGE",
-        help="images, folders of them, and settings such as model.top_k=300",
+        help="images, folders of them, and settings such as model.nms=0.3",
     )
     parser.add_argument(
         "-o",

@@ -17,6 +17,7 @@ from neutral_train.engine._evaluation import evaluate
 from neutral_train.misc import set_random_seed
 from neutral_train.recipes._config import Config
 from neutral_train.recipes._digits import read_digits
+from neutral_train.recipes._holdout import SplitByName, splits_by_name
 from neutral_train.recipes._idx import read_idx_folder
 from neutral_train.recipes._image_folder import read_image_folder
 from neutral_train.recipes._labelled_data import LabelledData, from_user
@@ -49,16 +50,22 @@ def build(config: Config, default_name: str) -> Trainer:
         config.resolved.update(task="classification", backend=backend, work_dir=None, seed=seed)
         loss = _build_loss(config)
     set_random_seed(seed)
-    data, train_loader, val_loader = _build_data(config, seed)
+    data = _read_data(config, by_name=True)
     model = _build_model(config, data, backend)
     backend = config.resolved["backend"] = backend_of_model(model).name
-    resolve_work_dir(config, default_name)
+    resolve_work_dir(config, default_name)  # Its default depends on the model, hence on the data.
+    by_name = splits_by_name(config)
+    if not by_name and config.resolved["data"]["name"] == "folder":
+        data = _read_data(config, by_name=False)
+    train_loader, val_loader = _build_loaders(config, data, seed)
 
     def validate() -> dict[str, float]:
         return evaluate(model, val_loader or (), {"val_loss": loss, ACCURACY: "accuracy"})
 
     validation = None if val_loader is None else validate
     trainer = build_trainer(config, model, train_loader, loss, validation, TaskDefaults("val_loss"))
+    if by_name:
+        trainer.register_hook(SplitByName())
     print(f"{where(trainer, backend)}: {data.describe()}")
     return trainer
 
@@ -77,7 +84,7 @@ def _build_loss(config: Config) -> Any:
     return loss() if isinstance(loss, type) else loss
 
 
-def _build_data(config: Config, seed: int) -> tuple[LabelledData, Loader, Loader | None]:
+def _read_data(config: Config, by_name: bool) -> LabelledData:
     settings = config.section("data")
     with config.blaming("data"):
         batch_size = check_int("batch_size", settings.pop("batch_size", 64), 1)
@@ -91,14 +98,21 @@ def _build_data(config: Config, seed: int) -> tuple[LabelledData, Loader, Loader
                 settings["root"] = os.path.abspath(os.path.expanduser(str(settings["root"])))
     config.resolved["data"] = {"name": name, "batch_size": batch_size, "workers": workers}
     known = ("name", "batch_size", "workers")
-    data = config.build("data", reader, settings, also_known=known, saves_defaults=not is_users)
-    data = data if isinstance(data, LabelledData) else from_user(data, name)
+    fixed = {"by_name": by_name} if name == "folder" else {}
+    data = config.build(
+        "data", reader, settings, also_known=known, fixed=fixed, saves_defaults=not is_users
+    )
+    return data if isinstance(data, LabelledData) else from_user(data, name)
+
+
+def _build_loaders(config: Config, data: LabelledData, seed: int) -> tuple[Loader, Loader | None]:
+    batch_size, workers = (config.resolved["data"][key] for key in ("batch_size", "workers"))
     # BatchNorm cannot train on a last batch of one small image.
     num_full, left_over = divmod(len(data.train), batch_size * get_world_size())
     lone_sample = (left_over % 2 if batch_size == 2 else left_over) == 1 and num_full > 0
     train = Loader(data.train, batch_size, True, seed=seed, workers=workers, drop_last=lone_sample)
     val = None if data.val is None else Loader(data.val, batch_size, workers=workers)
-    return data, train, val
+    return train, val
 
 
 def _build_model(config: Config, data: LabelledData, backend: str | None) -> Any:

@@ -25,9 +25,18 @@ class Config:
     """`values` is what the user wrote. `resolved` grows, with defaults, as the run is built.
 
     `resolved` is what gets saved, so its secrets are masked. So are those in errors.
+    `resume` and `fresh` are the options of `neutral-train train`.
     """
 
-    def __init__(self, document: Document, overrides: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        document: Document,
+        overrides: Iterable[str] = (),
+        *,
+        resume: str | None = None,
+        fresh: bool = False,
+    ) -> None:
+        self.resume, self.fresh = resume, fresh
         self._document = document
         self._overridden: dict[KeyPath, str] = {}
         self.folder = Path(document.path).parent
@@ -105,6 +114,9 @@ class Config:
         entries = self.values[name].items()
         return {k: self._as_typed((name, k), value) for k, value in entries if value is not None}
 
+    def is_overridden(self, *keys: str) -> bool:
+        return keys in self._overridden
+
     def _as_typed(self, keys: KeyPath, value: Any) -> Any:
         if keys[-1] in _TEXT_KEYS and isinstance(value, (int, float)):
             return self._document.spellings.get(keys, str(value))
@@ -149,13 +161,18 @@ class Config:
         offered: Mapping[str, Any] | None = None,
         also_known: Collection[str] = ("name",),
         *,
+        fixed: Mapping[str, Any] | None = None,
         saves_defaults: bool = True,
     ) -> Built:
         """Call `factory` with `settings`, and with those of `offered` that it asks for.
 
-        A user's function must not have its defaults saved: they may come from the environment.
+        `fixed` holds arguments that are no settings. A user's function must not have its
+        defaults saved: they may come from the environment.
         """
-        parameters = inspect.signature(factory).parameters.values()
+        fixed = fixed or {}
+        parameters = [
+            p for p in inspect.signature(factory).parameters.values() if p.name not in fixed
+        ]
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             self.check_keys((section,), settings, [*also_known, *named])
@@ -169,7 +186,7 @@ class Config:
                 defaults[name] = parameter.default
         self.resolved.setdefault(section, {}).update(masked(to_plain({**settings, **defaults})))
         with self.blaming(section):
-            return factory(**arguments)
+            return factory(**arguments, **fixed)
 
 
 def _secrets_in(value: Any, key: str = "") -> list[str]:

@@ -107,6 +107,7 @@ def _read_pair(images_path: Path, labels_path: Path) -> Pair:
 def _hold_out(pair: Pair, holdout: float) -> tuple[Pair, Pair]:
     images, labels = pair
     train, val = np.split(np.arange(len(labels)), [round(len(labels) * (1 - holdout))])
-    if (labels[:-1] <= labels[1:]).all():  # Sorted by class, so the end is no fair sample.
+    # Grouped by class, in any order, so the end is no fair sample.
+    if np.count_nonzero(np.diff(labels)) < len(np.unique(labels)):
         train, val = split_each_class(labels, holdout)
     return (images[train], labels[train]), (images[val], labels[val])

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from neutral_train._checks import BadArgument, check_number, listing
+from neutral_train._text import printable
 from neutral_train.errors import DataError
+from neutral_train.recipes._holdout import copies_among, held_out_by_name
 from neutral_train.recipes._images import (
     SUFFIXES,
     check_sides,
@@ -27,6 +29,9 @@ _log = logging.getLogger("neutral_train")
 _TRAIN_NAMES = ("train", "training")
 _HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")
 _MOST_BYTES_IN_MEMORY = 2**31
+_UNREADABLE_IMAGES = (".avif", ".dcm", ".dng", ".heic", ".heif", ".jp2", ".jxl", ".svg")
+
+Sample = tuple[Path, int]
 
 
 def read_image(path: Path, size: tuple[int, int], channels: int) -> NDArray[np.uint8]:
@@ -40,8 +45,9 @@ class ImageFiles:
     """Decodes everything at the start if it fits in memory, so a bad file shows at once."""
 
     def __init__(
-        self, samples: Sequence[tuple[Path, int]], size: tuple[int, int], channels: int
+        self, samples: Sequence[Sample], classes: list[str], size: tuple[int, int], channels: int
     ) -> None:
+        self.classes = classes
         self._samples, self._size, self._channels = samples, size, channels
         self._decoded = None
         if len(samples) * math.prod(size) * channels <= _MOST_BYTES_IN_MEMORY:
@@ -60,7 +66,7 @@ class ImageFiles:
 
 
 def read_image_folder(
-    root: str, size: Any = 32, channels: int = 3, holdout: float = 0.2
+    root: str, size: Any = 32, channels: int = 3, holdout: float = 0.2, *, by_name: bool = True
 ) -> LabelledData:
     """Read `root/CLASS/*`, or `root/train/CLASS/*` with `root/val/CLASS/*`."""
     height, width = check_sides(size)
@@ -79,8 +85,7 @@ def read_image_folder(
     labels = {name: label for label, name in enumerate(by_class)}
     train = [(path, labels[name]) for name, paths in by_class.items() for path in paths]
     if val_folder is None:
-        split = split_each_class(np.array([label for _, label in train]), holdout)
-        train, val = ([train[index] for index in indices] for indices in split)
+        train, val = _hold_out(train, train_folder, holdout, by_name)
     else:
         held_out = _list_classes(val_folder)
         if unknown := [name for name in held_out if name not in labels]:
@@ -88,8 +93,35 @@ def read_image_folder(
                 f"{val_folder} has classes that {train_folder} lacks: {listing(unknown)}."
             )
         val = [(path, labels[name]) for name, paths in held_out.items() for path in paths]
-    datasets = (ImageFiles(samples, (height, width), int(channels)) for samples in (train, val))
-    return LabelledData(next(datasets), next(datasets), len(labels), list(labels))
+    parts = (train, _without_copies(val, train))
+    datasets = (ImageFiles(part, list(labels), (height, width), int(channels)) for part in parts)
+    return LabelledData(next(datasets), next(datasets), len(labels))
+
+
+def _hold_out(
+    samples: list[Sample], folder: Path, holdout: float, by_name: bool
+) -> tuple[list[Sample], list[Sample]]:
+    if by_name:  # Without the class's folder, so that an image keeps its side when relabelled.
+        names = [Path(*path.relative_to(folder).parts[1:]) for path, _ in samples]
+        held = held_out_by_name(names, [[label] for _, label in samples], holdout)
+    else:
+        held = set(split_each_class(np.array([label for _, label in samples]), holdout)[1].tolist())
+    train = [sample for index, sample in enumerate(samples) if index not in held]
+    return train, [samples[index] for index in sorted(held)]
+
+
+def _without_copies(val: list[Sample], train: list[Sample]) -> list[Sample]:
+    copies = copies_among([path for path, _ in val], [path for path, _ in train])
+    if not copies:
+        return val
+    names = printable(listing(sorted(map(str, copies))))
+    if len(copies) == len(val):
+        raise DataError(
+            f"Every held-out image is a copy of a training image, so a score would be too high: "
+            f"{names}. Remove the copies from one side."
+        )
+    _log.warning("Left out of the score, as copies of training images: %s.", names)
+    return [sample for sample in val if sample[0] not in copies]
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -112,6 +144,11 @@ def _list_classes(folder: Path) -> dict[str, list[Path]]:
         passed_over += [path for path in files if path.suffix.lower() not in SUFFIXES]
         if images := [path for path in files if path.suffix.lower() in SUFFIXES]:
             by_class[unicodedata.normalize("NFC", class_folder.name)] = images  # macOS differs.
+        elif other := [path for path in files if path.suffix.lower() in _UNREADABLE_IMAGES]:
+            raise DataError(
+                f"The class in {class_folder} would be lost: {other[0].suffix} images are not "
+                "read. Convert them to JPEG or PNG."
+            )
         else:
             passed_over.append(class_folder)
     passed_over += [path for path in visible_in(folder) if path.suffix.lower() in SUFFIXES]

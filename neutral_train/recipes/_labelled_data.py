@@ -1,6 +1,5 @@
 """What every classification reader returns."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train._checks import listing, type_name
+from neutral_train._text import printable
 from neutral_train.backend._convert import to_numpy
 from neutral_train.errors import DataError
 
@@ -19,7 +19,6 @@ class LabelledData:
     train: Any
     val: Any
     num_classes: int
-    class_names: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not len(self.train):
@@ -29,11 +28,16 @@ class LabelledData:
         self.input_shape = tuple(to_numpy(self.train[0][0]).shape) or (1,)
 
     def describe(self) -> str:
-        names = f" ({listing(self.class_names, 10)})" if self.class_names else ""
+        classes = _class_names(self.train)
+        names = f" ({listing(classes, 10)})" if classes else ""
         return (
             f"{len(self.train)} training and {len(self.val or ())} held-out samples of shape "
             f"{'x'.join(map(str, self.input_shape))}, {self.num_classes} classes{names}"
         )
+
+
+def _class_names(dataset: Any) -> list[str]:
+    return [printable(str(name)) for name in getattr(dataset, "classes", ())]
 
 
 def split_each_class(labels: NDArray[Any], holdout: float) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -63,6 +67,12 @@ def from_user(result: Any, name: str) -> LabelledData:
                 f"{type_name(sample)}."
             )
     if hasattr(train, "classes"):
+        classes, held_out = _class_names(train), _class_names(val)
+        if held_out != classes[: len(held_out)]:
+            raise DataError(
+                f"The datasets of {name} number their classes differently: {listing(classes)} for "
+                f"training, and {listing(held_out)} held out. Give both the same classes."
+            )
         return LabelledData(train, val, len(train.classes))
     labels = (each[index][1] for each in (train, val or ()) for index in range(len(each)))
     return LabelledData(train, val, 1 + max(int(to_numpy(label).max()) for label in labels))

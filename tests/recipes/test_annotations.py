@@ -71,7 +71,9 @@ def test_layouts_names_and_kinds_of_image(picture, file, options):
         (voc_text(size=(0, "")), None),
         (voc_text(filename="C:\\Users\\me\\a.png"), None),
         (voc_text(filename="other.jpg"), r"<filename>.*a\.xml"),
-        (voc_text(size=(500, 375)), r"stated size.*a\.xml \(500x375 stated, 60x40 real"),
+        (voc_text(size=(16, 12)), r"stated size.*a\.xml \(16x12 stated, 60x40 real"),
+        (voc_text(size=(40, 60)), "stated size"),
+        (voc_text(size=(61, 41)), "stated size"),
         (voc_text([("cat", (30, 25, 10, 5))]), r"swapped.*a\.xml"),
         (voc_text([("cat", BOX), ("cat", (7, 7, 7, 9))]), r"no area.*a\.xml"),
         (voc_text([("cat", (70, 7, 80, 9)), ("cat", BOX)]), r"outside.*a\.xml"),
@@ -132,6 +134,7 @@ OUTSIDE = '<!DOCTYPE a [<!ENTITY x SYSTEM "secret.txt">]>' + CLEAN.replace("cat"
         (f"<all>{CLEAN}</all>", "starts with <all>"),
         (voc_text([("cat", (0.1, 0.1, 0.5, 0.6))]), "between 0 and 1"),
         (voc_text([("cat", (100, 50, 300, 250))], size=(600, 400)), "resized"),
+        (voc_text([("cat", (5, 2, 15, 12))], size=(30, 20)), "resized.*ignore_stated_size"),
     ],
 )
 def test_a_bad_voc_file_is_named_and_can_be_left_out(content, cause):
@@ -183,7 +186,6 @@ def test_split_files():
     assert (usual.split_names, len(usual.train), len(usual.val)) == (("trainval", "test"), 2, 1)
     assert names([*tuning.train, *tuning.val]) == ["VOC/JPEGImages/a.jpg", "VOC/JPEGImages/b.jpg"]
     assert re.search(r"train\.txt: x.*in no split.*e\.jpg", str(usual.notes))
-    assert "flatters" in str(read(train="trainval", val="val").notes)
     with pytest.raises(UsageError, match="Did you mean 'test'"):
         read(val="tets")
 
@@ -206,21 +208,37 @@ def test_split_folders_whose_files_have_the_same_names(picture, file):
     assert "No box to train on for: dog" in data_report(data, (64, 64))
 
 
-def test_without_splits_a_share_is_held_out_and_mostly_stays_when_images_are_added():
-    for n in range(20):
-        voc(f"d/{n}")
-    before = read(holdout=0.2)
-    voc("d/00")
-    assert (len(before.train), len(before.val)) == (16, 4)
-    assert not set(names(before.train)) & set(names(before.val))
-    assert len(set(names(before.val)) & set(names(read(holdout=0.2).val))) >= 3
+def test_stated_sizes_can_be_ignored():
+    voc("d/a", size=(500, 375))
+    assert_clean(read(ignore_stated_size=True))
+
+
+def test_classes_that_differ_only_in_case_need_a_list():
+    voc("d/a", objects=[("Cat", BOX)])
+    with pytest.raises(DataError, match="'Cat', which differs from 'cat' only in case"):
+        read(classes=["cat"])
+    voc("d/b")
+    with pytest.raises(DataError, match=r"list both in data\.classes"):
+        read()
+    assert [each.labels.tolist() for each in read(classes=["cat", "Cat"]).train] == [[1], [0]]
+    assert [each.labels.tolist() for each in read(classes=["cat"]).train] == [[], [0]]
+
+
+def test_an_upside_down_image_is_not_guessed_at_where_the_tool_ignored_rotations():
+    image("d/a.png", orientation=6)
+    write("d/a.xml", voc_text([("cat", (5, 30, 25, 50))], size=(40, 60)))
+    image("d/b.png", orientation=3)
+    write("d/b.xml", CLEAN)
+    with pytest.raises(DataError, match=r"b\.xml: other images were labelled without"):
+        read()
+    assert names(read(skip_bad=True).train) == ["a.png"]
 
 
 def test_chosen_classes_set_the_order_and_leave_the_rest_out():
-    voc("d/a", objects=[("cat", BOX), ("Dog", (1, 1, 9, 9))])
+    voc("d/a", objects=[("cat", BOX), ("dogs", (1, 1, 9, 9))])
     data = read(classes=["dog", "cat"])
     assert data.train[0].labels.tolist() == [1]
-    assert "Dog in a.xml Did you mean 'dog'?" in str(data.notes)
+    assert "dogs in a.xml Did you mean 'dog'?" in str(data.notes)
 
 
 @pytest.mark.parametrize(

@@ -299,3 +299,37 @@ def test_drawings_never_share_a_name_or_get_drawn_on():
         image(name)
     drawings = list_images(["d", "a.jpg"])
     assert len(drawings) == len({str(name).lower() for name in drawings.values()}) == 5
+
+
+def test_a_checkpoints_class_rows_go_by_name(kit):
+    from neutral_train.recipes._detection.start import initialise, load_detector
+
+    voc("d/a", objects=[(name, (n, 5, 30, 25)) for n, name in enumerate(["cat", "dog"])])
+    assert train(kit.name, "data.root=d") == 0
+    saved = nt.read_checkpoint("run")
+    for classes in (["dog", "cat"], ["dog"], ["ant", "dog", "cat"], ["ant", "bee"]):
+        model = build_model(classes, backend=kit.name)
+        initialise(model, kit.name, 1, np.ones((1, 2)))
+        fresh = {key: values.copy() for key, values in kit.weights(model).items()}
+        assert ("afresh: ant" in load_detector(model, kit.name, classes, str(saved.path))) == (
+            "ant" in classes
+        )
+        loaded = kit.weights(model)
+        for key in ("heads.0.2.weight", "heads.0.2.bias"):
+            known = dict(zip(["cat", "dog"], saved.weights[key], strict=True))
+            expected = [known.get(name, fresh[key][n]) for n, name in enumerate(classes)]
+            np.testing.assert_array_equal(loaded[key], expected)
+        np.testing.assert_array_equal(loaded["heads.1.2.bias"], saved.weights["heads.1.2.bias"])
+
+
+def test_predict_keeps_every_box_above_the_threshold_unless_top_k_is_set(kit):
+    assert train(kit.name, "data.count=4") == 0
+    Image.effect_noise((192, 192), 60).save("a.png")
+
+    def count(*words):
+        settings = ["data.size=192", "model.nms=1", "--threshold=1e-6", "--no-draw"]
+        assert command("predict", "run", "a.png", *words, *settings) == 0
+        [entry] = json.loads(Path("predictions/predictions.json").read_text())["images"]
+        return len(entry["objects"])
+
+    assert count() == count("model.top_k=10000") > 100 >= count("model.top_k=100")

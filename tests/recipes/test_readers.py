@@ -13,6 +13,7 @@ from neutral_train.errors import DataError
 from neutral_train.recipes._digits import read_digits
 from neutral_train.recipes._idx import read_idx, read_idx_folder
 from neutral_train.recipes._image_folder import read_image, read_image_folder
+from neutral_train.recipes._labelled_data import from_user
 from support import ROOT, jsonl_points
 
 
@@ -51,8 +52,9 @@ def test_idx_train_and_test_files(pack, suffix):
 def test_one_idx_pair_holds_out_its_end_unless_it_is_sorted():
     write_pair("t10k", [0, 1, 2, 3, 4] * 2)
     assert labels_of(read_idx_folder(".").val) == [3, 4]
-    write_pair("t10k", [0] * 5 + [1] * 5)
-    assert labels_of(read_idx_folder(".").val) == [0, 1]
+    for order in ([0, 1], [2, 0, 1]):
+        write_pair("t10k", np.repeat(order, 5))
+        assert labels_of(read_idx_folder(".").val) == order
 
 
 @given(st.integers(0, 75), st.booleans())
@@ -108,14 +110,14 @@ def test_class_folders_with_clutter(warnings_logged):
     for clutter in ("set/car/._0.JPG", "set/car/Thumbs.db", "set/car/notes.txt"):
         Path(clutter).write_text("not an image")
     data = read_image_folder("set", size=[4, 6], channels=1)
-    assert (data.class_names, data.input_shape) == (["car", "train"], (1, 4, 6))
-    assert (labels_of(data.train), labels_of(data.val)) == ([0] * 4 + [1] * 4, [0, 1])
+    assert (data.train.classes, data.input_shape) == (["car", "train"], (1, 4, 6))
+    assert sorted(labels_of(data.train) + labels_of(data.val)) == [0] * 5 + [1] * 5
     assert [text.endswith("car/notes.txt.") for text in warnings_logged()] == [True]
 
 
 def test_split_folders_take_their_labels_from_the_training_classes():
     write_classes("set/Train", ["a", "é"], 2)
-    write_classes("set/valid", ["e\u0301"], 1)
+    save("set/valid/e\u0301/0.png", Image.new("L", (9, 7)))
     assert labels_of(read_image_folder("set").val) == [1]
     write_classes("set/valid", ["z"], 1)
     with pytest.raises(DataError, match="lacks: z"):
@@ -147,3 +149,22 @@ def test_two_data_sets_with_the_same_file_names_are_not_taken_for_one():
         write_pair(f"{folder}/train", labels)
     with pytest.raises(DataError, match=r"digits/train.* and fashion/train.* differ"):
         read_idx_folder(".")
+
+
+def test_a_class_of_unreadable_photos_is_not_dropped():
+    write_classes("set", ["a", "b"], 2)
+    Path("set/c").mkdir()
+    Path("set/c/0.HEIC").touch()
+    with pytest.raises(DataError, match=r"set/c would be lost: \.HEIC"):
+        read_image_folder("set")
+
+
+def test_a_users_datasets_must_number_their_classes_alike():
+    class Samples(list):
+        classes = ("a", "b", "c")
+
+    train, val = Samples([(0.0, 0)]), Samples([(1.0, 1)])
+    assert from_user((train, val), "load").num_classes == 3
+    val.classes = ("a", "c")
+    with pytest.raises(DataError, match="number their classes differently"):
+        from_user((train, val), "load")

@@ -15,6 +15,9 @@ from neutral_train.recipes._images import opened
 _MIRRORS = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
 _SLACK = 1.5  # Pixels. VOC counts from 1, and tools round.
 
+TURNED = "Labelled without its EXIF rotation, so the boxes were turned"
+UNDECIDED = "Turned upright by its EXIF tag; the boxes fit either way, and are taken as upright"
+
 
 def clean(
     annotation: Annotation, path: Path, labels: Mapping[str, int], decode: bool, findings: Findings
@@ -89,20 +92,26 @@ def _on_upright_image(
     findings: Findings,
 ) -> Array:
     claimed, place, stored = annotation.size, annotation.place, size[::-1]
+    is_decided = False
     if orientation in _MIRRORS and size != stored:
         # Some tools ignore the tag. The boxes are better evidence of that than the stated size.
         fits_upright, fits_stored = _fits(boxes, size), _fits(boxes, stored)
         if fits_stored if fits_upright != fits_stored else claimed == stored:
-            findings.note("Labelled without its EXIF rotation, so the boxes were turned", place)
+            findings.note(TURNED, place)
             return _turned(boxes, size, orientation)
-    if orientation in range(2, 9):
-        findings.note("Turned upright by its EXIF tag; the boxes are taken as upright", place)
-    if claimed is not None and claimed != size:
+        is_decided = fits_upright != fits_stored or claimed == size
+    if orientation in range(2, 9) and len(boxes):
+        decided = "Turned upright by its EXIF tag, as it was labelled"
+        findings.note(decided if is_decided else UNDECIDED, place)
+    if claimed is not None and claimed != size and len(boxes):
         sizes = f"{claimed[1]:g}x{claimed[0]:g} stated, {size[1]}x{size[0]} real"
-        if _fits(boxes, claimed) and not _fits(boxes, size):
+        # Tools swap the sides, and round them. Any other size may be the one that was labelled.
+        is_slip = claimed == stored or np.allclose(claimed, size, 0, _SLACK)
+        if _fits(boxes, claimed) and not (is_slip and _fits(boxes, size)):
             raise DataError(
-                f"the image was resized or turned after it was labelled ({sizes}), and the boxes "
-                "do not fit it. Restore the image, or scale the boxes."
+                f"the image seems to have been resized or turned after it was labelled ({sizes}). "
+                "Restore it, or scale the boxes. If only the stated sizes are wrong, give "
+                "data.ignore_stated_size=true."
             )
         what = "The stated size is wrong; the boxes are taken as they stand"
         findings.note(what, f"{place} ({sizes})")

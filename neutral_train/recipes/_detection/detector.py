@@ -1,5 +1,6 @@
 """A CenterNet with what it takes to use it: its classes, input size and decoding."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,10 +35,12 @@ class Detector:
     def placement(self, image: Image.Image) -> Placement:
         return Placement.fitting((image.height, image.width), self.size)
 
-    def detect(self, images: Sequence[Image.Image]) -> Iterator[Detections]:
-        """Yield each image's boxes, in its own pixels."""
+    def detect(
+        self, images: Sequence[Image.Image], threshold: float = math.inf
+    ) -> Iterator[Detections]:
+        """Yield each image's boxes, in its own pixels. `top_k` cuts none that reach `threshold`."""
         for image, heatmap, sizes, offsets in zip(images, *self.maps(images), strict=True):
-            found = decode(heatmap, sizes, offsets, self.settings.top_k)
+            found = decode(heatmap, sizes, offsets, self.settings.top_k, threshold)
             found = found._replace(boxes=self.placement(image).to_original(found.boxes))
             yield without_duplicates(found.select(area(found.boxes) > 0), self.settings.nms)
 

@@ -57,12 +57,18 @@ def mirrored(heatmap: Array, sizes: Array, offsets: Array) -> list[Array]:
     return [each[..., ::-1] for each in (heatmap, sizes, np.concatenate([1 - across, down], -3))]
 
 
-def decode(heatmap: Array, sizes: Array, offsets: Array, top_k: int) -> Detections:
-    """Return one image's highest peaks, as boxes in pixels of the input."""
+def decode(
+    heatmap: Array, sizes: Array, offsets: Array, top_k: int, threshold: float = math.inf
+) -> Detections:
+    """Return one image's highest peaks, as boxes in pixels of the input.
+
+    They are `top_k`, or all that reach `threshold` if those are more.
+    """
     padded = np.pad(heatmap, ((0, 0), (1, 1), (1, 1)))
     across = np.maximum(np.maximum(padded[:, :, :-2], padded[:, :, 1:-1]), padded[:, :, 2:])
     around = np.maximum(np.maximum(across[:, :-2], across[:, 1:-1]), across[:, 2:])
     peaks = np.flatnonzero((heatmap == around) & (heatmap > 0))
+    top_k = max(top_k, np.count_nonzero(heatmap.ravel()[peaks].astype(np.float64) >= threshold))
     peaks = peaks[np.argsort(-heatmap.ravel()[peaks], kind="stable")[:top_k]]
     labels, rows, columns = np.unravel_index(peaks, heatmap.shape)
     centres = np.stack([columns, rows], axis=1) + offsets[:, rows, columns].T.astype(np.float64)
@@ -73,11 +79,12 @@ def decode(heatmap: Array, sizes: Array, offsets: Array, top_k: int) -> Detectio
 
 def without_duplicates(found: Detections, most_overlap: float) -> Detections:
     """A large object may have several peaks. Drop a box that a better one of its class covers."""
-    covers = (iou(found.boxes, found.boxes) > most_overlap) & (
-        found.labels[:, None] == found.labels
-    )
     is_kept = np.ones(len(found.boxes), bool)
-    for index in range(len(is_kept)):
-        if is_kept[index]:
-            is_kept[index + 1 :] &= ~covers[index, index + 1 :]
+    for label in np.unique(found.labels):
+        rest = np.flatnonzero(found.labels == label)
+        while len(rest) > 1:  # Row by row, as a low threshold lets thousands through.
+            best, rest = rest[:1], rest[1:]
+            is_covered = iou(found.boxes[best], found.boxes[rest])[0] > most_overlap
+            is_kept[rest[is_covered]] = False
+            rest = rest[~is_covered]
     return found.select(is_kept)

@@ -1,5 +1,6 @@
 """Runs a saved detector over image files."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from neutral_train.recipes._detection.boxes import Detections
 from neutral_train.recipes._detection.drawing import draw_boxes
 from neutral_train.recipes._detection.results import write_json
 from neutral_train.recipes._detection.saved import Saved
+from neutral_train.recipes._detection.settings import ModelSettings
 from neutral_train.recipes._images import DRAWING_SUFFIX, SUFFIXES, files_under, open_upright
 
 
@@ -43,7 +45,10 @@ def predict(
 ) -> None:
     """An unreadable image raises only after the others' results are written."""
     detector, json_path = saved.detector, output / "predictions.json"
-    entries, faults, crowded = [], [], []
+    # The default top_k is meant for scoring, and must not drop objects from a crowded image.
+    is_capped = saved.config.is_overridden("model", "top_k") or not threshold
+    is_capped |= detector.settings.top_k != ModelSettings.top_k
+    entries, faults = [], []
     with writing(json_path):
         json_path.touch()  # Better to fail now than after the last image.
     for path, drawing in images.items():
@@ -52,9 +57,7 @@ def predict(
         except DataError as error:
             faults.append(printable(str(error)))
             continue
-        [found] = detector.detect([image])
-        if len(found.scores) and found.scores[-1] >= threshold > 0:
-            crowded.append(path.name)
+        [found] = detector.detect([image], math.inf if is_capped else threshold)
         found = found.select(found.scores >= threshold)
         entry = {"file": str(path), "width": image.width, "height": image.height}
         if draws:
@@ -65,12 +68,6 @@ def predict(
     about = {"checkpoint": str(saved.path), "classes": detector.classes, "threshold": threshold}
     write_json(json_path, {**about, "images": entries})
     _say_what_was_found(entries, json_path, draws)
-    if crowded:
-        print(
-            printable(
-                f"model.top_k={detector.settings.top_k} may have cut short: {listing(crowded)}."
-            )
-        )
     if faults:
         raise DataError(
             "\n  ".join([f"{len(faults)} of {len(images)} images were left out.", *faults])

@@ -1,7 +1,8 @@
 """From a folder of labelled images to the two splits of a run."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ from neutral_train._text import printable
 from neutral_train.errors import DataError
 from neutral_train.recipes._detection.annotations import Annotation, Findings, clean_name
 from neutral_train.recipes._detection.boxes import DetectionData, LabelledImage
-from neutral_train.recipes._detection.cleaning import clean
+from neutral_train.recipes._detection.cleaning import TURNED, UNDECIDED, clean
 from neutral_train.recipes._detection.coco import read_coco
 from neutral_train.recipes._detection.image_index import ImageIndex
-from neutral_train.recipes._detection.splits import choose, find_splits
+from neutral_train.recipes._detection.splits import choose, find_splits, held_out_by_count
 from neutral_train.recipes._detection.voc import read_voc
+from neutral_train.recipes._holdout import held_out_by_name
 from neutral_train.recipes._images import files_under
 
 _TITLES = {"voc": "Pascal VOC", "coco": "COCO"}
@@ -31,6 +33,9 @@ def read_folder(
     classes: Sequence[str] | None = None,
     background: bool = False,
     skip_bad: bool = False,
+    ignore_stated_size: bool = False,
+    *,
+    by_name: bool = True,
 ) -> DetectionData:
     """`kind` is "voc", "coco" or "auto"."""
     folder, findings = Path(root), Findings()
@@ -40,6 +45,8 @@ def read_folder(
     files = list(files_under(folder))
     kind, annotations, category_ids = _read_annotations(kind, files, folder, findings)
     names = _class_names(annotations, list(category_ids), classes, findings)
+    if check_bool("ignore_stated_size", ignore_stated_size):
+        annotations = [replace(annotation, size=None) for annotation in annotations]
     index = ImageIndex(files, folder)
     images, sources = _labelled_images(annotations, index, names, findings)
     # Where an annotation cannot be read, no image is known to be empty.
@@ -61,10 +68,16 @@ def read_folder(
         raise DataError(f"None of the annotations in {folder} could be used.")
     wanted = (None if name is None else str(name) for name in (train, val))
     holdout = check_number("holdout", holdout, below=1)
-    chosen = choose(splits, list(images), next(wanted), next(wanted), holdout)
+
+    def hold_out(paths: list[Path]) -> set[Path]:
+        if not by_name:
+            return held_out_by_count(paths, holdout)
+        places = [path.relative_to(folder) for path in paths]
+        labels = [images[path].labels.tolist() for path in paths]
+        return {paths[index] for index in held_out_by_name(places, labels, holdout)}
+
+    chosen = choose(splits, list(images), next(wanted), next(wanted), hold_out)
     (train_name, train_paths), (val_name, val_paths) = chosen.items()
-    for path in sorted(set(train_paths) & set(val_paths)):
-        findings.note("In both splits, which flatters the score", path.relative_to(folder))
     for path in sorted(set(images).difference(train_paths, val_paths, *splits.values())):
         findings.note("Not used, as it is in no split", path.relative_to(folder))
     used = {*train_paths, *val_paths}
@@ -119,13 +132,19 @@ def _class_names(
             first_places.setdefault(each.name, annotation.place)
     found = declared or sorted(first_places)
     names = found if given is None else check_classes(given)
-    spellings = Counter(name.casefold() for name in names)
+    # Classes such as letters may differ only in case, but then a list says so.
+    is_listed = given is not None or bool(declared)
+    suspects = {name.casefold(): name for name in names if not is_listed or name not in found}
     for name, place in first_places.items():
+        twin = suspects.get(name.casefold(), name)
+        if twin != name and not (is_listed and name in names):
+            raise DataError(
+                f"{printable(place)} has the class {name!r}, which differs from {twin!r} only in "
+                "case. Spell them alike, or list both in data.classes to keep them apart."
+            )
         if name not in names:
             what = "A class that is not among the model's was left out"
             findings.note(what, f"{name} in {place}{suggestion(name, names)}")
-        elif spellings[name.casefold()] > 1:
-            findings.note("Classes that differ only in case stay apart", f"{name} in {place}")
     return names
 
 
@@ -152,6 +171,15 @@ def _labelled_images(
             if rivals := [each.place for each in others if each.objects != first.objects]:
                 raise DataError(f"{rivals[0]} gives other boxes for the same image, {path.name}.")
             images[path] = clean(first, path, labels, len(claims) <= _MOST_DECODED, findings)
+    if TURNED in findings.notes:  # So the labelling tool cannot be trusted to honour the tag.
+        undecided = set(findings.notes.pop(UNDECIDED, ()))
+        for path in [path for path in images if claims[path][0].place in undecided]:
+            del images[path]
+            findings.faults.append(
+                f"{claims[path][0].place}: other images were labelled without their EXIF rotation, "
+                "and its boxes fit either way. If they ignore it too, remove the image's tag. If "
+                "not, save the image upright."
+            )
     return images, {path: [each.file for each in own] for path, own in claims.items()}
 
 

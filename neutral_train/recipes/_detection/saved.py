@@ -1,8 +1,10 @@
 """What a checkpoint holds about its detector, so that it can be used without the config."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 import neutral_train as nt
 from neutral_train._checks import listing
@@ -10,29 +12,34 @@ from neutral_train._yaml import Document
 from neutral_train.backend.registry import frameworks, get_backend
 from neutral_train.errors import CheckpointError
 from neutral_train.recipes._config import Config
+from neutral_train.recipes._detection.boxes import DetectionData
 from neutral_train.recipes._detection.detector import Detector
 from neutral_train.recipes._detection.reading import check_classes
 from neutral_train.recipes._detection.settings import read_input_settings, read_model_settings
+from neutral_train.recipes._holdout import SplitByName
 from neutral_train.recipes._parts import choose_backend
 from neutral_train.recipes.centernet import build_model
 
-_VERSION = 1
+_VERSION = 2  # Version 1 holds data.root, and no `trained_on`.
 _MODEL_KEYS = ("name", "top_k", "nms", "flip_test")
-_INPUT_KEYS = ("size", "batch_size")
 
 
 class DetectorRecord(nt.HookBase):
-    """The class's name is its key in checkpoints."""
+    """The class's name is its key in checkpoints.
+
+    Checkpoints get shared, so it holds no path. `trained_on` has the images' fingerprints.
+    """
 
     def __init__(
-        self, resolved: Mapping[str, Any], classes: list[str], category_ids: Mapping[str, Any]
+        self, resolved: Mapping[str, Any], data: DetectionData, trained_on: Collection[int]
     ) -> None:
         self._state: dict[str, Any] = {
             "version": _VERSION,
             "model": {key: resolved["model"][key] for key in _MODEL_KEYS},
-            "data": dict(resolved["data"]),
-            "classes": classes,
-            "category_ids": dict(category_ids),
+            "data": {key: value for key, value in resolved["data"].items() if key != "root"},
+            "classes": data.classes,
+            "category_ids": dict(data.category_ids),
+            "trained_on": np.array(sorted(trained_on), np.int64),
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -51,21 +58,19 @@ class Saved(NamedTuple):
     config: Config
     category_ids: dict[str, Any]
     path: Path
+    record: dict[str, Any]  # Empty for bare weights.
+    split_by_name: bool
 
 
 def open_detector(source: str, overrides: Sequence[str], device: str) -> Saved:
     """`source` is a checkpoint, a run's folder, or bare weights with `data.classes` given."""
     path = Path(source).expanduser()
     names_classes = any(override.startswith("data.classes=") for override in overrides)
-    path, record, saved_by = _read_record(path, names_classes or path.suffix != ".safetensors")
+    may_be_bare = path.is_file() and (names_classes or path.suffix != ".safetensors")
+    checkpoint, record = read_record(path, may_be_bare)
+    path = checkpoint.path if checkpoint else path
     sections = {name: record.get(name, {}) for name in ("model", "data")}
     config = Config(Document(str(path), sections), overrides)
-    roots = (config.section("data").get("root"), sections["data"].get("root"))
-    if len({root and Path(str(root)).expanduser().resolve() for root in roots}) > 1:
-        # How the run's own folder was read and split says nothing of another.
-        kept = {key: sections["data"][key] for key in _INPUT_KEYS if key in sections["data"]}
-        config = Config(Document(str(path), {**sections, "data": kept}), overrides)
-        config.values["data"].setdefault("holdout", 0)
     for section in ("optimizer", "schedule", "trainer"):
         if config.section(section):
             raise config.error((section,), "only model and data settings apply here.")
@@ -81,24 +86,28 @@ def open_detector(source: str, overrides: Sequence[str], device: str) -> Saved:
         raise config.error(("data", "classes"), f"{path} has the classes {record['classes']}.")
     model_settings, size = read_model_settings(config), read_input_settings(config).size
     with config.blaming():
-        preferred = sorted(frameworks(), key=lambda name: name != saved_by)
+        preferred = sorted(
+            frameworks(), key=lambda name: name != (checkpoint and checkpoint.backend)
+        )
         backend = choose_backend(config.get("backend"), preferred)
     model = build_model(classes, model_settings.name, backend=backend)
     nt.load_weights(model, path, strict=True)
     roles = get_backend(backend)
     roles.model(model).move_to(roles.arrays.resolve_device(device))
     detector = Detector(model, classes, size, model_settings)
-    return Saved(detector, config, record.get("category_ids", {}), path)
+    by_name = checkpoint is None or SplitByName.__name__ in checkpoint.hooks
+    return Saved(detector, config, record.get("category_ids", {}), path, record, by_name)
 
 
-def _read_record(path: Path, may_be_bare: bool) -> tuple[Path, dict[str, Any], str | None]:
+def read_record(path: Path, may_be_bare: bool) -> tuple[nt.SavedRun | None, dict[str, Any]]:
+    """Return the checkpoint and its DetectorRecord's state. Bare weights have neither."""
     try:
         checkpoint = nt.read_checkpoint(path)
     except CheckpointError:
-        if not (may_be_bare and path.is_file()):
+        if not may_be_bare:
             raise
-        return path, {}, None  # `load_weights` reads it, or says what is wrong with it.
+        return None, {}  # `load_weights` reads it, or says what is wrong with it.
     record = checkpoint.hooks.get(DetectorRecord.__name__, {})
     if record.get("version", _VERSION) > _VERSION:
         raise CheckpointError(f"{checkpoint.path} is from a later release. Upgrade neutral_train.")
-    return checkpoint.path, record, checkpoint.backend
+    return checkpoint, record

@@ -11,17 +11,14 @@ from neutral_train.recipes._detection import metrics, settings
 from neutral_train.recipes._detection.report import note_lines
 from neutral_train.recipes._detection.results import write_json
 from neutral_train.recipes._detection.saved import Saved
+from neutral_train.recipes._detection.scored_data import scored_data
 from neutral_train.recipes._detection.validation import score_table
 
 
 def score(saved: Saved, json_path: Path | None) -> None:
     detector, config, classes = saved.detector, saved.config, saved.detector.classes
-    if "root" in config.section("data"):
-        config.values["data"]["classes"] = classes  # Labels are matched by name.
-    data = settings.read_data(config)
-    split, images = (
-        (data.split_names[1], data.val) if data.val else (data.split_names[0], data.train)
-    )
+    data = scored_data(saved)
+    split, images = data.split_names[1], data.val
     print(printable(f"{saved.path} on {len(images)} images ({split}). {data.origin}"))
     for line in note_lines(data):
         print(line)

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from neutral_train._checks import BadArgument, check_bool, check_int, check_number
@@ -73,7 +72,7 @@ def read_augmentation(config: Config) -> Augmentation:
     return augmentation
 
 
-def read_data(config: Config) -> DetectionData:
+def read_data(config: Config, by_name: bool) -> DetectionData:
     others = _field_names(InputSettings, Augmentation)
     settings = {key: value for key, value in config.section("data").items() if key not in others}
     with config.blaming("data"):
@@ -86,7 +85,8 @@ def read_data(config: Config) -> DetectionData:
             raise BadArgument("root is empty. Give the folder of labelled images.", "root")
     if "root" in settings:
         settings["root"] = _absolute(settings["root"])
-    return config.build("data", partial(read_folder, name), settings, also_known=["name", *others])
+    fixed = {"kind": name, "by_name": by_name}
+    return config.build("data", read_folder, settings, also_known=["name", *others], fixed=fixed)
 
 
 def _absolute(path: object) -> str:

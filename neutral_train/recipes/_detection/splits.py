@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from neutral_train._checks import BadArgument, check_choice
@@ -11,6 +11,7 @@ from neutral_train.recipes._detection.annotations import Findings, clean_name, k
 from neutral_train.recipes._detection.parsing import decode, read_bytes
 
 ALL = "all"
+AGAIN = ", again"  # Ends the name of a training split that is scored on purpose.
 _SPELLINGS = {
     **{name: name for name in ("train", "trainval", "val", "test")},
     "training": "train",
@@ -90,7 +91,11 @@ def _endings(path: str) -> list[tuple[str, ...]]:
 
 
 def choose(
-    splits: Splits, everything: list[Path], train: str | None, val: str | None, holdout: float
+    splits: Splits,
+    everything: list[Path],
+    train: str | None,
+    val: str | None,
+    hold_out: Callable[[list[Path]], set[Path]],
 ) -> Splits:
     """Return the two splits to use under their names, the one to train on first."""
     known = {**splits, ALL: everything}
@@ -114,10 +119,14 @@ def choose(
         n for n in ("val", "test") if n in splits and set(splits[n]).isdisjoint(known[train])
     )
     if (val := val or next(apart_from_it, None)) is not None:
-        return {train: known[train], f"{val}, again" if val == train else val: known[val]}
-    # By name, so that an image stays on its side when others are added.
-    order = sorted(known[train], key=lambda path: zlib.crc32(path.name.encode(errors="replace")))
-    count = min(round(len(order) * holdout), len(order) - 1)
-    if count < 0:
+        return {train: known[train], val + AGAIN if val == train else val: known[val]}
+    if not known[train]:
         raise BadArgument("no labelled image is left to train on.", "root")
-    return {train: sorted(order[count:]), "held out": sorted(order[:count])}
+    held = hold_out(known[train])
+    return {train: sorted(set(known[train]) - held), "held out": sorted(held)}
+
+
+def held_out_by_count(paths: list[Path], holdout: float) -> set[Path]:
+    """The split of runs whose checkpoints lack the mark `SplitByName`."""
+    order = sorted(paths, key=lambda path: zlib.crc32(path.name.encode(errors="replace")))
+    return set(order[: min(round(len(order) * holdout), len(order) - 1)])

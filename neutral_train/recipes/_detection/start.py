@@ -2,16 +2,20 @@
 
 import math
 import zlib
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import neutral_train as nt
-from neutral_train._checks import BadArgument
+from neutral_train._checks import BadArgument, listing
 from neutral_train._weight_names import BATCH_COUNTER
+from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.registry import get_backend
 from neutral_train.recipes._detection.boxes import Array
 from neutral_train.recipes._detection.maps import STRIDE
+from neutral_train.recipes._detection.saved import read_record
 
 _RESNET_PARTS = {"conv1": "0", "bn1": "1", **{f"layer{n}": str(n + 3) for n in (1, 2, 3, 4)}}
 _CLASS_LAYER = "heads.0.2."
@@ -69,10 +73,16 @@ def load_backbone(model: Any, source: str) -> str:
     return f"Backbone: {count} arrays from {source}"
 
 
-def load_detector(model: Any, source: str) -> str:
-    """Take a whole CenterNet's weights. Its number of classes may be another."""
+def load_detector(model: Any, backend: str, classes: list[str], source: str) -> str:
+    """Take a whole CenterNet's weights. A checkpoint's classes are matched by name."""
     try:
-        report = nt.load_weights(model, source)
+        checkpoint, record = read_record(Path(source), may_be_bare=True)
+        weights: Any = source
+        if checkpoint and record:
+            state = get_backend(backend).model(model).state()
+            rows = _class_rows(state, classes, checkpoint.weights, record["classes"])
+            weights = {**checkpoint.weights, **rows}
+        report = nt.load_weights(model, weights)
     except nt.errors.NeutralTrainError as error:
         raise BadArgument(str(error), "weights") from error
     if report.missing or report.unused or any(_CLASS_LAYER not in n for n in report.mismatched):
@@ -81,9 +91,25 @@ def load_detector(model: Any, source: str) -> str:
             "give a classifier as model.backbone.",
             "weights",
         )
+    if record:
+        new = [name for name in classes if name not in record["classes"]]
+        afresh = f" These start afresh: {listing(new)}." if new else ""
+        return f"Weights: from {source}, with its classes matched by name.{afresh}"
     if not report.mismatched:
-        return f"Weights: all from {source}"
+        return f"Weights: all from {source}. It names no classes, so they are taken in order."
     return (
         f"Weights: from {source}, but for the resized head. It has another number of classes, so "
         f"{' and '.join(report.mismatched)} start afresh."
     )
+
+
+def _class_rows(
+    state: Mapping[str, Any], classes: list[str], saved: Mapping[str, Array], known: list[str]
+) -> dict[str, Array]:
+    """Return the model's class layer, with the saved row for each class that is `known`."""
+    layer = {}
+    for key in (f"{_CLASS_LAYER}weight", f"{_CLASS_LAYER}bias"):
+        rows = dict(zip(classes, to_numpy(state[key]), strict=True))
+        rows.update(zip(known, saved[key], strict=True))
+        layer[key] = np.stack([rows[name] for name in classes])
+    return layer

@@ -19,7 +19,9 @@ from neutral_train.recipes._detection.inputs import Augmentation, normalised, si
 from neutral_train.recipes._detection.maps import encode
 from neutral_train.recipes._detection.report import data_report
 from neutral_train.recipes._detection.saved import DetectorRecord
+from neutral_train.recipes._detection.seen import fingerprints, without_seen
 from neutral_train.recipes._detection.validation import MEAN, Validation, score_table
+from neutral_train.recipes._holdout import SplitByName, splits_by_name
 from neutral_train.recipes._parts import (
     TaskDefaults,
     build_trainer,
@@ -37,7 +39,7 @@ _SLOW_OFFSETS = {"*.offset_*": {"lr_mult": 0.1}}
 @dataclass
 class _Samples:
     images: Sequence[LabelledImage]
-    num_classes: int
+    classes: list[str]
     size: tuple[int, int]
     augmentation: Augmentation
 
@@ -46,7 +48,7 @@ class _Samples:
 
     def __getitem__(self, index: int) -> tuple[Array, ...]:
         pixels, boxes, labels = self.augmentation(self.images[index], self.size)
-        return normalised(pixels), *encode(boxes, labels, self.num_classes, self.size)
+        return normalised(pixels), *encode(boxes, labels, len(self.classes), self.size)
 
 
 class _ReportSaver(nt.HookBase):
@@ -68,12 +70,15 @@ def build(config: Config, default_name: str) -> nt.Trainer:
     loss = _build_loss(config, backend)
     inputs, augmentation = settings.read_input_settings(config), settings.read_augmentation(config)
     chosen = settings.read_model_settings(config, augmentation.flip)
-    data = settings.read_data(config)
+    by_name = splits_by_name(config)
+    data = settings.read_data(config, by_name)
+    trained_on = fingerprints(data.train)
+    data = without_seen(data, trained_on)
     print(data_report(data, inputs.size))
     if not any(len(image.boxes) for image in data.train):
         raise DataError(f"There is no box to train on in {data.split_names[0]!r}. See data.train.")
     model = _build_model(config, chosen, data, inputs.size)
-    samples = _Samples(data.train, len(data.classes), inputs.size, augmentation)
+    samples = _Samples(data.train, data.classes, inputs.size, augmentation)
     loader = nt.data.Loader(samples, inputs.batch_size, True, seed=seed, workers=inputs.workers)
     detector = Detector(model, data.classes, inputs.size, chosen)
     validation = Validation(detector, data.val, inputs.batch_size)
@@ -82,9 +87,11 @@ def build(config: Config, default_name: str) -> nt.Trainer:
     defaults = TaskDefaults(MEAN, (MEAN, "AP/"), groups)
     evaluate = validation if can_score else None
     trainer = build_trainer(config, model, loader, loss, evaluate, defaults)
-    record = DetectorRecord(config.resolved, data.classes, data.category_ids)
+    record = DetectorRecord(config.resolved, data, trained_on)
     report = _ReportSaver(data_report(data, inputs.size, in_full=True))
     trainer.register_hooks([record, report])
+    if by_name:
+        trainer.register_hook(SplitByName())
     validation.log_image = trainer.log_image
     unscored = "" if can_score else ". No box is held out, so the run is not scored"
     height, width = inputs.size
@@ -117,7 +124,7 @@ def _build_model(
     start.initialise(model, backend, seed, sides_at(data.train, size))
     with config.blaming("model"):
         if chosen.weights:
-            print(printable(start.load_detector(model, chosen.weights)))
+            print(printable(start.load_detector(model, backend, data.classes, chosen.weights)))
         elif chosen.backbone:
             print(printable(start.load_backbone(model, chosen.backbone)))
     return model
