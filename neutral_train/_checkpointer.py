@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from neutral_train import _random_state, _resuming
+from neutral_train._experiment.changes import changes
+from neutral_train.checkpoint._validate import model_problems, optimizer_problems
 from neutral_train._experiment.record import Experiment
 from neutral_train._files import StrPath
 from neutral_train._launch import Launch
@@ -158,10 +160,24 @@ class Checkpointer:
             return named
         if not auto_resume or (newest := self.folder(rescan).newest()) is None:
             return None
-        self.reason_to_set_aside = _resuming.reason_to_set_aside(
-            newest, record, self.has_work_left(newest), self.model.native, self.writer
-        )
-        return None if self.reason_to_set_aside else newest
+        if "experiment" not in newest.tree or newest.header.writer == self.writer:
+            return newest
+        is_unfinished = self.has_work_left(newest) or not self.is_starting
+        found = self._misfits(newest) or changes(newest.section("experiment"), record, is_unfinished)
+        if not self.is_starting:  # The caller wants weights, and must not be left without.
+            if found:
+                raise _resuming.refusal(newest, found)
+            return newest
+        reason = _resuming.reason_to_set_aside(newest, found, is_unfinished, self.model.native)
+        self.reason_to_set_aside = reason
+        return None if reason else newest
+
+    def _misfits(self, checkpoint: Checkpoint) -> list[str]:
+        if checkpoint.tree["backend"] != self.backend.name:  # Only the hand-over can tell.
+            return []
+        optimizer = {"kind": checkpoint.tree["optimizer"]["kind"], "parameters": {}}
+        problems = model_problems(self.model, checkpoint.section("model"))
+        return problems + optimizer_problems(self.optimizer, optimizer)
 
     def has_work_left(self, checkpoint: Checkpoint) -> bool:
         return _resuming.has_work_left(checkpoint, self.loop.progress, self.hooks)

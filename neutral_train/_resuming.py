@@ -36,28 +36,28 @@ def has_work_left(checkpoint: Checkpoint, progress: Progress, hooks: HookList) -
 
 
 def reason_to_set_aside(
-    checkpoint: Checkpoint, record: Record, is_unfinished: bool, model: Any, writer: str
+    checkpoint: Checkpoint, found: list[str], is_unfinished: bool, model: Any
 ) -> str:
     """Return "" to continue the run. Raise if it is another experiment, and unfinished."""
-    if "experiment" not in checkpoint.tree or checkpoint.header.writer == writer:
-        return ""
-    found = changes(checkpoint.section("experiment"), record, is_unfinished)
     its_model = _trained_here.get((os.getpid(), checkpoint.header.writer))
     is_second_phase = its_model is not None and its_model() is model
     if found and is_unfinished and not is_second_phase:
-        done = checkpoint.tree["progress"]["num_iters_completed"]
-        raise UsageError(
-            f"{checkpoint.path.parent.parent} holds another experiment, with work left after "
-            f"{done} iterations: {_listed(found)}. Nothing was changed. Choose another work_dir "
-            "(--work-dir); or set that run aside and start anew with auto_resume=False (--fresh); "
-            "or continue it under the new settings with "
-            f"resume_from_checkpoint={str(checkpoint.path)!r} (--resume)."
-        )
+        raise refusal(checkpoint, found)
     if found:
         return f"It is another experiment: {_listed(found)}."
     if its_model is not None and not is_unfinished:
         return "Another Trainer of this process has finished it."
     return ""
+
+
+def refusal(checkpoint: Checkpoint, found: list[str]) -> CheckpointError:
+    folder, done = checkpoint.path.parent.parent, checkpoint.tree["progress"]["num_iters_completed"]
+    return CheckpointError(
+        f"{folder} holds another experiment, after {done} iterations: {_listed(found)}. Nothing "
+        "was changed. Choose another work_dir (--work-dir); or set that run aside and start anew "
+        "with auto_resume=False (--fresh); or continue it under the new settings by naming it, "
+        f"as in resume_from_checkpoint={str(folder)!r} (--resume)."
+    )
 
 
 def report_changes(checkpoint: Checkpoint, record: Record) -> None:

@@ -117,7 +117,7 @@ def _set_earlier_run_aside(trainer: "Trainer") -> Path | None:
     if is_whole_run:
         files += folder.unreadable()
         if files or (work_dir / jsonl.FILE_NAME).exists():
-            files += [file for hook in trainer._hooks for file in hook._files_of_run()]
+            files += {file: None for hook in trainer._hooks for file in hook._files_of_run()}
             files += work_dir.glob("nonfinite")
     if not files:
         return None

@@ -382,7 +382,7 @@ class Trainer:
     def load_checkpoint(
         self, path: StrPath | None = None, auto_resume: bool = False, *, weight_map: Any = None
     ) -> None:
-        """Load `path`, a file or a run's folder; or with `auto_resume` what `train` would continue.
+        """Load `path`, a file or a run's folder; or with `auto_resume` this experiment's newest.
 
         The file may come from a twin on the other backend. Names that do not pair by themselves
         need a `weight_map`: a `nt.parity.WeightMap` in either direction, its file, or a dict.
@@ -393,11 +393,8 @@ class Trainer:
         try:
             Restorer(saver, checkpoint).load(weight_map)
         except Misfit:  # The record cannot tell that of a model on the other backend.
-            if (
-                path is not None
-                or "experiment" not in checkpoint.tree
-                or saver.has_work_left(checkpoint)
-            ):
+            was_found = path is None and saver.is_starting and "experiment" in checkpoint.tree
+            if not was_found or saver.has_work_left(checkpoint):
                 raise
             saver.reason_to_set_aside = "It is another experiment: its model or optimizer differs."
             return

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from neutral_train._devices import parse_device
 from neutral_train.backend.contracts import Arrays
+from neutral_train_torch._graph import is_further_term
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
@@ -78,6 +79,9 @@ class TorchArrays(Arrays):
             pairs = zip(targets, sources, strict=True)
             torch._foreach_lerp_(list(targets), [source.to(like) for like, source in pairs], by)
 
+    def is_further_term(self, term: torch.Tensor, loss: torch.Tensor) -> bool:
+        return is_further_term(term, loss)
+
     def no_gradients(self) -> AbstractContextManager[object]:
         return torch.no_grad()
 
@@ -86,6 +90,9 @@ class TorchArrays(Arrays):
 
     def seed_host(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
+
+    def initial_seed(self) -> int:
+        return torch.initial_seed()
 
     def random_state(self) -> dict[str, NDArray[np.uint8]]:
         state = {"cpu": torch.get_rng_state()}

@@ -19,9 +19,8 @@ def layer_attributes(layer: nn.Module) -> dict[str, Any]:
 
 
 def optimizer_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    settings: dict[str, Any] = {
-        "groups": [len(group["params"]) for group in optimizer.param_groups]
+    return {
+        f"group {n}": {"size": len(group["params"])}
+        | {key: value for key, value in group.items() if key not in _NO_SETTINGS}
+        for n, group in enumerate(optimizer.param_groups)
     }
-    for n, group in enumerate(optimizer.param_groups):
-        settings[f"group {n}"] = {key: group[key] for key in group if key not in _NO_SETTINGS}
-    return settings

@@ -8,6 +8,7 @@ import os
 import site
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -78,17 +79,21 @@ def functions_in(member: Any) -> Iterator[FunctionType]:
         yield plain
 
 
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has no value yet.
+            found[name] = cell.cell_contents
+    return found
+
+
 def variables_of(function: FunctionType) -> dict[str, Any]:
     """Return the defaults, and the variables from outside that the function reads."""
     code, defaults = function.__code__, function.__defaults__ or ()
     found = {
         n: function.__globals__[n] for n in read_code(code).names & function.__globals__.keys()
     }
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            found[name] = cell.cell_contents
-        except ValueError:  # It has no value yet.
-            continue
+    found |= closure_of(function)
     with_defaults = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
     found |= dict(zip(with_defaults, defaults, strict=False)) | (function.__kwdefaults__ or {})
     found.pop("__class__", None)

@@ -43,6 +43,7 @@ class Experiment:
     seed: int | None
 
     def __post_init__(self) -> None:
+        self.declared: Record = {}  # By a recipe.
         self._seeds: Record = {"the Trainer's": str(self.seed), **_seeds.chosen}
         seed = self.trainer._backend.arrays.initial_seed()
         if not _seeds.was_set and seed is not None and seed < _LARGEST_TYPED_SEED:
@@ -55,7 +56,7 @@ class Experiment:
         for path, before, now in _changed_by_training.get(id(self.trainer.model), ()):
             with suppress(LookupError, TypeError):  # So a second Trainer finds it as the first did.
                 _replace(record, path, now, before)
-        return record | self._data()
+        return record | self._data() | {"config": self.declared}
 
     def record(self) -> Record:
         progress = self.trainer._progress
@@ -79,7 +80,8 @@ class Experiment:
                 _changed_by_training[id(model)] = changes
 
     def _rates(self, rates: list[float]) -> Record:
-        return {ANY: rates[0], self.trainer._backend.name: list(rates)}
+        groups = {f"group {n}": rate for n, rate in enumerate(rates) if n}
+        return {ANY: rates[0], self.trainer._backend.name: groups}
 
     def _settings(self) -> Record:
         trainer, describer = self.trainer, Describer([self.trainer.model])
@@ -94,7 +96,7 @@ class Experiment:
         record["step"] = {name: own_step | {"type": "your own" if own_step else "the Trainer's"}}
         native = trainer._backend.optimizer_settings(trainer.optimizer)
         record["optimizer"] = {
-            name: {"type": trainer._optimizer.kind, **Describer().whole(native)},
+            name: Describer().whole(native),
             "clip_grad_norm": step.clipping.norm,
             "clip_grad_value": step.clipping.value,
         }
@@ -120,13 +122,8 @@ class Experiment:
             layers = inspector.layers()
         except UsageError:
             layers = {}
-        shapes, parameters = model.state_shapes(), model.parameters().items()
-        own = describer.layers(layers) | {
-            "type": model.float_type,
-            "weights": digest_of(list(shapes)),
-            "shape of": {n: "x".join(map(str, s)) for n, s in shapes.items() if s and all(s)},
-            "frozen weights": digest_of([n for n, p in parameters if not p.is_trainable]),
-        }
+        frozen = [name for name, each in model.parameters().items() if not each.is_trainable]
+        own = describer.layers(layers) | {"type": model.float_type, "frozen weights": digest_of(frozen)}
         shared = {}
         for path, layer in layers.items():
             kind, settings = inspector.describe(layer)

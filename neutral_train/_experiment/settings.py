@@ -20,6 +20,7 @@ import numpy as np
 
 from neutral_train._checksum import checksum
 from neutral_train._experiment.code import (
+    closure_of,
     digest_of,
     functions_in,
     is_users,
@@ -84,7 +85,11 @@ class Describer:
             return self.method(callee, "__call__", depth)
         function = next(functions_in(callee), None)
         if function is None or not is_users_function(function):
-            return {"type": getattr(callee, "__name__", "function")}
+            # A library's factory keeps what it was given in the closure.
+            free = closure_of(function).items() if function else ()
+            given = {name: value for name, value in free if isinstance(value, numbers.Real)}
+            name = getattr(callee, "__name__", "function")
+            return {"type": name, **self._attributes(given, None, (), depth + 1)}
         return {"type": "function", **self._reach([function], object, depth).found}
 
     def method(self, owner: Any, name: str, depth: int = 0) -> dict[str, Any]:

@@ -5,9 +5,8 @@ What is cut moves to work_dir/superseded/N. It is written there before it is rem
 
 import json
 import logging
-import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from neutral_train._files import atomic_write
 from neutral_train._sinks import console, jsonl, lines
 from neutral_train._sinks.records import records
 from neutral_train._sinks.tags import plain_tag
+from neutral_train.checkpoint._set_aside import next_folder
 
 _log = logging.getLogger("neutral_train")
 
@@ -27,9 +27,8 @@ class CutBack:
     start_iter: int
     last_written: Mapping[str, int] | None  # Each metric's last step. None: up to `start_iter`.
     last_line: lines.Position | None
-    tags: Mapping[str, str] = field(
-        default_factory=dict, init=False
-    )  # By name. Else the plain one.
+    tags: Mapping[str, str]  # By name. Else the plain one.
+    folder: Path | None  # Where this start has moved checkpoints, if anywhere.
 
     def metrics_file(self) -> None:
         self._rewrite(self.work_dir / jsonl.FILE_NAME, self._split_metrics)
@@ -116,8 +115,4 @@ class CutBack:
 
     @cached_property
     def _folder(self) -> Path:
-        parent = self.work_dir / "superseded"
-        taken = (
-            [int(name) for name in os.listdir(parent) if name.isdigit()] if parent.is_dir() else []
-        )
-        return parent / str(max(taken, default=0) + 1)
+        return self.folder or next_folder(self.work_dir)

@@ -72,7 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         synchronous_mode()
     try:
         status = int(_COMMANDS[args.command].run(args))
-        sys.stdout.flush()
+        if sys.stdout is not None and not sys.stdout.closed:
+            sys.stdout.flush()
         return status
     except BrokenPipeError:
         if args.command == "run" or not _has_lost_its_reader(sys.stdout):

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     document = read_document(args.config)
     if not document.data and not args.overrides:
         raise ConfigError(f"{args.config} holds no settings. See examples/digits.yaml for a start.")
-    config = Config(document, [*args.overrides, *overrides])
+    config = Config(document, [*args.overrides, *overrides], resume=args.resume, fresh=args.fresh)
     task = task_of(config)
     if check_int("--nproc", args.nproc, 1) > 1 and place().launcher is None:
         with redirect_stdout(None):  # A bad config gets one message, not one from each rank.

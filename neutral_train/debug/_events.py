@@ -76,10 +76,12 @@ class Events:
 def read_events(path: StrPath) -> Events:
     """Read an event file, or all that are in and below a folder, from any writer.
 
-    Where several folders hold files, a tag starts with its folder's path.
+    Where several folders hold files, a tag starts with its folder's path. Runs that have been set
+    aside are left out, unless `path` is in one.
     """
     root = Path(path)
-    files = [root] if root.is_file() else [f for f in root.rglob("*tfevents*") if f.is_file()]
+    below = (f for f in root.rglob("*tfevents*") if "superseded" not in f.relative_to(root).parts)
+    files = [root] if root.is_file() else [file for file in below if file.is_file()]
     if not files:
         problem = "holds no file named *tfevents*" if root.exists() else "does not exist"
         raise DataError(f"{root} {problem}. Give a run's folder or an event file.")

@@ -26,6 +26,7 @@ Value = TypeVar("Value")
 
 TIMEOUT_VARIABLE = "NEUTRAL_TRAIN_TIMEOUT"
 _SECONDS_TO_TELL_A_FAILURE = 5.0
+_SECONDS_WORTH_A_CHECKPOINT = 60.0
 _HEADER = struct.Struct("<BQ119s")  # The kind, the payload's length and the purpose.
 _ROOM = 896  # Bytes of payload that travel with the header. A longer one follows by broadcast.
 
@@ -35,7 +36,6 @@ class _Kind(IntEnum):
     ROLL_CALL = 1
     FAILURE = 2
     GOODBYE = 3
-    INTERRUPTION = 4
 
 
 class _Frame(NamedTuple):
@@ -47,10 +47,6 @@ class _Frame(NamedTuple):
 
 class LostRankError(DistributedError):
     """Its process has ended, which is no fault if nothing is needed from it."""
-
-
-class StopWithoutBatch(DistributedError):
-    """A rank has lost its loader during a stop, so all give this iteration up."""
 
 
 class Serial(Communicator):
@@ -80,8 +76,9 @@ class Serial(Communicator):
         """Ask whether every rank has come here. Those that wait at an exchange go on waiting."""
         return True
 
-    def interrupt(self) -> None:
-        """Make the other ranks raise `StopWithoutBatch` at their next exchange."""
+    def share_failure(self, error: BaseException, is_patient: bool = False) -> bool:
+        """Make the other ranks raise at their next exchange. Return whether all can still meet."""
+        return True
 
     def failing_together(self) -> AbstractContextManager[object]:
         """An exception inside makes the other ranks raise at their next exchange."""
@@ -154,12 +151,7 @@ class Connected(Serial):
                 raise _shared(DistributedError(f"Rank {rank} failed with {text}"))
             if frame.kind == _Kind.GOODBYE:
                 raise _shared(LostRankError(f"Rank {rank} has ended, and is needed at {purpose}."))
-        if kind != _Kind.INTERRUPTION and any(f.kind == _Kind.INTERRUPTION for f in frames):
-            raise StopWithoutBatch("another rank's loader has failed")
         return frames
-
-    def interrupt(self) -> None:
-        self._meet(_Kind.INTERRUPTION, "the stop")
 
     def _swap(self, kind: _Kind, purpose: str, payload: bytes, timeout: float) -> list[_Frame]:
         header = _HEADER.pack(kind, len(payload), purpose.encode(errors="replace"))
@@ -203,15 +195,19 @@ class Connected(Serial):
         try:
             yield
         except (Exception, SystemExit) as error:
-            if self._trouble is None and not hasattr(error, "_is_known_to_all_ranks"):
-                self._tell(_shared(error))
+            self.share_failure(error)
             raise
 
-    def _tell(self, error: BaseException) -> None:
+    def share_failure(self, error: BaseException, is_patient: bool = False) -> bool:
+        if self._trouble is None and not hasattr(error, "_is_known_to_all_ranks"):
+            seconds = _SECONDS_WORTH_A_CHECKPOINT if is_patient else _SECONDS_TO_TELL_A_FAILURE
+            self._tell(_shared(error), min(seconds, self.transport.timeout))
+        return self._trouble is None and not isinstance(error, LostRankError)
+
+    def _tell(self, error: BaseException, seconds: float) -> None:
         purpose, text = "error", f"{type(error).__name__}: {error}"
         if isinstance(error, TrainingInterrupted):
             purpose, text = "signal", str(error.signal_number)
-        seconds = min(_SECONDS_TO_TELL_A_FAILURE, self.transport.timeout)
         try:
             self._swap(_Kind.FAILURE, purpose, text.encode(errors="replace")[:_ROOM], seconds)
         except Exception:  # The others are busy, and will find the connection closed.

@@ -37,7 +37,7 @@ class BestSoFar(HookBase):
     def _judge(self) -> None:
         if self.trainer._ranks.rank:  # Rank 0 decides for all.
             return
-        value = self._readings.take(self.metric_storage)
+        value = self._readings.take(self.trainer)
         if value is None:
             return
         improved = not math.isnan(value) and (

@@ -63,12 +63,16 @@ class LoggerHook(HookBase):
                 self._bar = enter(ProgressBar())
         self._started_at = time.perf_counter()
 
+    def _files_of_run(self) -> list[Path]:
+        work_dir = Path(self.trainer.work_dir)
+        events = self._folder.glob(f"events.out.tfevents.*{self._run_mark}*")
+        own = (f for f in events if f.is_relative_to(work_dir) and self._own_mark not in f.name)
+        return [*work_dir.glob(jsonl.FILE_NAME), *work_dir.glob("log_rank*.txt"), *own]
+
     def _cut_logs_back(self, is_first: bool) -> None:
         trainer = self.trainer
-        cut_back = CutBack(
-            Path(trainer.work_dir), trainer.start_iter, self._last_written, self._last_line
-        )
-        cut_back.tags = self._tags
+        past = trainer.start_iter, self._last_written, self._last_line, self._tags
+        cut_back = CutBack(Path(trainer.work_dir), *past, trainer._set_aside_to)
         if trainer.start_iter and not self._knows_its_past:  # It was not in the checkpoint.
             cut_back.last_written = None
             cut_back.last_line = trainer._progress.position

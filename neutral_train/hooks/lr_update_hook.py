@@ -22,6 +22,8 @@ class LRUpdateHook(HookBase):
     def before_train(self) -> None:
         trainer, scheduler = self.trainer, self.trainer.lr_scheduler
         planned = scheduler._clock._num_planned_steps
+        if scheduler._chooses_unit and not scheduler.warmup_by_epoch:
+            return
         if scheduler.by_epoch and 0 < 2 * trainer.max_epochs < planned:
             _log.warning(
                 "The schedule is made for %d steps, but moves once an epoch, so %d times. To move "
@@ -67,7 +69,7 @@ class LRUpdateHook(HookBase):
     def _new_reading(self) -> float | None:
         if not self.trainer.lr_scheduler._clock.needs_metric:
             return None
-        return self._readings.take(self.metric_storage)
+        return self._readings.take(self.trainer)
 
     def state_dict(self) -> dict[str, int]:
         return {"num_readings": self._readings.num_seen}

@@ -1,18 +1,13 @@
 """Keeps a run's settings in its folder."""
 
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from neutral_train._checks import listing
 from neutral_train._files import unused_path, write_text
-from neutral_train._yaml import dump, read_document
+from neutral_train._yaml import dump
 from neutral_train.distributed import is_main_process
-from neutral_train.errors import ConfigError
 from neutral_train.hooks import HookBase
-
-_log = logging.getLogger("neutral_train")
 
 
 class ConfigSaver(HookBase):
@@ -27,32 +22,12 @@ class ConfigSaver(HookBase):
         path = Path(self.trainer.work_dir) / "config.yaml"
         text = dump(dict(self._resolved))
         if path.exists():
-            if path.read_bytes() == text.encode():
-                return
-            if self.trainer.start_iter:
-                self._report_changes(path)
-            if self.trainer._progress.is_finished:  # The new settings will train nothing.
+            # Settings that will train nothing must not pass for the run's.
+            if path.read_bytes() == text.encode() or self.trainer._progress.is_finished:
                 return
             path.rename(unused_path(path))
         write_text(path, text)
 
-    def _report_changes(self, path: Path) -> None:
-        try:
-            before = dict(_flatten(read_document(path).data))
-        except ConfigError:
-            return
-        changed = [key for key, value in _flatten(self._resolved) if before.get(key) != value]
-        if changed:
-            _log.warning(
-                "Continuing the run in this folder with changed settings: %s. To start again, "
-                "pass --fresh or another --work-dir.",
-                listing(changed),
-            )
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+    def _files_of_run(self) -> list[Path]:
+        work_dir = Path(self.trainer.work_dir)
+        return [*work_dir.glob("config.yaml"), *work_dir.glob("config.[0-9]*.yaml")]

@@ -26,6 +26,7 @@ _SCHEDULES = {
 }
 # The Trainer's arguments that other parts of the config supply.
 _SUPPLIED = ("model", "optimizer", "lr_scheduler", "data_loader", "work_dir", "loss_fn", "seed")
+_NOT_FOR_TRAINING = ("name", "top_k", "nms", "flip_test")
 _LENGTH_KEYS = {"cosine": "t_max", "polynomial": "total_iters"}
 
 
@@ -89,10 +90,23 @@ def build_trainer(
     offered = dict(zip(_SUPPLIED, (*supplied, config.resolved["seed"]), strict=True))
     trainer = config.build("trainer", Trainer, settings, offered)
     config.resolved["trainer"]["eval_period"] = eval_period
+    trainer._checkpointer.experiment.declared = _settings_of_model(config.resolved)
     trainer.register_hooks([LRUpdateHook(metric), ConfigSaver(config.resolved)])
     if evaluate is not None:
         trainer.register_hook(EvalHook(eval_period, evaluate))
     return trainer
+
+
+def _settings_of_model(resolved: Mapping[str, Any]) -> dict[str, Any]:
+    """What the built model and loss may not show, such as the weights that it starts from."""
+    sections = {name: resolved.get(name) for name in ("model", "loss")}
+    return {
+        f"{name}.{key}": os.path.basename(str(value))  # Checkpoints hold no path.
+        for name, section in sections.items()
+        if isinstance(section, Mapping)
+        for key, value in section.items()
+        if key not in _NOT_FOR_TRAINING
+    }
 
 
 def _settle_length(settings: dict[str, Any], epoch_len: int) -> None:

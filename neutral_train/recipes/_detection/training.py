@@ -59,6 +59,9 @@ class _ReportSaver(nt.HookBase):
         if nt.is_main_process():
             write_text(Path(self.trainer.work_dir, "data_report.txt"), f"{self._text}\n")
 
+    def _files_of_run(self) -> list[Path]:
+        return list(Path(self.trainer.work_dir).glob("data_report.txt"))
+
 
 def build(config: Config, default_name: str) -> nt.Trainer:
     """Return a Trainer that is ready to train. Its folder defaults to `default_name`-backend."""
