@@ -1,15 +1,13 @@
 """Matches the names in a Gluon `export`, such as "arg:net0_dense3_weight", to a model's own."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from neutral_train._weight_names import BATCH_COUNTER, common_name
+from neutral_train._weight_names import common_name
 from neutral_train.backend.contracts import Shape
-
-_log = logging.getLogger("neutral_train")
+from neutral_train.weights._spelling import by_layer
 
 MARKS = ("arg:", "aux:")
 _NUMBERED = re.compile(r"([^_]*?)(\d+)(_.*)")
@@ -25,7 +23,7 @@ def structural_names(
     """
     if own_names:
         return _by_own_name(weights, own_names)
-    return _by_spelling(weights, shapes) or _by_order(weights, shapes)
+    return _by_spelling(weights, shapes) or _by_shape(weights, shapes)
 
 
 def _by_own_name(names: Collection[str], own_names: Mapping[str, str]) -> dict[str, str]:
@@ -56,8 +54,9 @@ def _numbers_by_kind(names: Collection[str]) -> dict[str, list[int]]:
     return defaultdict(list, {kind: sorted(found) for kind, found in numbers.items()})
 
 
-def _dotted(name: str) -> str:
-    match = _LAST_PART.fullmatch(name)
+def dotted(name: str) -> str:
+    """ "dense0_weight" is "dense0.weight". A name with a dot is left as it is."""
+    match = None if "." in name else _LAST_PART.fullmatch(name)
     return common_name(f"{match[1]}.{match[2]}") if match else name
 
 
@@ -65,30 +64,19 @@ def _by_spelling(names: Collection[str], shapes: Mapping[str, Shape | None]) -> 
     """For layers that were given a prefix: "net0_fc1_weight" is "fc1.weight"."""
     flat = {common_name(name).replace(".", "_"): name for name in shapes}
     for num_dropped in (0, 1):  # The whole net's own prefix, if it has one.
-        spelt = {n: _dotted(n).replace(".", "_").split("_", num_dropped)[-1] for n in names}
+        spelt = {n: dotted(n).replace(".", "_").split("_", num_dropped)[-1] for n in names}
         # Gluon's own "conv1" is the second convolution, not a layer of that name.
         if all(new in flat for new in spelt.values()) and len(set(spelt.values())) == len(names):
             return {name: flat[new] for name, new in spelt.items()}
     return {}
 
 
-def _by_order(weights: Mapping[str, Any], shapes: Mapping[str, Shape | None]) -> dict[str, str]:
-    """Pair layers in order, but only where the two lists agree in every shape."""
-    theirs: dict[str, dict[str, str]] = defaultdict(dict)
-    ours: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in weights:
-        layer, _, part = _dotted(name).rpartition(".")
-        theirs[layer][part] = name
-    for name in shapes:
-        layer, _, part = common_name(name).rpartition(".")
-        if part != BATCH_COUNTER:
-            ours[layer][part] = name
-    signatures = [{part: weights[n].shape for part, n in each.items()} for each in theirs.values()]
-    if signatures != [{part: shapes[n] for part, n in each.items()} for each in ours.values()]:
+def _by_shape(weights: Mapping[str, Any], shapes: Mapping[str, Shape | None]) -> dict[str, str]:
+    """Pair all the layers if their shapes allow exactly one way to, and else none."""
+    theirs = by_layer({name: dotted(name) for name in weights}).values()
+    ours = by_layer({name: common_name(name) for name in shapes}).values()
+    saved = {frozenset((r, weights[n].shape) for r, n in each.items()): each for each in theirs}
+    here = {frozenset((r, shapes[n]) for r, n in each.items()): each for each in ours}
+    if saved.keys() != here.keys() or not len(saved) == len(theirs) == len(ours):
         return {}
-    _log.warning(
-        "An exported file's names are not this model's, so its layers were paired in order. Every "
-        "shape agrees, but layers of equal shape could be swapped: compare the outputs."
-    )
-    layers = zip(theirs.values(), ours.values(), strict=True)
-    return {name: mine[part] for saved, mine in layers for part, name in saved.items()}
+    return {name: here[key][role] for key, layer in saved.items() for role, name in layer.items()}

@@ -9,14 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.errors import CheckpointError
-from neutral_train.weights._bfloat16 import from_bfloat16
+from neutral_train.weights._dtypes import decode, stored_as
 
 MAGIC = struct.pack("<Q", 0x112)
 
 _VERSION_1, _VERSION_2, _VERSION_3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
-_DENSE, _ROW_SPARSE = 0, 1
-_BFLOAT16 = 12
-_TYPES = {0: "<f4", 1: "<f8", 2: "<f2", 3: "u1", 4: "<i4", 5: "i1", 6: "<i8", 7: "?", 12: "<u2"}
+_DENSE, _ROW_SPARSE, _CSR = 0, 1, 2
+_TYPES = (  # In the order of their codes.
+    *("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"),
+    *("int16", "uint16", "uint32", "uint64", "bfloat16"),
+)
 _MOST_AXES = 32
 
 
@@ -44,6 +46,11 @@ class _Reader:
     def damaged(self, reason: str) -> CheckpointError:
         return CheckpointError(f"{self._path} is not a whole MXNet .params file: {reason}.")
 
+    def sparse(self, form: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self._path} holds a sparse array {form}. Save it again after tostype('default')."
+        )
+
     def take(self, size: int) -> bytes:
         if size > self._left:
             raise self.damaged(f"it promises {size} more bytes, and has {self._left}")
@@ -68,21 +75,23 @@ class _Reader:
         return shape
 
     def values(self, type_code: int, shape: tuple[int, ...]) -> NDArray[Any]:
-        if type_code not in _TYPES:
+        if not 0 <= type_code < len(_TYPES):
             raise self.damaged(f"an array has the unknown type {type_code}")
-        dtype = np.dtype(_TYPES[type_code])
+        dtype = stored_as(_TYPES[type_code])
         content = self.take(math.prod(shape) * dtype.itemsize)
         try:
             values = np.frombuffer(content, dtype).reshape(shape)
         except ValueError:  # Empty, with other axes too long for NumPy.
             raise self.damaged(f"an array has the shape {shape}") from None
-        return from_bfloat16(values) if type_code == _BFLOAT16 else values
+        return decode(values, _TYPES[type_code])
 
     def array(self) -> NDArray[Any] | None:
         version = self.number("I")
         storage = self.number("i") if version in (_VERSION_2, _VERSION_3) else _DENSE
+        if storage == _CSR:
+            raise self.sparse("in CSR form")
         if storage not in (_DENSE, _ROW_SPARSE):
-            raise self.damaged("an array is neither dense nor row-sparse")
+            raise self.damaged(f"an array has the unknown storage type {storage}")
         if storage == _ROW_SPARSE:  # The stored shape. MXNet may write it before it is final.
             self.shape(self.number("i"))
         if version in (_VERSION_1, _VERSION_2, _VERSION_3):
@@ -103,8 +112,5 @@ class _Reader:
         rows = self.values(type_code, (*index_shape[:1], *shape[1:]))
         self.values(index_type, index_shape)
         if rows.shape != shape:  # `save_parameters` stores every row, in order.
-            raise CheckpointError(
-                f"{self._path} holds a sparse array with rows left out. Save it again after "
-                "tostype('default')."
-            )
+            raise self.sparse("with rows left out")
         return rows

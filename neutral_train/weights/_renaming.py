@@ -1,23 +1,15 @@
-"""Renames a source's weights as the user asks, and finds the renaming that they may have meant."""
+"""Renames a source's weights as the user asks, and writes the `rename` that joins given names."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from neutral_train._checks import suggestion, type_name
-from neutral_train._weight_names import common_name
 from neutral_train.errors import UsageError
+from neutral_train.weights._spelling import plain_name, without_wrappers
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
-
-_WRAPPERS = ("module.", "_orig_mod.")
-
-
-def without_wrappers(name: str) -> str:
-    """Drop what DistributedDataParallel and torch.compile put in front."""
-    while name.startswith(_WRAPPERS):
-        name = name.partition(".")[2]
-    return name
 
 
 def renamed(names: Collection[str], rename: Rename) -> dict[str, str]:
@@ -67,14 +59,37 @@ def _check_prefixes(rename: Mapping[str, Any], names: Collection[str]) -> None:
             )
 
 
-def likeliest_renaming(fitting_pairs: Collection[tuple[str, str]]) -> tuple[str, str] | None:
-    """Given (source, model) names of equal shape, return the swap of prefixes that joins most."""
-    votes: Counter[tuple[str, str]] = Counter()
-    for source, target in fitting_pairs:
-        ours, theirs = common_name(source).split("."), common_name(target).split(".")
-        while ours and theirs and ours[-1] == theirs[-1]:
-            ours, theirs = ours[:-1], theirs[:-1]
-            votes["".join(f"{part}." for part in ours), "".join(f"{part}." for part in theirs)] += 1
-    if not votes:
-        return None
-    return max(votes, key=lambda swap: (votes[swap], -len(swap[0]) - len(swap[1])))
+def prefixes_for(
+    pairs: Mapping[str, str], settled: Collection[str], given: Mapping[str, str | None]
+) -> dict[str, str]:
+    """Return a few prefixes that, added to `given`, send each source name to its partner.
+
+    They leave the `settled` names alone.
+    """
+    prefixes: dict[str, str] = {}
+
+    def arrives(name: str, rename: Mapping[str, str | None]) -> bool:
+        return plain_name(_with_new_prefix(name, rename) or "") == plain_name(pairs[name])
+
+    def serves(old: str, new: str) -> bool:
+        trial = {**given, old: new}
+        return not any(_starts_with(name, old) for name in settled) and all(
+            arrives(name, trial) for name in pairs if _starts_with(name, old)
+        )
+
+    for name in sorted(pairs):  # "weight" comes before "weight_v", of which it is a prefix.
+        if not arrives(name, {**given, **prefixes}):
+            swaps = (swap for swap in _swaps(name, pairs[name]) if serves(*swap))
+            old, new = next(swaps, (name, pairs[name]))
+            prefixes[old] = new
+    return prefixes
+
+
+def _swaps(name: str, target: str) -> Iterator[tuple[str, str]]:
+    """The swaps of prefixes that turn `name` into `target`, the shortest first."""
+    ends, target_ends = ([0, *(m.end() for m in re.finditer(r"[._]", n))] for n in (name, target))
+    for end in ends:
+        for new in (target[:each] for each in target_ends):
+            is_whole = not new.endswith("_") and (name[end - 1 : end] != "_" or "." not in name)
+            if is_whole and plain_name(new + name[end:]) == plain_name(target):
+                yield name[:end], new

@@ -6,6 +6,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import neutral_train as nt
+from neutral_train.checkpoint import _file
 from neutral_train.errors import CheckpointError, UsageError
 from support import assert_close, assert_same_bits, differ, kit_for
 from support.warm import run_warm
@@ -182,11 +183,57 @@ def test_the_hub_through_its_real_client_and_a_local_cache(kit):
     assert output == [both, both, bias, doubled, "Cannot fetch model.safetensors"]
 
 
-def test_two_values_for_one_tied_weight_are_reported(kit, warnings_logged):
-    shared = kit.linear(1, 1, bias=False)
+@pytest.mark.parametrize("is_deferred", [False, True])
+def test_two_values_for_one_tied_weight_are_refused(kit, is_deferred):
+    shared = kit.deferred_linear(1) if is_deferred else kit.linear(1, 1)
     model = kit.module(None, first=shared, second=shared)
-    weights = {"second.weight": np.zeros((1, 1)), "first.weight": np.ones((1, 1))}
-    with pytest.raises(CheckpointError, match=r"ties first\.weight to second\.weight"):
-        nt.load_weights(model, weights, strict=True)
-    nt.load_weights(model, weights)
-    assert (kit.weights(shared)["weight"].item(), len(warnings_logged())) == (0, 1)
+    weights = {"module.second.weight": np.zeros((1, 1)), "module.first.weight": np.ones((1, 1))}
+    weights["module.first.bias"] = np.ones(1)
+    with pytest.raises(CheckpointError, match=r"ties first\.weight to second\.weight") as refusal:
+        nt.load_weights(model, weights)
+    assert "rename={'module.second.weight': None}" in str(refusal.value)
+    nt.load_weights(model, weights, rename={"module.second.weight": None})
+    assert kit.weights(shared)["weight"].item() == 1
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "is_best", "is_averaged"),
+    [
+        ("best.safetensors", None, True),
+        ("best_loss.safetensors", None, True),
+        ("bestiary.safetensors", None, False),
+        ("epoch_1.safetensors", None, False),
+        ("winner.safetensors", True, True),
+        ("best.safetensors", False, False),
+    ],
+)
+def test_only_a_best_checkpoint_gives_its_averages_unasked(kit, saved_as, is_best, is_averaged):
+    model = kit.linear(1, 1, bias=False)
+    state = {"model": {"weight": np.ones((1, 1))}} | (
+        {} if is_best is None else {"is_best": is_best}
+    )
+
+    def loaded(hooks, **options):
+        _file.write(Path("copy"), state | {"hooks": hooks}, _file.Header(0, saved_as, False, False))
+        nt.load_weights(model, "copy", **options)
+        return kit.weights(model)["weight"].item()
+
+    hooks = {"EMAHook": {"averages": {"weight": np.full((1, 1), 2.0)}}}
+    assert loaded(hooks) == (2 if is_averaged else 1)
+    assert (loaded(hooks, averaged=False), loaded(hooks, averaged=True), loaded({})) == (1, 2, 1)
+
+
+def test_the_best_checkpoint_gives_what_the_evaluation_saw(kit, trainer_for):
+    trainer, seen, model = trainer_for(), [], kit.mlp()
+
+    def score():
+        seen.append(kit.weights(trainer.model))
+        return {"score": len(seen)}
+
+    trainer.register_hooks(
+        [nt.EMAHook(0.9), nt.EvalHook(1, score), nt.BestCheckpointHook("score", "max")]
+    )
+    trainer.train()
+    nt.load_weights(model, "work_dir/checkpoints/best.safetensors")
+    assert_same_bits(kit.weights(model), seen[-1])
+    assert differ(seen[-1], kit.weights(trainer.model))

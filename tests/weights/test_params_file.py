@@ -66,6 +66,9 @@ def test_scalars_bfloat16_and_sparse_rows(mx):
     mx.nd.save(str(FILE), {"gaps": mx.nd.array([[0], [1]]).tostype("row_sparse")})
     with pytest.raises(CheckpointError, match="rows left out"):
         read_params(FILE)
+    mx.nd.save(str(FILE), {"csr": rows.tostype("csr")})
+    with pytest.raises(CheckpointError, match="sparse array in CSR form"):
+        read_params(FILE)
     mx.nd.save(str(FILE), [rows])
     with pytest.raises(CheckpointError, match="without names"):
         read_params(FILE)
@@ -137,8 +140,7 @@ def test_both_namings_load_on_either_backend(saved_net, kit, warnings_logged, na
     model = kit.mlp(norm=True)  # On Gluon its layers now have other numbers.
     nt.load_weights(model, name, strict=True)
     assert_same_bits(kit.weights(model), saved_net)
-    by_order = kit.name == "torch" and "exported" in name
-    assert ["paired in order" in text for text in warnings_logged()] == [True] * by_order
+    assert warnings_logged() == []
 
 
 @pytest.mark.needs("mxnet", "torch")
@@ -159,7 +161,8 @@ def test_an_export_that_differs_in_layout_is_not_guessed_at(saved_net):
     with pytest.raises(CheckpointError, match="nothing was loaded"):
         nt.load_weights(model, "exported-0000.params")
     dense = min(name for name in read_params(Path("exported-0000.params")) if "dense" in name)
-    report = nt.load_weights(model, "exported-0000.params", rename={dense[4:]: "0.weight"})
+    rename = {dense[4:]: "0.weight"}.get
+    report = nt.load_weights(model, "exported-0000.params", rename=rename)
     assert report.loaded + report.mismatched == ["0.weight"]
 
 
