@@ -74,7 +74,7 @@ def load_weights(
             f"{origin} does not fit the model, so nothing was loaded.{gaps} {fault or ''}".rstrip()
         )
     was_deferred = bool(wrapped.deferred_names())
-    wrapped.load_state({name: fitting[name] for name in shapes if name in fitting})
+    wrapped.load_state({n: a[()] if a.dtype == object else a for n, a in fitting.items()})
     # Ties between deferred weights show only now that they exist.
     if was_deferred and (conflict := _tie_fault(wrapped, placing, fitting)):
         raise CheckpointError(f"{conflict} Then load again.")
@@ -92,7 +92,7 @@ def conflict_between_tied(model: Model, fitting: Weights) -> str | None:
 def _overruled(model: Model, fitting: Weights) -> dict[str, str]:
     """Map each later name of a tied weight to its first, where their values differ."""
     first_names: dict[int, str] = {}
-    state = {name: array for name, array in model.state().items() if name in fitting}
+    state = {n: a for n, a in model.state().items() if n in fitting and fitting[n].dtype != object}
     firsts = {name: first_names.setdefault(id(array), name) for name, array in state.items()}
     return {
         name: first

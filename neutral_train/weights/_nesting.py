@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from neutral_train._nested import map_leaves
 from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.registry import backend_of_array
 from neutral_train.weights._dtypes import Unsupported
@@ -48,7 +49,7 @@ def _entries(node: Any) -> dict[str, Any]:
 
 
 def _arrays_in(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if _is_array(node):
+    if _is_array(node) or prefix.endswith("_extra_state."):
         yield prefix.removesuffix("."), node
     elif prefix.endswith(_PACKED) and isinstance(node, tuple):
         parts = dict(zip(("weight", "bias"), node, strict=False))
@@ -64,6 +65,10 @@ def _arrays_in(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _read(name: str, array: Any) -> NDArray[Any]:
+    if not _is_array(array):  # A module's extra state travels as one element.
+        holder = np.empty((), object)
+        holder[()] = map_leaves(lambda leaf: _read(name, leaf) if _is_array(leaf) else leaf, array)
+        return holder
     if isinstance(array, Tensor):
         try:
             return array.read()

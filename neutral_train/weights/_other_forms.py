@@ -9,10 +9,12 @@ import numpy as np
 
 from neutral_train._checks import listing
 from neutral_train._loss_shapes import squeezed
+from neutral_train._nested import leaves
 from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.contracts import Model
 from neutral_train.backend.registry import backend_of_model
 from neutral_train.weights._placing import Placing
+from neutral_train.weights._pth_pickle import StandIn
 from neutral_train.weights._spelling import plain_name
 
 # What normalisation, pruning and quantization add to the name of the weight that they split up.
@@ -27,6 +29,11 @@ def other_form(model: Model, placing: Placing) -> str | None:
     state = model.state()
     for name, target in placing.places.items():
         values, shape = placing.weights[name], placing.shapes[target] or ()
+        if values.dtype == object and any(isinstance(x, StandIn) for x in leaves(values[()])):
+            return (
+                f"{name} holds objects that only unpickling can build. Load the result of "
+                f"torch.load as a dict, or leave it out: rename={ {name: None} }."
+            )
         if name in placing.fitting:
             is_complex = values.dtype.kind == "c" and target in state
             if is_complex and to_numpy(state[target]).dtype.kind != "c" and values.imag.any():

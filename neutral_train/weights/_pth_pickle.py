@@ -55,5 +55,5 @@ def _stand_in(module: str, name: str) -> Any:
     if module in ("builtins", "__builtin__") and name in ("set", "bytes"):
         return set if name == "set" else lambda *_: b""  # Only empty bytes are spelt as a call.
     if (module, name) == ("_codecs", "encode"):  # Any other bytes, in protocol 2.
-        return lambda text, *_: text
+        return lambda text, *_: text.encode("latin1")
     return type(name, (Tensor if is_tensor(module, name) else StandIn,), {})

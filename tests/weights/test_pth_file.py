@@ -113,12 +113,38 @@ def test_types_views_and_shared_storage(save):
     assert {n: a.tolist() for n, a in found.items()} == {n: t.tolist() for n, t in saved.items()}
 
 
+def test_a_modules_extra_state(save):
+    import torch
+
+    class Layer(torch.nn.Linear):
+        extra = None
+
+        def get_extra_state(self):
+            return self.extra
+
+        def set_extra_state(self, state):
+            self.extra = state
+
+    old, new = Layer(1, 1), Layer(1, 1)
+    old.extra = [torch.tensor(2.5), {"step": 3, "tag": b"\xff"}]
+    save(old.state_dict())
+    nt.load_weights(new, "file", strict=True)
+    assert new.extra == old.extra
+    old.extra = {"options": argparse.Namespace()}
+    save(old.state_dict())
+    with pytest.raises(CheckpointError, match="_extra_state holds objects"):
+        nt.load_weights(new, "file")
+    nt.load_weights(new, old.state_dict())
+    assert new.extra == old.extra
+
+
 def assert_read_as(expected):
     found = read_weights("file", False)
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
         wide = tensor.cdouble() if tensor.is_complex() else tensor.double()
-        np.testing.assert_array_equal(found[name], wide.numpy(force=True), name)
+        with np.errstate(invalid="ignore"):  # Some codes are signalling NaNs.
+            np.testing.assert_array_equal(found[name], wide.numpy(force=True), name)
         assert found[name].shape == tensor.shape
 
 
@@ -171,6 +197,7 @@ def test_lazy_views_and_sparse_tensors(save):
     assert_read_as({name: each.to_dense() for name, each in saved.items()})
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_quantized_tensors_and_layers(save):
     import torch
 
