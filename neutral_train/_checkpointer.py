@@ -11,7 +11,6 @@ import numpy as np
 
 from neutral_train import _random_state, _resuming
 from neutral_train._experiment.changes import changes
-from neutral_train.checkpoint._validate import model_problems, optimizer_problems
 from neutral_train._experiment.record import Experiment
 from neutral_train._files import StrPath
 from neutral_train._launch import Launch
@@ -23,6 +22,7 @@ from neutral_train.backend.registry import imported_backends
 from neutral_train.checkpoint import _tree
 from neutral_train.checkpoint._file import Checkpoint, Header
 from neutral_train.checkpoint._folder import CheckpointFolder, read_file_or_run
+from neutral_train.checkpoint._validate import model_problems, optimizer_problems
 from neutral_train.engine._step import Step
 from neutral_train.errors import CheckpointError
 from neutral_train.hooks import BestCheckpointHook
@@ -163,7 +163,9 @@ class Checkpointer:
         if "experiment" not in newest.tree or newest.header.writer == self.writer:
             return newest
         is_unfinished = self.has_work_left(newest) or not self.is_starting
-        found = self._misfits(newest) or changes(newest.section("experiment"), record, is_unfinished)
+        found = self._misfits(newest) or changes(
+            newest.section("experiment"), record, is_unfinished
+        )
         if not self.is_starting:  # The caller wants weights, and must not be left without.
             if found:
                 raise _resuming.refusal(newest, found)

@@ -9,7 +9,7 @@ from neutral_train._experiment.changes import change_of_classes, changes
 from neutral_train._experiment.record import Record
 from neutral_train.checkpoint._file import Checkpoint
 from neutral_train.engine._progress import Progress
-from neutral_train.errors import CheckpointError, UsageError
+from neutral_train.errors import CheckpointError
 from neutral_train.hooks._hook_list import HookList
 
 _log = logging.getLogger("neutral_train")

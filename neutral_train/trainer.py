@@ -333,9 +333,10 @@ class Trainer:
     def next_batch(self) -> Any:
         """Return the next batch, on the model's device. For use in `train_one_iter`."""
         started = perf_counter()
-        batch = self._placement(self._loop.stream.next_batch())
+        batch = self._placement(on_host := self._loop.stream.next_batch())
         self._seeding.derive_next()
-        self._step.note_batch(batch)
+        is_final = type(self).next_batch is Trainer.next_batch  # A subclass may change the labels.
+        self._step.note_batch(batch, on_host if is_final else None)
         self._metric_storage._record("data_time", perf_counter() - started, self._progress.cur_iter)
         return batch
 

@@ -213,11 +213,11 @@ def test_plateau_counts_each_evaluation_once(kit, trainer_for):
     assert rates == [0.1] * 4 + [0.05] * 2 + [0.025]
 
 
-def test_a_plateau_with_no_metric_is_reported(trainer_for, warnings_logged):
+def test_a_plateau_with_no_metric_is_refused(trainer_for):
     trainer = trainer_for(scheduler=schedules.Plateau())
     trainer.register_hook(nt.EvalHook(1, lambda: {"eval_metric": 1.0}))
-    trainer.train()
-    assert ["Did you mean 'eval_metric'" in text for text in warnings_logged()] == [True]
+    with pytest.raises(nt.errors.UsageError, match="Did you mean 'eval_metric'"):
+        trainer.train()
 
 
 def test_a_rate_set_by_a_hook_lasts_and_is_resumed(kit, trainer_for):

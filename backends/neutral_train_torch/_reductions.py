@@ -1,16 +1,20 @@
 """What PyTorch's losses, and transformers' models, take their mean over."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 from torch.nn import functional
 
 from neutral_train._loss_shapes import IGNORED_LABEL
 from neutral_train.backend.contracts import Reduction
+from neutral_train_torch._arrays import TorchArrays
 
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
 _BY_ELEMENT = (
@@ -37,15 +41,22 @@ def reduction_of(loss: Any) -> Reduction:
     if kind == "mean" and isinstance(loss, _BY_CLASS):
         return Reduction(partial(_weight_of_labels, loss))
     if kind == "mean" and isinstance(loss, _BY_ELEMENT):
-        return Reduction(torch.numel)
+        return Reduction(lambda target: math.prod(target.shape))
     return Reduction(is_sum=kind == "sum")
 
 
-def _weight_of_labels(loss: nn.CrossEntropyLoss | nn.NLLLoss, target: torch.Tensor) -> float:
-    if target.is_floating_point():  # Probabilities, of which none is ignored.
-        return target.numel()
-    labels = target[target != loss.ignore_index]
-    return len(labels) if loss.weight is None else float(loss.weight[labels.long()].sum())
+def _weight_of_labels(loss: nn.CrossEntropyLoss | nn.NLLLoss, target: Any) -> float:
+    values = _on_host(target)
+    if values.dtype.kind == "f":  # Probabilities, of which none is ignored.
+        return values.size
+    labels = values[values != loss.ignore_index]
+    return len(labels) if loss.weight is None else float(_on_host(loss.weight)[labels].sum())
+
+
+def _on_host(array: Any) -> NDArray[Any]:
+    if isinstance(array, torch.Tensor):
+        return TorchArrays().to_numpy(array)
+    return np.asarray(array)
 
 
 class LabelCounter:
@@ -58,8 +69,9 @@ class LabelCounter:
 
     def __call__(self, batch: Mapping[str, Any]) -> int | None:
         labels = batch.get("shift_labels", batch.get("labels"))
-        if self._is_by_sample or not isinstance(labels, torch.Tensor):
+        if self._is_by_sample or not hasattr(labels, "shape"):
             return None
+        labels = _on_host(labels)
         if self._shifts and "shift_labels" not in batch:
             labels = labels[..., 1:]
         return int((labels != IGNORED_LABEL).sum())

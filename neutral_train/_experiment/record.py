@@ -123,7 +123,10 @@ class Experiment:
         except UsageError:
             layers = {}
         frozen = [name for name, each in model.parameters().items() if not each.is_trainable]
-        own = describer.layers(layers) | {"type": model.float_type, "frozen weights": digest_of(frozen)}
+        own = describer.layers(layers) | {
+            "type": model.float_type,
+            "frozen weights": digest_of(frozen),
+        }
         shared = {}
         for path, layer in layers.items():
             kind, settings = inspector.describe(layer)

@@ -62,12 +62,12 @@ class ParallelStep(Step):
         if not self._is_stepping:
             self.average_gradients()
 
-    def note_batch(self, batch: Any) -> None:
-        super().note_batch(batch)
+    def note_batch(self, batch: Any, on_host: Any) -> None:
+        super().note_batch(batch, on_host)
         self._batch = batch
 
-    def _own_weight(self, batch: Any, num_values: int | None = None) -> float:
-        return 0 if self._stream.gave_a_stand_in else self._weigh(batch, num_values)
+    def _weight_of(self, batch: Any, num_values: int | None = None) -> float:
+        return 0 if self._stream.gave_a_stand_in else super()._weight_of(batch, num_values)
 
     def _meet(self, weight: float, batch: Any, purpose: str) -> tuple[list[float], list[Any]]:
         """Return each rank's weight, and the names of its deferred weights that are born."""
@@ -79,7 +79,7 @@ class ParallelStep(Step):
         return weights, newborn
 
     def average_gradients(self) -> None:
-        weight = 1 if self._batch is None else self._own_weight(self._batch)
+        weight = 1 if self._batch is None else self._weight_of(self._batch)
         weights, newborn = self._meet(weight, self._batch, "average_gradients()")
         self.has_begun_update = True
         with self._arrays.no_gradients():  # Now, or their decay would differ in the optimizer.
@@ -99,7 +99,7 @@ class ParallelStep(Step):
     def _forward(self, batch: Any) -> tuple[dict[str, Array], float, float]:
         while True:
             losses = self._sync.forward(lambda: self.objective.losses(batch))
-            weight = self._own_weight(batch, self.objective.num_values)
+            weight = self._weight_of(batch, self.objective.num_values)
             # Before backward, where a rank that has failed would leave the others waiting.
             self._shares, newborn = self._meet(weight, batch, self._at("the forward pass"))
             if not self._share_newborn(newborn):

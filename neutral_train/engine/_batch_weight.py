@@ -12,6 +12,7 @@ from neutral_train._loss_shapes import IGNORED_LABEL
 from neutral_train._nested import leaves
 from neutral_train.backend._convert import to_float, to_numpy
 from neutral_train.backend.contracts import Backend, Model, Reduction
+from neutral_train.backend.registry import backend_of_array
 
 WeightFunction = Callable[[Any], Any] | None
 
@@ -42,17 +43,25 @@ class BatchWeight:
         self._count = reduction.divisor
         self.is_summed = reduction.is_sum and given is None  # Then batches add up as they are.
 
-    def __call__(self, batch: Any, num_values: int | None = None) -> float:
-        """`num_values` is the length of a loss that came as one value for each sample."""
+    def __call__(self, batch: Any, num_values: int | None = None, on_host: Any = None) -> float:
+        """Return the weight of a placed batch.
+
+        Args:
+            num_values: The length of a loss that came as one value for each sample.
+            on_host: The batch as the loader gave it. Counting there spares a wait for the device.
+        """
         if self._given is not None:
             return check_number("batch_weight", to_float("batch_weight", self._given(batch)))
         if self.is_summed:
             return 1
-        count: float | None
+        source = on_host if type(on_host) is type(batch) and self._is_readable(on_host) else batch
+        count: float | None = None
         if isinstance(batch, Mapping):
-            count = self._model.count_labels(batch)
-        else:
-            is_pair = isinstance(batch, (list, tuple)) and len(batch) == 2
-            has_target = is_pair and self._arrays.is_array(batch[1])
-            count = self._count(batch[1]) if self._count and has_target else None
+            count = self._model.count_labels(source)
+        elif isinstance(batch, (list, tuple)) and len(batch) == 2 and self._count:
+            count = self._count(source[1]) if self._arrays.is_array(batch[1]) else None
         return (num_values or count_samples(batch)) if count is None else count
+
+    def _is_readable(self, batch: Any) -> bool:
+        owners = {backend_of_array(leaf) for leaf in leaves(batch)} - {None}
+        return all(owner is not None and owner.arrays is self._arrays for owner in owners)

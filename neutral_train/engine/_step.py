@@ -45,6 +45,7 @@ class Step:
         self.clipping = clipping
         self._after_backward = after_backward
         self._is_open = False
+        self._on_host: Any = None  # The last batch, before it was placed.
         self.has_had_a_batch = self.has_begun_update = False  # The loop clears these.
         self._window: list[float] = []  # The weight of each batch since the last update.
         # For a replay: each batch's iteration, itself, and the framework's generators before it.
@@ -82,8 +83,11 @@ class Step:
         """Return the losses, the weight that they are to have, and that of all ranks' batches."""
         losses = self.objective.losses(batch)
         is_one_of_several = self._progress.accumulate > 1
-        weight = self._weigh(batch, self.objective.num_values) if is_one_of_several else 1
+        weight = self._weight_of(batch, self.objective.num_values) if is_one_of_several else 1
         return losses, weight, weight
+
+    def _weight_of(self, batch: Any, num_values: int | None = None) -> float:
+        return self._weigh(batch, num_values, self._on_host)
 
     def _assumed_weight(self) -> float:
         """The window's total is not known yet. Assume equal batches, and correct at the update."""
@@ -99,9 +103,9 @@ class Step:
         if self._window:
             self._update({})
 
-    def note_batch(self, batch: Any) -> None:
+    def note_batch(self, batch: Any, on_host: Any) -> None:
         """A step of the user's own may be about to train on it."""
-        self.has_had_a_batch = True
+        self.has_had_a_batch, self._on_host = True, on_host
 
     def average_gradients(self) -> None:
         """One process has nothing to average."""
@@ -145,7 +149,7 @@ class Step:
         """Record the losses, and return the reading to judge the update by."""
         numbers = as_numbers(losses, reading.values)
         fault = fault_in_losses(numbers)
-        if fault and not self._weigh(self._batches[-1][1]):  # A mean over no labels.
+        if fault and not self._weight_of(self._batches[-1][1]):  # A mean over no labels.
             self._window[-1] = 0
         self._record(numbers, fault)
         return reading
@@ -165,7 +169,7 @@ class Step:
         self._optimizer.zero_gradients()
         self._is_open = False
         self._window.clear()
-        self._batches = []
+        self._batches, self._on_host = [], None
         self._loss_fault = None
 
     def state_dict(self) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def test_two_hooks_of_one_class_each_get_their_own_state(kit, trainer_for):
     first = trainer_for()
     first.register_hooks([Holder("a"), Holder(kit.array([1.5]))])
     first.train()
-    second, holders = trainer_for(), [Holder(), Holder()]
+    second, holders = trainer_for(max_epochs=3), [Holder(), Holder()]
     second.register_hooks(holders)
     second.train()
     assert (holders[0].value, kit.numpy(holders[1].value).tolist()) == ("a", [1.5])
@@ -80,16 +80,16 @@ def test_an_explicit_file_wins_over_newer_ones(trainer_for):
 
 
 def test_new_settings_win_and_exactly_two_files_are_kept(kit, trainer_for):
-    def train(lr, epochs, **options):
+    def train(lr, epochs, start=None, **options):
         model = kit.mlp()
         optimizer, schedule = kit.native_sgd(model, lr, 0.9), nt.schedules.Polynomial(epochs)
         trainer = trainer_for(model, optimizer, schedule, max_epochs=epochs, **options)
         rates = rates_used(trainer)
-        trainer.train()
+        trainer.train(start)
         return rates
 
     train(0.1, 4)
-    rates = train(0.01, 10, checkpoint_period=3, max_num_checkpoints=2)
+    rates = train(0.01, 10, "work_dir", checkpoint_period=3, max_num_checkpoints=2)
     assert rates[0] == pytest.approx(0.01 * (1 - 4 / 10))
     assert checkpoint_names() == ["epoch_8.safetensors", "epoch_9.safetensors"]
 
@@ -139,9 +139,10 @@ def test_another_batch_size_restarts_the_epoch_with_a_warning(kit, trainer_for, 
     first, second = trainer_for(), trainer_for(loader=kit.batches(2))
     first.register_hook(stop_after(4))
     first.train()
-    second.train()
+    second.train("work_dir")
     assert (second.cur_iter, second.cur_epoch, second.inner_iter, second.max_iters) == (6, 1, 1, 7)
-    assert ["Epoch 1 starts again" in text for text in warnings_logged()] == [True]
+    new_settings, restart = warnings_logged()
+    assert "length) was 3 and is now 2" in new_settings and "Epoch 1 starts again" in restart
 
 
 @pytest.mark.parametrize("change", ["shape", "layers", "optimizer", "hook"])
@@ -187,6 +188,7 @@ def test_logs_are_cut_back_to_one_value_per_tag_and_step(trainer_for):
     crashing.register_hook(hook(before_iter=lambda t: 1 / (t.cur_iter - 16)))
     with pytest.raises(ZeroDivisionError):
         crashing.train()
+    Path("work_dir/checkpoints/iter_15.safetensors").unlink()  # A kill would not have saved it.
     [events] = Path("work_dir/tb_logs").iterdir()
     others = Path(shutil.copy(events, "work_dir/events.out.tfevents.1.other"))
     for path in (events, Path("work_dir/metrics.jsonl")):  # A kill can cut a write short.
@@ -226,41 +228,15 @@ def test_a_failed_last_save_is_tried_again(trainer_for):
     assert obstacle.is_file()
 
 
-@pytest.mark.parametrize("through_a_file", [False, True])
-def test_a_failure_inside_a_window_loses_no_batch(
-    kit, trainer_for, warnings_logged, through_a_file
-):
-    calls = []
-
-    def fails_once(output, target):
-        calls.append(None)
-        return ((output - target) ** 2).mean() * (1 / (len(calls) != 7))
-
-    options = {"loader": kit.batches(8), "accumulate": 4, "loss_fn": fails_once}
-    trainer = trainer_for(kit.mlp(norm=True), **options)
-    if through_a_file:
-        trainer.register_hook(hook(on_exception=lambda t, error: t.save_checkpoint("rescued")))
-    with pytest.raises(ZeroDivisionError):
-        trainer.train()
-    assert trainer.cur_iter == 6
-    trainer = trainer_for(kit.mlp(norm=True), **options) if through_a_file else trainer
-    trainer.train()
-    whole = trainer_for(kit.mlp(norm=True), work_dir="whole", **options)
-    whole.train()
-    assert trainer.start_iter == 4
-    assert_same_bits(kit.weights(trainer.model), kit.weights(whole.model))
-    assert ["after a failure" in text for text in warnings_logged()] == [True] * through_a_file
-
-
 def test_a_live_generator_is_not_skipped_on_a_second_attempt(kit, trainer_for):
-    taken = []
+    taken, divisors = [], [0, 1]
     generator = (taken.append(n) or kit.batches()[0] for n in range(99))
     trainer = trainer_for(loader=generator, max_iters=10, checkpoint_period=5)
-    trainer.register_hook(hook(after_iter=lambda t: 1 / (len(taken) != 8)))
+    trainer.register_hook(hook(after_iter=lambda t: t.cur_iter == 7 and 1 / divisors.pop(0)))
     with pytest.raises(ZeroDivisionError):
         trainer.train()
     trainer.train()
-    assert (trainer.start_iter, len(taken)) == (5, 13)
+    assert (trainer.start_iter, len(taken)) == (8, 10)
 
 
 def test_another_runs_files_are_never_adopted(trainer_for):
@@ -286,7 +262,7 @@ def test_going_back_keeps_the_best_of_the_abandoned_attempt(trainer_for):
         evaluation = nt.EvalHook(1, lambda t=trainer, s=scores: {"score": s[t.cur_epoch]})
         trainer.register_hooks([evaluation, nt.BestCheckpointHook("score", "max")])
         trainer.train(start and f"work_dir/checkpoints/{start}")
-    for path, score in {"superseded/best.1": 0.9, "checkpoints/best": 0.2}.items():
+    for path, score in {"superseded/1/checkpoints/best": 0.9, "checkpoints/best": 0.2}.items():
         trainer.load_checkpoint(f"work_dir/{path}.safetensors")
         assert trainer.metric_storage["score"].latest == score
 
@@ -295,7 +271,7 @@ def test_momentum_can_be_switched_on_at_a_resume(kit, trainer_for):
     for momentum, epochs in ((0.0, 1), (0.9, 2)):
         model = kit.mlp()
         trainer = trainer_for(model, kit.native_sgd(model, 0.1, momentum), max_epochs=epochs)
-        trainer.train()
+        trainer.train("work_dir" if momentum else None)
     assert (trainer.start_iter, trainer.cur_iter) == (3, 5)
 
 

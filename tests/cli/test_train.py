@@ -59,15 +59,28 @@ def test_a_second_command_continues_and_keeps_the_first_config(kit, capsys):
     train(*words)
     assert train(*words, "trainer.max_epochs=3") == 0
     output = capsys.readouterr().out
-    assert "changed settings: schedule.t_max, trainer.max_epochs" in output
     assert output.count("Epoch: [0]") == output.count("Epoch: [2]") == 1
     assert "max_epochs: 2" in Path("run/config.1.yaml").read_text()
-    assert train(*words, "optimizer.lr=0.5") == 0  # Finished, so this rate is never used.
-    assert "lr: 0.01" in Path("run/config.yaml").read_text()
-    assert train(*words, "model.hidden=8") == 2
+    assert train(*words, "model.hidden=8", "trainer.max_epochs=4") == 2
     assert "shapes differ for 1.weight" in capsys.readouterr().err
-    assert "hidden: 32" in Path("run/config.yaml").read_text()
-    assert train(*words, "model.hidden=8", "--fresh") == 0
+    assert train(*words, "optimizer.lr=0.5", "trainer.max_epochs=4") == 2
+    assert "the learning rate was 0.01 and is now 0.5" in capsys.readouterr().err
+    assert "lr: 0.01" in Path("run/config.yaml").read_text()
+    assert train(*words, "optimizer.lr=0.02", "trainer.max_epochs=4", "--resume", "run") == 0
+    assert "Epoch: [2]" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("more", [["optimizer.lr=0"], ["--fresh", "optimizer.lr=0"]], ids=str)
+def test_another_experiment_sets_the_finished_one_aside(kit, more):
+    words = ["quick.yaml", "--backend", kit.name, "--work-dir", "run"]
+    train(*words)
+    before = weights_in("run"), jsonl_points("run"), Path("run/config.yaml").read_text()
+    assert train(*words, *more) == 0
+    assert jsonl_points("run")["val_accuracy"][-1][1] < 0.3
+    assert_same_bits(weights_in("run/superseded/1"), before[0])
+    assert jsonl_points("run/superseded/1") == before[1]
+    assert Path("run/superseded/1/config.yaml").read_text() == before[2]
+    assert main(["inspect", "run/superseded/1/checkpoints/epoch_1.safetensors"]) == 0
 
 
 def test_max_iters_replaces_the_files_epochs(kit):

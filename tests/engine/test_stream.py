@@ -86,5 +86,5 @@ def test_max_iters_steps_an_epoch_schedule_and_the_sampler_each_pass(kit, traine
 
 
 def test_an_epoch_schedule_that_cannot_move_is_reported(trainer_for, warnings_logged):
-    trainer_for(scheduler=nt.schedules.Step(1), max_iters=3).train()
+    trainer_for(scheduler=nt.schedules.Step(1), max_iters=3, by_epoch=True).train()
     assert ["by_epoch=False" in text for text in warnings_logged()] == [True]

@@ -42,8 +42,16 @@ def test_patience_survives_a_resume_and_a_stopped_run_stays_stopped(trainer_for)
     assert last_epochs == [1, 3, 3, 4]
 
 
-def test_a_metric_that_is_never_logged_is_reported(trainer_for, warnings_logged):
-    with_scores(trainer_for, [1, 1], nt.EarlyStoppingHook("scores", "min", 1)).train()
+def test_a_metric_that_no_evaluation_gives_is_refused_and_nothing_is_lost(trainer_for):
+    with pytest.raises(nt.errors.UsageError, match="Did you mean 'score'"):
+        with_scores(trainer_for, [1, 1], nt.EarlyStoppingHook("scores", "min", 1)).train()
+    assert nt.read_checkpoint("work_dir").num_epochs_completed == 1
+
+
+def test_a_metric_that_a_hook_may_yet_log_is_only_reported(trainer_for, warnings_logged):
+    trainer = with_scores(trainer_for, [1, 1], nt.EarlyStoppingHook("scores", "min", 1))
+    trainer.register_hook(hook(after_epoch=lambda t: None))
+    trainer.train()
     assert ["Did you mean 'score'" in text for text in warnings_logged()] == [True]
 
 

@@ -67,7 +67,10 @@ class Model(ABC):
     def forward(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def count_labels(self, batch: Mapping[str, Any]) -> int | None:
-        """Count the labels in a dict batch that the model's own loss is a mean over, if known."""
+        """Count the labels in a dict batch that the model's own loss is a mean over, if known.
+
+        Its arrays may still be NumPy's.
+        """
         return None
 
     def compile(self) -> None:  # noqa: B027

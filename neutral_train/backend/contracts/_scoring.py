@@ -10,7 +10,7 @@ from neutral_train.backend.contracts._arrays import Array
 class Reduction(NamedTuple):
     """How a loss turns a batch into one number. The default is a mean over the samples."""
 
-    divisor: Callable[[Array], float] | None = None  # Given the target.
+    divisor: Callable[[Array], float] | None = None  # Given the target, perhaps in NumPy.
     is_sum: bool = False
 
 
