@@ -27,7 +27,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: EXTRAS = torch,mxnet,recipes
-$(VENV)/.test: EXTRAS = all,test,lint
+$(VENV)/.test: EXTRAS = all,test-torch,lint
 $(VENV)/.demo $(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$(EXTRAS)]"
 	@# Quicker than pip's own compiling: on every core, and without the packages' tests.

@@ -11,6 +11,7 @@ class Switches:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._at_start: dict[str, bool] = {}
+        self._changed: dict[str, bool] = {}
 
     def start_training(self) -> None:
         changed = self.state_dict()
@@ -19,10 +20,12 @@ class Switches:
         self._model.set_switches(changed)
 
     def state_dict(self) -> dict[str, bool]:
-        now = self._model.switches()
-        return {key: on for key, on in now.items() if on != self._at_start.get(key, on)}
+        now = self._changed | self._model.switches()  # Some cannot be read in evaluation mode.
+        self._changed = {key: on for key, on in now.items() if on != self._at_start.get(key, on)}
+        return dict(self._changed)
 
     def load_state_dict(self, state: Mapping[str, bool]) -> None:
         undone = {key: not on for key, on in self.state_dict().items()}
         self._model.set_switches(undone | dict(state))
         self._at_start |= {key: not on for key, on in state.items()}
+        self._changed = dict(state)

@@ -4,17 +4,33 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+from mxnet import metric, nd
+
 from neutral_train.backend.contracts import StatefulMetric
+
+# These average their value over the updates, so they are given the whole set in one.
+_BY_BATCH = (
+    *(metric.F1, metric.MCC, metric.PearsonCorrelation),
+    *(metric.MAE, metric.MSE, metric.RMSE, metric.CustomMetric),
+)
 
 
 class MXNetMetric(StatefulMetric):
     def __init__(self, native: Any) -> None:
         self._native = native
         self._takes_boxes = "pred_bboxes" in inspect.signature(native.update).parameters
+        parts = native.metrics if isinstance(native, metric.CompositeEvalMetric) else [native]
+        self._needs_all = any(isinstance(part, _BY_BATCH) for part in parts)
+        self._held: dict[Any, list[Any]] = {}  # Batches that can be joined, by their shapes.
         native.reset()
 
     def update(self, output: Any, targets: Sequence[Any]) -> None:
         outputs = list(output) if isinstance(output, (list, tuple)) else [output]
+        if self._needs_all:
+            batch = [[array.copy() for array in arrays] for arrays in (targets, outputs)]
+            shapes = tuple(array.shape[1:] for array in (*targets, *outputs))
+            self._held.setdefault(shapes, []).append(batch)
+            return
         if not self._takes_boxes:
             self._native.update(list(targets), outputs)
             return
@@ -24,9 +40,15 @@ class MXNetMetric(StatefulMetric):
         self._native.update(boxes, classes, scores, rows[:, :, :4], rows[:, :, 4:5], difficult)
 
     def result(self) -> Any:
+        for batches in self._held.values():
+            self._native.update(*map(_joined, zip(*batches, strict=True)))
         names, values = self._native.get()
         if isinstance(names, str):
             return values
         if isinstance(names, (list, tuple)):
             return dict(zip(names, values, strict=True))
         return {"pixAcc": names, "mIoU": values}  # GluonCV's SegmentationMetric gives no names.
+
+
+def _joined(batches: Sequence[Sequence[Any]]) -> list[Any]:
+    return [nd.concatenate(list(arrays)) for arrays in zip(*batches, strict=True)]

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import neutral_train as nt
@@ -174,3 +175,82 @@ def test_one_cycle_that_would_move_once_an_epoch_draws_a_warning(by_epoch, warni
     options = {"max_epochs": 2, "loss_fn": "mse", "by_epoch": by_epoch}
     nt.Trainer(model, optimizer, cycle, kit.batches(), **options).train()
     assert ["made for 6 steps" in each for each in warnings_logged()] == [True] * by_epoch
+
+
+def test_parts_in_evaluation_mode_stay_so_unless_they_are_to_be_trained():
+    import torch
+
+    kit = kit_for("torch")
+
+    def part():
+        return kit.sequential(kit.linear(4, 4), kit.batch_norm(4), kit.dropout(0.5)).eval()
+
+    parts = {"frozen": part().requires_grad_(False), "not held": part(), "pretrained": part()}
+    parts |= {"norm": kit.batch_norm(4).eval(), "last": kit.linear(4, 2)}
+    model = torch.nn.Sequential(*parts.values())
+    held = [p for name, each in parts.items() if name != "not held" for p in each.parameters()]
+    trainer = build(model, kit.batches(), torch.optim.SGD(held, 0.1), max_epochs=2)
+    trainer.register_hook(hook(after_epoch=lambda t: t.cur_epoch or model.eval()))
+    trainer.train()
+    training = {name for name, each in parts.items() if any(m.training for m in each.modules())}
+    assert training == {"pretrained", "last"}
+    assert [bool(model[n][1].running_mean.any()) for n in range(3)] == [False, False, True]
+
+
+def test_a_mode_that_a_hook_set_lasts_across_a_resume():
+    kit = kit_for("torch")
+    for epochs in (1, 2):
+        trainer = build(kit.mlp(norm=True).eval(), kit.batches(), max_epochs=epochs)
+        trainer.register_hook(hook(after_iter=lambda t: t.cur_iter or t.model[1].eval()))
+        trainer.train()
+    assert (trainer.start_iter, trainer.model[1].num_batches_tracked) == (3, 1)
+
+
+def test_a_frozen_model_stays_the_users_own():
+    import copy
+    import pickle
+
+    import torch
+
+    model = kit_for("torch").mlp(norm=True)
+    nt.freeze_module(model)
+    assert b"neutral_train" not in (pickled := pickle.dumps(model))
+    for twin in (model, pickle.loads(pickled), copy.deepcopy(model)):
+        assert twin.train()(torch.rand(8, 4)).shape == (8, 2) and twin[1].eval() is twin[1]
+        assert not twin[1].running_mean.any()
+    inputs = torch.rand(8, 4)
+    assert torch.equal(torch.jit.script(model)(inputs), model(inputs))
+
+
+@pytest.mark.parametrize("rule", ["SGD", "Adam"])
+def test_a_weight_that_is_a_slice_of_another_trains(rule):
+    import torch
+
+    def weights(is_slice):
+        model = (kit := kit_for("torch")).mlp()
+        wide = torch.cat([model[0].weight.detach()] * 3, 1)
+        model[0].weight = torch.nn.Parameter(wide[:, :4] if is_slice else wide[:, :4].clone())
+        build(model, kit.batches(), getattr(nt.optim, rule)(0.1)).train(auto_resume=False)
+        return kit.weights(model)
+
+    assert_close(weights(True), weights(False), 1e-6)
+
+
+def test_a_buffer_of_whole_numbers_is_no_statistic_to_watch():
+    import torch
+
+    model, plain = (kit := kit_for("torch")).mlp(), kit.mlp()
+    model.register_buffer("running_count", torch.tensor(0))
+    build(model, kit.batches()).train()
+    build(plain, kit.batches(), work_dir="plain").train()
+    assert torch.equal(model[0].weight, plain[0].weight)
+
+
+def test_a_bfloat16_model_takes_numpy_inputs_and_unrounded_targets():
+    import torch
+
+    seen, model = [], kit_for("torch").mlp().bfloat16()
+    batches = [(np.ones((2, 4)), np.full((2, 2), 257.0))]
+    build(model, batches, loss_fn=lambda o, y: seen.append((o.dtype, y[0, 0])) or o.sum()).train()
+    assert seen[0] == (torch.bfloat16, 257)
+    assert nt.predict(model, batches[0][0]).shape == (2, 2)

@@ -48,8 +48,35 @@ def test_the_newest_good_file_is_used_with_a_warning(trainer_for, warnings_logge
     assert checkpoint_names() == ["epoch_1.safetensors", "epoch_2.safetensors"]
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b'"auto_resume":"true"', b'"auto_resume":"trud"'),
+        (b'"saved_as":"epoch_1', b'"saved_as":"epoch_3'),
+        (b'"sequence":"1"', b'"sequence":"0"'),
+    ],
+)
+def test_one_flipped_bit_in_the_header_is_reported(trainer_for, warnings_logged, old, new):
+    trainer_for().train()
+    NEWEST.write_bytes(NEWEST.read_bytes().replace(old, new))
+    trainer = trainer_for(max_epochs=3)
+    trainer.train()
+    [warning] = warnings_logged()
+    assert trainer.start_iter == 3 and "epoch_1.safetensors" in warning and "damaged" in warning
+
+
+def test_one_flipped_bit_in_a_released_header_is_reported(trainer_for):
+    saved = ROOT / "tests/fixtures/format_1/torch/spec/checkpoints/iter_3.safetensors"
+    FOLDER.mkdir(parents=True)
+    (FOLDER / saved.name).write_bytes(
+        saved.read_bytes().replace(b'resume":"true', b'resume":"trud')
+    )
+    with pytest.raises(CheckpointError, match=r"Every checkpoint .* is damaged"):
+        trainer_for().train()
+
+
 def test_finding_the_newest_needs_no_link_and_no_file_times(trainer_for):
-    trainer_for(max_iters=11).train()
+    trainer_for(max_iters=11, checkpoint_period=1).train()
     for age, name in enumerate(checkpoint_names()):
         os.utime(FOLDER / name, (age, age))
     os.symlink("gone", FOLDER / "latest")

@@ -11,13 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from safetensors import safe_open
+from safetensors.numpy import load_file
 
 import neutral_train as nt
 from neutral_train.checkpoint import _file
 from neutral_train.cli import main
 from neutral_train.errors import CheckpointError
-from support import ROOT, assert_close, assert_same_bits, jsonl_points, run_python
-from support.format_1 import build
+from support import ROOT, assert_close, assert_same_bits, jsonl_points, run_python, stop_after
+from support.format_1 import build, build_seeded
 
 FIXTURES = ROOT / "tests/fixtures/format_1"
 NUMBERS = st.sampled_from(["?", "u1", ">i2", "i8", "u8", "f2", "f4", ">f8", "c8"])
@@ -117,6 +118,34 @@ def test_runs_saved_in_format_1_continue(kit, warnings_logged, optimizer):
     for name in ("total_loss", "mse", "lr"):
         np.testing.assert_allclose(jsonl_points("old")[name], jsonl_points("new")[name], 1e-4)
     assert nt.load_weights(new.model, "old/checkpoints/iter_3.safetensors", averaged=True).loaded
+
+
+@pytest.mark.parametrize("stop", [None, 6])
+def test_a_run_with_no_experiment_goes_on_as_its_release_would_have(kit, stop):
+    shutil.copytree(FIXTURES / kit.name / "seeded", "old")
+    if stop:  # And so does the next resume, from a file of this release.
+        first = build_seeded(kit, "old")
+        first.register_hook(stop_after(stop))
+        first.train()
+    old, new = build_seeded(kit, "old"), build_seeded(kit, "new")
+    old.train()
+    new.train()
+    expected = load_file("old/end.safetensors")
+    assert old.start_iter == (stop or 3) + 1
+    assert_close(kit.weights(old.model), expected, 1e-12)
+    with pytest.raises(AssertionError):
+        assert_close(kit.weights(new.model), expected, 1e-3)
+
+
+def test_many_bytes_in_a_hooks_state_are_stored_as_an_array():
+    write(content := os.urandom(51_000_000))
+    assert _file.read(Path("file")).section("state") == content
+
+
+def test_state_that_is_too_long_for_the_header_is_named(monkeypatch):
+    monkeypatch.setattr(_file, "_MOST_HEADER_BYTES", 1000)
+    with pytest.raises(CheckpointError, match="lists in its state take over"):
+        write(list(range(1000)))
 
 
 @pytest.mark.parametrize("backend", ["torch", "mxnet"])

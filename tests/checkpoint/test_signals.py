@@ -1,27 +1,33 @@
 import os
 import signal
 import threading
+import time
+from contextlib import suppress
 
 import pytest
 
+import neutral_train as nt
 from neutral_train.errors import TrainingInterrupted
 from support import (
     assert_same_bits,
     checkpoint_names,
     full_run,
     hook,
+    jsonl_points,
 )
 from support.warm import Job, run_warm
 
-SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP]
 
 
 @pytest.fixture(autouse=True)
 def usual_handlers():
     """A shell starts a background job with Ctrl-C ignored."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    on_hang_up = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # And nohup ignores this.
     yield
     signal.signal(signal.SIGINT, before)
+    signal.signal(signal.SIGHUP, on_hang_up)
 
 
 def send_at(iteration, *numbers, stage="before_iter"):
@@ -123,6 +129,66 @@ def test_a_pool_that_cannot_replace_a_killed_worker_does_not_hold_up_the_exit(ki
         trainer.train()
     """
     assert "Stopped after" in run_warm(script, kit.name, status=128 + signal.SIGTERM)[0]
+
+
+class Stuck:
+    """In a worker, it asks for a stop and then hangs."""
+
+    def __init__(self, kit, at):
+        self.samples, self.at, self.parent = list(zip(*kit.data(), strict=True)), at, os.getpid()
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        if index == self.at and os.getpid() != self.parent:
+            time.sleep(1)
+            os.kill(self.parent, signal.SIGTERM)
+            time.sleep(200)
+        return self.samples[index]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_stop_does_not_wait_for_a_worker_that_hangs(kit, trainer_for, monkeypatch, accumulate):
+    def build(at=None, **options):
+        loader = nt.data.Loader(Stuck(kit, at), 4, workers=2)
+        return trainer_for(loader=loader, accumulate=accumulate, **options)
+
+    monkeypatch.setattr("neutral_train._signals._SECONDS_OF_PATIENCE", 0.2)
+    with pytest.raises(TrainingInterrupted):
+        build(at=13).train()
+    resumed, whole = build(), build(work_dir="whole")
+    resumed.train()
+    whole.train()
+    assert resumed.start_iter == 4 - accumulate
+    assert_same_bits(kit.weights(resumed.model), kit.weights(whole.model))
+
+
+def test_a_stop_cuts_a_long_evaluation_short_and_the_resume_makes_it(trainer_for, monkeypatch):
+    def evaluate():
+        signal.raise_signal(signal.SIGTERM)
+        while True:
+            with suppress(Exception):
+                time.sleep(200)
+
+    monkeypatch.setattr("neutral_train._signals._SECONDS_OF_PATIENCE", 0.2)
+    first, second = trainer_for(), trainer_for()
+    first.register_hook(nt.EvalHook(1, evaluate))
+    second.register_hook(nt.EvalHook(1, lambda: {"score": second.cur_epoch}))
+    with pytest.raises(TrainingInterrupted):
+        first.train()
+    second.train()
+    assert (second.start_iter, jsonl_points()["score"]) == (3, [(2, 0), (5, 1)])
+
+
+def test_a_run_whose_torchrun_has_died_saves_and_stops(trainer_for, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    trainer = trainer_for()
+    orphan = lambda t: t.cur_iter == 1 and monkeypatch.setattr(os, "getppid", lambda: -1)  # noqa: E731
+    trainer.register_hook(hook(before_iter=orphan))
+    with pytest.raises(TrainingInterrupted):
+        trainer.train()
+    assert checkpoint_names() == ["iter_1.safetensors"]
 
 
 def test_training_off_the_main_thread(trainer_for):

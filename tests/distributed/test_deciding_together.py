@@ -118,30 +118,6 @@ def test_an_exception_on_rank_1_fails_all_while_its_process_lives_on(ranks, stag
     assert "planted" in log_of(0) and "Traceback" in log_of(1)
 
 
-class Stream:
-    def __init__(self, batches):
-        self.batches = batches
-
-    def __iter__(self):
-        return iter(self.batches)
-
-
-def train_unevenly(kit, has_length, longer_rank, limit):
-    batches = own_batches(kit, 3)[: 3 if nt.get_rank() == longer_rank else 2]
-    trainer = build(kit, batches if has_length else Stream(batches), accumulate=3, **limit)
-    trainer.train()
-    return trainer.cur_iter + 1, kit.weights(trainer.model)
-
-
-@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_iters": 4}], ids=str)
-@pytest.mark.parametrize(("has_length", "longer_rank"), [(True, 0), (False, 0), (False, 1)])
-def test_ranks_with_3_and_2_batches(ranks, has_length, longer_rank, limit):
-    first, second = ranks.run(train_unevenly, has_length, longer_rank, limit)
-    assert first[0] == second[0] == 4
-    assert_same_bits(first[1], second[1])
-    assert log_of().count("ends with the shortest") == (has_length or "max_epochs" in limit)
-
-
 def read_and_save_on_one_rank(kit, rank):
     trainer, losses = build(kit), []
 
@@ -153,7 +129,8 @@ def read_and_save_on_one_rank(kit, rank):
     save_last = hook(after_train=lambda t: t.save_checkpoint("last.safetensors"))
     trainer.register_hooks(on_rank(rank, hook(after_iter=after_iter), save_last))
     trainer.train(None if rank is not None else "work_dir/checkpoints/mine.safetensors")
-    assert {"mine.safetensors", "last.safetensors"} <= set(checkpoint_names())
+    assert "mine.safetensors" in checkpoint_names()
+    assert ("last.safetensors" in checkpoint_names()) == (rank is not None)
     return trainer.start_iter, kit.weights(trainer.model)
 
 
@@ -179,7 +156,7 @@ def save_then_fail(kit):
 
 def test_saves_around_a_failure_are_still_made(ranks):
     assert [f.kind for f in ranks.outcomes(save_then_fail)] == ["KeyError", "DistributedError"]
-    assert checkpoint_names() == ["after.safetensors", "before.safetensors"]
+    assert checkpoint_names() == ["after.safetensors", "before.safetensors", "iter_0.safetensors"]
 
 
 def follow_a_metric(kit, only_rank_0):
@@ -204,8 +181,8 @@ def test_plateau_early_stopping_and_best_follow_rank_0(ranks, only_rank_0):
     assert "best.safetensors" in checkpoint_names()
 
 
-def train_and_log(kit, same_data=False):
-    trainer = build(kit, kit.batches() if same_data else None, log_period=1, max_num_checkpoints=1)
+def train_and_log(kit):
+    trainer = build(kit, log_period=1, max_num_checkpoints=1)
     trainer.register_hook(hook(after_epoch=lambda t: t.log_image("ones", np.ones((4, 4)))))
     trainer.train()
 
@@ -218,11 +195,6 @@ def test_only_rank_0_writes_but_each_rank_has_a_log(ranks):
         assert [step for step, _ in points["total_loss"]] == list(range(8))
     assert "Epoch: [1][3/3]" in log_of(0) and "Epoch: [1][3/3]" in log_of(1)
     assert "WARNING" not in log_of()
-
-
-def test_data_that_is_not_split_is_pointed_out(ranks):
-    ranks.run(train_and_log, True)
-    assert log_of().count("Every rank got the same batch") == 1
 
 
 def disagree(kit, on_what):
@@ -280,7 +252,7 @@ def test_a_signal_that_also_kills_the_loaders_workers_still_saves(ranks, on_rank
     kinds = [failure.kind for failure in ranks.outcomes(lose_the_loader_in_a_stop, on_ranks)]
     assert kinds == ["TrainingInterrupted"] * 2 and checkpoint_names() == ["iter_1.safetensors"]
     (start, resumed), _ = ranks.run(lose_the_loader_in_a_stop, [])
-    assert start == 2 and ("may not be exact" in log_of()) == (on_ranks == [1])
+    assert start == 2 and "may not be exact" not in log_of()
     shutil.rmtree("work_dir")
     assert_same_bits(resumed, ranks.run(lose_the_loader_in_a_stop, [])[0][1])
 

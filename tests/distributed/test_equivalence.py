@@ -140,8 +140,8 @@ def test_a_step_of_ones_own(ranks, with_second_optimizer):
 
 
 def test_a_step_that_lets_the_ranks_drift_is_told_the_fix(ranks):
-    assert differ(*ranks.run(train_by_own_step, True, False))
-    assert "Call self.average_gradients()" in Path("2/log_rank0.txt").read_text()
+    for failure in ranks.outcomes(train_by_own_step, True, False):
+        assert failure.kind == "UsageError" and "Call self.average_gradients()" in failure.message
 
 
 def train_deferred(kit):

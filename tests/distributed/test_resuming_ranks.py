@@ -43,12 +43,13 @@ def assert_exact(ranks, stops, options, last="epoch_2"):
 
 
 @pytest.mark.parametrize(
-    "options", [{"seed": 3}, {"loader": "native", "native": True}, {"max_iters": 9}], ids=str
+    "options", [{"seed": 3}, {"loader": "native", "native": True}, {"max_iters": 13}], ids=str
 )
 def test_the_same_number_of_ranks_resumes_to_the_bit(ranks, options):
-    last = "iter_8" if "max_iters" in options else "epoch_2"
+    last = "iter_12" if "max_iters" in options else "epoch_2"
     first, second = assert_exact(ranks, [1, 3, 6], options, last)
-    assert (first[0] != second[0]) == ("seed" in options)
+    # A native loader draws from the global generators, for as many samples as its rank has.
+    assert (first[0] != second[0]) == ("max_iters" not in options)
     assert_same_bits(first[3], second[3])
 
 

@@ -75,15 +75,10 @@ def evaluate_by_a_plain_loop(kit, way):
     trainer.train()
 
 
-@pytest.mark.parametrize("way", ["all", "rank 0 has the hook"])
+@pytest.mark.parametrize("way", ["all", "rank 0 has the hook", "rank 0 works"])
 def test_an_eval_hook_written_for_one_process_gives_that_score(ranks, way):
     ranks.run(evaluate_by_a_plain_loop, way)
     assert jsonl_points()["error"] == [(1, expected_error(ranks.kit, 5))]
-
-
-def test_a_score_of_one_share_is_pointed_out(ranks):
-    ranks.run(evaluate_by_a_plain_loop, "rank 0 works")
-    assert "only its own share" in Path("work_dir/log_rank0.txt").read_text()
 
 
 @given(st.integers(1, 40), st.integers(1, 5), st.integers(2, 4), st.booleans())

@@ -136,3 +136,36 @@ def test_an_evaluation_may_name_a_result_like_an_argument_of_log(trainer_for):
     trainer.train()
     points = jsonl_points()
     assert (points["smooth"], points["eval_iter"]) == ([(2, 0.5)], [(2, 7)])
+
+
+def test_evaluations_with_one_name_keep_their_own_curves_across_a_resume(trainer_for):
+    for epochs in (1, 4):
+        trainer = trainer_for(max_epochs=epochs)
+        trainer.register_hook(
+            nt.EvalHook(2, lambda t=trainer: {"score": 1} if t.cur_epoch else None)
+        )
+        trainer.register_hook(nt.EvalHook(1, lambda: {"score": 2}))
+        trainer.train()
+    points = jsonl_points()
+    assert (points["score"], points["score_2"]) == (
+        [(n, 2) for n in (2, 5, 8, 11)],
+        [(5, 1), (11, 1)],
+    )
+
+
+def test_best_hooks_whose_metrics_are_spelt_alike_have_a_file_each(trainer_for):
+    trainer, names = trainer_for(), ["first", "a/b", "a b", "A_b"]
+    trainer.register_hook(nt.EvalHook(1, lambda: dict.fromkeys(names, 1)))
+    trainer.register_hooks(nt.BestCheckpointHook(name, "max") for name in names)
+    trainer.train()
+    expected = ["best", "best_A_b_3", "best_a_b", "best_a_b_2"]
+    assert checkpoint_names()[:4] == [f"{name}.safetensors" for name in expected]
+
+
+def test_clearing_the_metrics_hides_no_score_from_early_stopping(trainer_for):
+    trainer = trainer_for(max_epochs=9)
+    trainer.register_hook(nt.EvalHook(1, lambda: {"score": trainer.cur_epoch}))
+    trainer.register_hook(hook(after_epoch=lambda t: t.metric_storage.clear()))
+    trainer.register_hook(nt.EarlyStoppingHook("score", "min", 2))
+    trainer.train()
+    assert trainer.cur_epoch == 2

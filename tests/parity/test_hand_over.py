@@ -153,7 +153,10 @@ def test_a_slot_that_the_other_rule_lacks_is_not_dropped():
 
     from support import kit_for
 
-    begin(kit_for("torch"), lambda kit, model: torch.optim.Adam(model.parameters(), amsgrad=True))
+    begin(
+        kit_for("torch"),
+        lambda kit, model: torch.optim.Adam(model.parameters(), 0.01, amsgrad=True),
+    )
     with pytest.raises(CheckpointError, match="Adam with max_exp_avg_sq cannot become"):
         build(kit_for("mxnet"), "parts", SPECS[2]).train()
 
@@ -187,3 +190,19 @@ def test_a_layer_that_is_frozen_on_one_side_is_pointed_out(sides, warnings_logge
         "2.weight, 2.bias was trained in ",
         "0.weight, 0.bias has no optimize",
     ]
+
+
+@pytest.mark.needs("torch", "mxnet")
+def test_native_momentum_is_handed_over_although_the_metrics_were_replaced():
+    from support import hook, kit_for
+
+    def build(name, epochs, work_dir, *hooks):
+        model = (kit := kit_for(name)).mlp(dtype="float64")
+        parts = model, kit.native_sgd(model, 0.125, 0.5), None, kit.batches(dtype="float64")
+        trainer = nt.Trainer(*parts, max_epochs=epochs, loss_fn="mse", work_dir=work_dir)
+        trainer.register_hooks(hooks)
+        trainer.train()
+        return kit.weights(model)
+
+    build("torch", 1, "parts", hook(after_epoch=lambda t: t.metric_storage.load_state_dict({})))
+    assert_close(build("mxnet", 2, "parts"), build("torch", 2, "whole"), 1e-9)

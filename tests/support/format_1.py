@@ -23,3 +23,14 @@ def build(kit, work_dir, optimizer):
         ]
     )
     return trainer
+
+
+def build_seeded(kit, work_dir):
+    """Stopped after iteration 3, in mid-epoch. `end.safetensors` is what that release went on to.
+
+    Its Loader then took no notice of the run's seed, and its schedule counted epochs.
+    """
+    loader = nt.data.Loader(Augmented(kit), 7, shuffle=True)
+    options = {"max_epochs": 3, "checkpoint_period": 0, "loss_fn": "mse", "seed": 7}
+    parts = kit.mlp(dtype="float64"), nt.optim.SGD(0.1, 0.9), nt.schedules.Cosine(9), loader
+    return nt.Trainer(*parts, work_dir=work_dir, **options)
