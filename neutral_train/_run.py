@@ -1,7 +1,7 @@
 """One call of `train`: what comes before the loop, and after its end or failure."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ from neutral_train.checkpoint._lock import exclusive
 from neutral_train.distributed._world import alone, place
 from neutral_train.engine._placement import Placement
 from neutral_train.engine._stream import length_of
-from neutral_train.errors import TrainingInterrupted
+from neutral_train.errors import TrainingInterrupted, UsageError
 from neutral_train.schedules import Constant
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def _run(trainer: "Trainer", signals: StopSignals) -> None:
         trainer._hooks.call("before_train")
         trainer._checkpointer.check_hooks_can_be_saved()
         rates = trainer._optimizer.rates
-        trainer._loop.run(trainer.train_one_iter, trainer._step, rates, trainer._has_own_step)
+        trainer._loop.run(_checked_step(trainer), trainer._step, rates, trainer._has_own_step)
         signals.raise_if_received()
         trainer._hooks.call("after_train")
         trainer._hooks.call("_after_everything")
@@ -154,6 +154,28 @@ def _run(trainer: "Trainer", signals: StopSignals) -> None:
         has_one = trainer._checkpointer.wrote_the_newest
         trainer._holds_a_run = trainer._progress.is_finished or not has_one
         raise
+
+
+def _checked_step(trainer: "Trainer") -> Callable[[], None]:
+    """Refuse settings of the Trainer's own step, where the user's never calls that one."""
+    step, method = trainer._step, trainer.train_one_iter
+    settings = {"clip_grad_norm": step.clipping.norm, "clip_grad_value": step.clipping.value}
+    given = [
+        name for name, on in (settings | {"enable_amp": trainer._precision.low_type}).items() if on
+    ]
+    calls_base = "train_one_iter" in getattr(getattr(method, "__code__", None), "co_names", ())
+    if not given or not trainer._has_own_step or calls_base:
+        return method
+
+    def checked() -> None:
+        method()
+        if not step.has_ever_run:
+            raise UsageError(
+                f"{' and '.join(given)} would have no effect, because your train_one_iter replaces "
+                "the step that it belongs to. Leave it out, and do that in your own step."
+            )
+
+    return checked
 
 
 def _explain(trainer: "Trainer", error: BaseException) -> None:

@@ -283,3 +283,18 @@ def test_a_subclass_may_repeat_its_parts_but_not_swap_them(kit, trainer_for):
 def test_targets_that_do_not_fit_a_named_loss(trainer_for, loss_fn, target, message):
     with pytest.raises(DataError, match=message):
         trainer_for(loader=[(np.ones((2, 4)), target)], loss_fn=loss_fn).train()
+
+
+@pytest.mark.parametrize("setting", [{"clip_grad_norm": 1}, {"enable_amp": True}], ids=str)
+def test_an_own_step_refuses_settings_that_it_would_ignore(trainer_for, setting):
+    class Own(nt.Trainer):
+        def train_one_iter(self):
+            self.next_batch()
+
+    class Later(nt.Trainer):
+        def train_one_iter(self):
+            super().train_one_iter() if self.cur_iter else self.next_batch()
+
+    with pytest.raises(nt.errors.UsageError, match=f"{next(iter(setting))} would have no effect"):
+        trainer_for(kind=Own, **setting).train()
+    trainer_for(kind=Later, **setting).train()

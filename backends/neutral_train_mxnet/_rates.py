@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,10 +85,10 @@ class MXNetClock(Clock):
             for attribute in ("base_lr", "base_lr_orig", "warmup_final_lr"):
                 setattr(scheduler, attribute, optimizer_rate)
             return optimizer_rate
-        if optimizer_rate not in (own, _DEFAULT_RATE):
-            _log.warning(
-                "%s has its own base rate, %g, which replaces the optimizer's %g.",
-                *(name, own, optimizer_rate),
+        if not any(math.isclose(optimizer_rate, r, rel_tol=1e-6) for r in (own, _DEFAULT_RATE)):
+            raise UsageError(
+                f"{name} has the base rate {own:g}, and the optimizer has {optimizer_rate:g}. Give "
+                "both the one that you mean."
             )
         return own
 

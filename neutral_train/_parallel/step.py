@@ -87,7 +87,7 @@ class ParallelStep(Step):
         self._sync.average(weight and weight * len(weights) / sum(weights))
 
     def run(self, batch: Any) -> None:
-        self._has_run = True
+        self._has_run = self.has_ever_run = True
         had_one = bool(self._window) and self._had_own_batch
         self._had_own_batch = had_one or not self._stream.gave_a_stand_in
         if self._weights.left_alone:  # The user's wrapper may wait in forward, without our timeout.

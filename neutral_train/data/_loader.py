@@ -106,8 +106,8 @@ class Loader:
         fills, self._fills_next_pass = self._fills_next_pass, False
         if not fills and positions and not self._share_of(positions[-1]):
             positions = positions[:-1]
-        if self._ranks()[1] > 1 and positions:
-            note_share(self.batch_size * (len(positions) - 1) + len(self._share_of(positions[-1])))
+        if self._ranks()[1] > 1:
+            note_share(self)
         load = _BatchLoader(self, epoch, order)
         if not self.workers:
             return map(load, positions)

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_shares: ContextVar[list[int] | None] = ContextVar("shares", default=None)
+_shares: ContextVar[list[object] | None] = ContextVar("shares", default=None)
 
 
 @contextmanager
-def counting_shares() -> Iterator[list[int]]:
-    """Collect the size of this rank's share of each Loader pass that starts inside."""
-    shares: list[int] = []
+def noting_shares() -> Iterator[list[object]]:
+    """Collect each Loader that starts a pass inside, and gives only this rank's share."""
+    shares: list[object] = []
     token = _shares.set(shares)
     try:
         yield shares
@@ -18,9 +18,9 @@ def counting_shares() -> Iterator[list[int]]:
         _shares.reset(token)
 
 
-def note_share(num_samples: int) -> None:
+def note_share(loader: object) -> None:
     if (shares := _shares.get()) is not None:
-        shares.append(num_samples)
+        shares.append(loader)
 
 
 def weighted_means(

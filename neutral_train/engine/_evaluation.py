@@ -11,6 +11,7 @@ from neutral_train._seeds import derive_seed
 from neutral_train.backend.registry import backend_of, backend_of_model
 from neutral_train.data import Loader
 from neutral_train.data._splitting import is_repeated_on_all, may_be_whole, share_of
+from neutral_train.distributed._shares import noting_shares
 from neutral_train.distributed._world import alone, world
 from neutral_train.engine._batch_weight import BatchWeight, WeightFunction
 from neutral_train.engine._named_metrics import Metric, by_name, function_of
@@ -42,7 +43,8 @@ def evaluate(
         batch_weight: `f(batch)` is what a batch's mean is over, as for the Trainer.
     """
     purpose = _name_the_call(data_loader) if world().world_size > 1 else ""
-    with nullcontext() if world().are_all_at(purpose) else alone():
+    # An EvalHook need not know of the shares that are put together here.
+    with nullcontext() if world().are_all_at(purpose) else alone(), noting_shares():
         ranks, named = world(), by_name(metrics)
         means, with_state = Means(), WithState(named, ranks, purpose)
         loader = share_of(data_loader, ranks)

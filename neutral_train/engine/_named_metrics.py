@@ -1,9 +1,10 @@
 """Turns the `metrics` argument into metrics by name, and holds the built-in ones."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from neutral_train._checks import check_choice, type_name
 from neutral_train._loss_shapes import IGNORED_LABEL, LOSS_NAMES, label_shape
@@ -13,6 +14,13 @@ from neutral_train.engine._objective import with_one_target
 from neutral_train.errors import DataError, UsageError
 
 Metric = Any  # A name, a function, or a framework's metric with state.
+
+
+class SingleOutputs(NamedTuple):
+    """The hits of a model with one output. Only the whole set shows which kind it gives."""
+
+    as_logits: NDArray[np.bool_]
+    as_probabilities: NDArray[np.bool_] | None  # None if some output is outside 0..1.
 
 
 def by_name(metrics: Any) -> dict[str, Metric]:
@@ -52,10 +60,11 @@ def function_of(metric: Metric, backend: Backend) -> Callable[..., Any]:
 def _accuracy(output: Any, target: Any) -> Any:
     """Return whether each label that counts was hit. An output with a NaN hits nothing."""
     scores, labels = to_numpy(output), to_numpy(target)
-    if scores.ndim == 1 or scores.shape[1] == 1:  # One logit for each label.
-        labels = labels.reshape(scores.shape)
-        hits = ((scores > 0) == (labels > 0.5)) & ~np.isnan(scores)
-        return hits[labels != IGNORED_LABEL]
+    if scores.ndim == 1 or scores.shape[1] == 1:
+        counted = labels.reshape(scores.shape) != IGNORED_LABEL
+        scores, is_true = scores[counted], labels.reshape(scores.shape)[counted] > 0.5
+        hits = [((scores > bar) == is_true) & ~np.isnan(scores) for bar in (0, 0.5)]
+        return SingleOutputs(hits[0], None if ((scores < 0) | (scores > 1)).any() else hits[1])
     shape = label_shape(scores.shape, labels.shape)
     if shape is None and not np.allclose(labels.sum(axis=1), 1, atol=1e-2):
         raise DataError(

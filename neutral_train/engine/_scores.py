@@ -13,6 +13,7 @@ from neutral_train.backend.contracts import StatefulMetric
 from neutral_train.backend.registry import backend_of, backend_of_array
 from neutral_train.distributed._communicator import Serial
 from neutral_train.engine._batch_weight import BatchWeight
+from neutral_train.engine._named_metrics import SingleOutputs
 from neutral_train.engine._placement import Placement
 from neutral_train.errors import UsageError
 
@@ -37,8 +38,10 @@ class Means:
     def __init__(self) -> None:
         # Each name's weighted sum and total weight. A loss that is itself a sum has no weight.
         self._totals: dict[str, tuple[float, float | None]] = {}
+        self._hits_as_probabilities: dict[str, float] = {}  # NaN once an output is none.
 
     def add(self, batch: Any, results: Mapping[str, tuple[Any, BatchWeight]]) -> None:
+        results = {key: (self._as_logits(key, each), w) for key, (each, w) in results.items()}
         found = [
             (name, values, weigh)
             for key, (result, weigh) in results.items()
@@ -51,6 +54,16 @@ class Means:
             total = float(values.mean(dtype=np.float64)) * weight if weight else 0.0
             self._add(name, total, None if weigh.is_summed else weight)
 
+    def _as_logits(self, name: str, result: Any) -> Any:
+        if not isinstance(result, SingleOutputs):
+            return result
+        hits = result.as_probabilities
+        self._add_probabilities(name, np.nan if hits is None else float(hits.sum()))
+        return result.as_logits
+
+    def _add_probabilities(self, name: str, hits: float) -> None:
+        self._hits_as_probabilities[name] = self._hits_as_probabilities.get(name, 0) + hits
+
     def _add(self, name: str, total: float, weight: float | None) -> None:
         so_far, weighed = self._totals.get(name, (0.0, 0.0))
         self._totals[name] = so_far + total, None if weight is None else (weighed or 0) + weight
@@ -58,12 +71,16 @@ class Means:
     def merge(self, other: "Means") -> None:
         for name, totals in other._totals.items():
             self._add(name, *totals)
+        for name, hits in other._hits_as_probabilities.items():
+            self._add_probabilities(name, hits)
 
     def result(self) -> dict[str, float]:
-        return {
-            name: total if weight is None else total / weight if weight else np.nan
-            for name, (total, weight) in self._totals.items()
-        }
+        means = {}
+        for name, (total, weight) in self._totals.items():
+            if not np.isnan(hits := self._hits_as_probabilities.get(name, np.nan)):
+                total = hits
+            means[name] = total if weight is None else total / weight if weight else np.nan
+        return means
 
 
 class WithState:

@@ -44,7 +44,7 @@ class Step:
         self._metrics = metrics
         self.clipping = clipping
         self._after_backward = after_backward
-        self._is_open = False
+        self._is_open = self.has_ever_run = False
         self._on_host: Any = None  # The last batch, before it was placed.
         self.has_had_a_batch = self.has_begun_update = False  # The loop clears these.
         self._window: list[float] = []  # The weight of each batch since the last update.
@@ -66,7 +66,7 @@ class Step:
         progress, window = self._progress, self._window
         if not self._is_open:
             self._statistics.remember()
-            self._is_open = True
+            self._is_open = self.has_ever_run = True
         self._batches.append((progress.cur_iter, batch, self.objective.arrays.random_state()))
         losses, own_weight, weight = self._forward(batch)
         window.append(weight)

@@ -10,7 +10,7 @@ from neutral_train import _random_state
 from neutral_train._checks import type_name
 from neutral_train.backend._convert import to_float
 from neutral_train.backend.registry import imported_backends
-from neutral_train.distributed._shares import counting_shares, weighted_means
+from neutral_train.distributed._shares import noting_shares, weighted_means
 from neutral_train.distributed._world import alone
 from neutral_train.engine._objective import RESERVED_NAMES
 from neutral_train.errors import UsageError
@@ -24,13 +24,14 @@ _log = logging.getLogger("neutral_train")
 class EvalHook(PeriodicHook):
     """Calls `eval_func()` in evaluation mode each period and at the end, and logs its dict.
 
-    With a period of 0 it runs at the end only. Results that differ between ranks are averaged.
-    A hook that only some ranks have runs inside `nt.distributed.alone()`.
+    With a period of 0 it runs at the end only. A function that was written for one process runs
+    inside `nt.distributed.alone()`, as does a hook that only some ranks have. Other results that
+    differ between ranks are averaged.
     """
 
     priority = 1
     _is_evaluating = False
-    _is_for_rank_0 = False
+    _needs_whole_loaders = False
     _has_results = False
 
     def __init__(self, period: int, eval_func: Callable[[], Mapping[str, Any] | None]) -> None:
@@ -54,25 +55,24 @@ class EvalHook(PeriodicHook):
         purpose = f"the evaluation after iteration {self.trainer.cur_iter}"
         if not ranks.are_all_at(purpose):
             return self._evaluate(alone())[0]
-        if self._is_for_rank_0:
-            own = ({}, 0) if ranks.rank else self._evaluate(alone())
-        else:
-            own = self._evaluate(nullcontext())
+        own = self._evaluate(alone() if self._needs_whole_loaders else nullcontext())
         by_rank, shares = zip(*ranks.exchange(own, f"the end of {purpose}"), strict=True)
-        if shares[0] and not any(shares[1:]) and not any(by_rank[1:]):
-            self._is_for_rank_0 = True  # Only rank 0 evaluates, so it must have all of its Loader.
+        if any(shares) and len(set(map(repr, by_rank))) > 1:
+            # Each rank has scored its own share, and only a mean could be put together from those.
+            _log.info("The ranks' scores differ, so each evaluates on all samples from now on.")
+            self._needs_whole_loaders = True
             return self._results()
-        return weighted_means(by_rank, shares)
+        return weighted_means(by_rank, [1] * len(by_rank))
 
-    def _evaluate(self, scope: AbstractContextManager[object]) -> tuple[dict[str, float], int]:
-        """Return the results, and the number of samples in this rank's shares of Loaders."""
-        with scope, counting_shares() as shares, ExitStack() as scopes:
+    def _evaluate(self, scope: AbstractContextManager[object]) -> tuple[dict[str, float], bool]:
+        """Return the results, and whether a Loader has given only this rank's share."""
+        with scope, noting_shares() as shares, ExitStack() as scopes:
             scopes.enter_context(self.trainer._model.evaluating())
             for hook in self.trainer._hooks:
                 scopes.enter_context(hook._evaluation_scope())
             self._is_evaluating = True
             try:
-                return self._checked(self._eval_func()), sum(shares)
+                return self._checked(self._eval_func()), bool(shares)
             finally:
                 self._is_evaluating = False
 

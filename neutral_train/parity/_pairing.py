@@ -1,7 +1,7 @@
 """Pairs the units of two models, and proves it: with random weights, only the right way agrees."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, permutations
 from typing import Any
@@ -48,6 +48,7 @@ class Search:
     lone_a: list[Unit]  # Those that have no partner, in the order that they are called.
     lone_b: list[Unit]
     doubt: str | None = None  # Why the pairing is ambiguous, with the candidates.
+    guessed: Sequence[tuple[Unit, Unit]] = ()  # Pairs that no proof, name or shape decides.
 
 
 def limits_for(evidence: Evidence, subject: Subject) -> Limits:
@@ -128,7 +129,15 @@ class _Searcher:
             [u for u in side if not u.is_optional and all(u is not pair[n] for pair in best.pairs)]
             for n, side in enumerate((a, b))
         )
-        return Search(best, lone_a, lone_b, self._doubt(best, list(tried.values())))
+        alike = Counter(unit.signature for unit in a)
+        guessed = [
+            (first, second)
+            for first, second in ([] if best.is_proven else best.pairs)
+            if all(first is not given for given, _ in self._fixed)
+            and alike[first.signature] > 1
+            and common_name(first.path) != common_name(second.path)
+        ]
+        return Search(best, lone_a, lone_b, self._doubt(best, list(tried.values())), guessed)
 
     def _candidates(
         self, a: list[Unit], b: list[Unit], tried: dict[Any, Pairing]

@@ -72,3 +72,10 @@ def _refuse_if_unsound(found: Search) -> None:
         f"{a} and {b}: {fault}" for a, b, fault, blocks in found.best.mapped.faults if blocks
     ]:
         raise PairingError(f"The weights do not fit. {' '.join(faults[:5])} Nothing was copied.")
+    if found.guessed:
+        pairs = {first.path: second.path for first, second in found.guessed}
+        raise PairingError(
+            "No pairing gives the same outputs, so layers of equal shape could be paired only by a "
+            "guess. Nothing was copied. nt.parity.compare tells where the models differ. If the "
+            f"closest pairing is right, pass weight_map={pairs}."
+        )

@@ -214,7 +214,8 @@ def test_a_frozen_model_stays_the_users_own():
 
     model = kit_for("torch").mlp(norm=True)
     nt.freeze_module(model)
-    assert b"neutral_train" not in (pickled := pickle.dumps(model))
+    pickled = pickle.dumps(model)
+    assert b"neutral_train" not in pickled
     for twin in (model, pickle.loads(pickled), copy.deepcopy(model)):
         assert twin.train()(torch.rand(8, 4)).shape == (8, 2) and twin[1].eval() is twin[1]
         assert not twin[1].running_mean.any()

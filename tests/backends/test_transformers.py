@@ -65,7 +65,7 @@ def test_padded_batches_accumulate_and_evaluate_as_one(kind):
 
 def test_a_batch_without_labels_is_explained():
     model, batch = model_and_batch("gpt2")
-    with pytest.raises(nt.errors.DataError, match="has no loss. Put the labels"):
+    with pytest.raises(nt.errors.DataError, match="Put the labels in the batch"):
         trainer_of(model, [{"input_ids": batch["input_ids"]}], max_epochs=1).train()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import neutral_train as nt
-from support import hook, kit_for, stop_after
+from support import kit_for, stop_after
 
 
 def batches_seen(kit, make_loader, work_dir, stop=None, epochs=4):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import neutral_train as nt
-from support import assert_close, assert_same_bits, differ, hook, jsonl_points
+from support import assert_close, assert_same_bits, hook, jsonl_points
 
 
 def loader_of(kit, count, batch_size=12):

@@ -1,4 +1,3 @@
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,7 +66,7 @@ def evaluate_by_a_plain_loop(kit, way):
         if way == "rank 0 works" and nt.get_rank():
             return None
         errors = [(kit.numpy(model(kit.array(x))) - y) ** 2 for x, y in loader]
-        return {"error": np.concatenate(errors).mean()}
+        return {"error": np.concatenate(errors).mean(), "count": len(np.concatenate(errors))}
 
     trainer = nt.Trainer(model, nt.optim.SGD(0), None, loader, max_epochs=1, loss_fn="mse")
     if way != "rank 0 has the hook" or nt.is_main_process():
@@ -79,6 +78,7 @@ def evaluate_by_a_plain_loop(kit, way):
 def test_an_eval_hook_written_for_one_process_gives_that_score(ranks, way):
     ranks.run(evaluate_by_a_plain_loop, way)
     assert jsonl_points()["error"] == [(1, expected_error(ranks.kit, 5))]
+    assert jsonl_points()["count"] == [(1, 5)]  # It is no mean.
 
 
 @given(st.integers(1, 40), st.integers(1, 5), st.integers(2, 4), st.booleans())

@@ -72,3 +72,11 @@ def test_two_metrics_that_return_one_key_are_not_blended(kit):
     metrics = {"a": lambda out, y: {"score": 0.0}, "b": lambda out, y: {"score": 1.0}}
     with pytest.raises(UsageError, match="Two metrics return the key 'score'"):
         nt.evaluate(kit.mlp(), kit.batches(), metrics)
+
+
+def test_one_output_is_a_probability_only_if_the_whole_set_says_so(kit):
+    model = kit.module(lambda self, x: x, layer=kit.linear(1, 1))
+    within = np.array([[0.1], [0.4], [0.9]]), np.array([0, 0, 1])
+    outside = np.array([[-2.0]]), np.array([0])
+    assert nt.evaluate(model, [within], "accuracy") == {"accuracy": 1}
+    assert nt.evaluate(model, [within, outside], "accuracy") == {"accuracy": 0.5}
