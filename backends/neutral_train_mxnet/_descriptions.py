@@ -9,7 +9,6 @@ from neutral_train.backend.contracts import Description
 from neutral_train_mxnet._blocks import Block
 
 _FUNCTIONS = {"softrelu": "softplus"}
-_FAULTY_SELU = "MXNet's SELU has a wrong gradient below zero"
 _CELLS = {rnn.LSTMCell: "lstm", rnn.GRUCell: "gru", rnn.RNNCell: "rnn"}
 _NORMALISATIONS = {
     nn.basic_layers._BatchNorm: "batch_norm",
@@ -124,8 +123,4 @@ def _activation(block: Block) -> dict[str, Any] | None:
         return {"function": "gelu", "approximate": "none"}
     if isinstance(block, nn.Swish) and block._beta == 1:
         return {"function": "silu"}
-    return (
-        {"function": "selu", "faulty_gradient": _FAULTY_SELU}
-        if isinstance(block, nn.SELU)
-        else None
-    )
+    return {"function": "selu"} if isinstance(block, nn.SELU) else None

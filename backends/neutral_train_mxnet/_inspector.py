@@ -29,6 +29,7 @@ from neutral_train.backend.contracts import (
 from neutral_train_mxnet._blocks import Block, Parameter, all_parameters, distinct_parameters, walk
 from neutral_train_mxnet._descriptions import describe
 from neutral_train_mxnet._optimizer import has_no_gradient
+from neutral_train_mxnet._substitution import substituting
 from neutral_train_mxnet._symbols import Symbols
 
 Result = TypeVar("Result")
@@ -103,16 +104,10 @@ class MXNetInspector(Inspector):
                     block._kwargs["dtype"] = float_type
                 if float_type and isinstance(block, gluon.rnn.rnn_layer._RNNLayer):
                     block._dtype = float_type  # Of the states that it starts from.
-                    block.forward = partial(self._with_input_gradient, block.forward)
             with autograd.pause():
                 for parameter in distinct_parameters(self._net).values():
                     _give_copies(parameter, float_type)
             yield
-
-    def _with_input_gradient(self, forward: Callable[..., Any], inputs: Any, *rest: Any) -> Any:
-        """Without one, the float64 kernel gives a stack's lower layers wrong gradients."""
-        is_recorded = autograd.is_recording() and isinstance(inputs, nd.NDArray)
-        return forward(self.tap(inputs)[0] if is_recorded else inputs, *rest)
 
     def aside(self, work: Callable[[], Result]) -> Result:
         """MXNet's generators cannot be saved, but each thread has its own."""
@@ -127,11 +122,10 @@ class MXNetInspector(Inspector):
         variables = contextvars.copy_context()
         return _side_thread(os.getpid()).submit(variables.run, on_the_callers_device).result()
 
-    def mode(self, training: bool, recording: bool) -> AbstractContextManager[object]:
-        scope: AbstractContextManager[object] = (autograd.record if recording else autograd.pause)(
-            training
-        )
-        return scope
+    @contextmanager
+    def mode(self, training: bool, recording: bool) -> Iterator[None]:
+        with substituting(), (autograd.record if recording else autograd.pause)(training):
+            yield
 
     def freeze(self, names: Collection[str]) -> None:
         for name, parameter in all_parameters(self._net).items():

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import mxnet as mx
@@ -21,6 +21,7 @@ from neutral_train_mxnet._statistics import (
     is_statistic,
     set_statistics_frozen,
 )
+from neutral_train_mxnet._substitution import substituting
 from neutral_train_mxnet._traces import forget_all_traces, trace_each_mode
 
 
@@ -98,9 +99,13 @@ class MXNetModel(Model):
                     "`neutral-train convert` for any model."
                 )
 
+    def run_scope(self) -> AbstractContextManager[object]:
+        """Around a whole run, so that a step of the user's own gets true gradients too."""
+        return substituting()
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        with autograd.predict_mode():
+        with substituting(), autograd.predict_mode():
             yield
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,13 +1,10 @@
 """Normalisation layers' running statistics: freezing them, and undoing a step's change."""
 
-import logging
-
 from mxnet import gluon
 
 from neutral_train.backend.contracts import Array, Statistics
 from neutral_train_mxnet._blocks import Block, distinct_parameters, walk
-
-_log = logging.getLogger("neutral_train")
+from neutral_train_mxnet._graph_json import to_json, to_symbol
 
 
 def is_norm(block: Block) -> bool:
@@ -27,13 +24,23 @@ def set_statistics_frozen(model: Block, frozen: bool) -> None:
             if frozen:
                 block._own_global_stats = built_with
             block._kwargs["use_global_stats"] = frozen or built_with
-        elif (
-            frozen and isinstance(block, gluon.SymbolBlock) and any(map(is_statistic, block.params))
-        ):
-            _log.warning(
-                "The BatchNorm statistics inside an imported graph (SymbolBlock) cannot be frozen "
-                "from outside. Freeze the net before exporting it."
-            )
+        elif isinstance(block, gluon.SymbolBlock):
+            _set_graph_frozen(block, frozen)
+
+
+def _set_graph_frozen(block: Block, frozen: bool) -> None:
+    """An imported graph has no layers to set, so it is swapped for an edited copy."""
+    inputs, graph = block._cached_graph
+    graph = vars(block).pop("_own_graph", graph)
+    if frozen:
+        block._own_graph = graph
+        content = to_json(graph)
+        for node in content["nodes"]:
+            if "BatchNorm" in node["op"]:
+                node.setdefault("attrs", {})["use_global_stats"] = "True"
+        graph = to_symbol(content)
+    block._cached_graph = inputs, graph
+    block._clear_cached_op()
 
 
 class MXNetStatistics(Statistics):

@@ -9,7 +9,6 @@ from typing import Any
 from mxnet import autograd, gluon
 
 from neutral_train_mxnet._blocks import Block, walk
-from neutral_train_mxnet._precision import current_casts
 
 _TRACE_ATTRIBUTES = ("_cached_graph", "_cached_op", "_cached_op_args", "_in_format", "_out_format")
 
@@ -48,7 +47,7 @@ class _TracesByMode:
             block._clear_cached_op()
         if block._cached_op is None:  # Gluon dropped the trace, so the others are stale too.
             self._shelved.clear()
-        mode = (autograd.is_training(), autograd.is_recording(), current_casts())
+        mode = (autograd.is_training(), autograd.is_recording())
         if mode != self._mode:
             self._switch_to(mode)
         return type(block)._call_cached_op(block, *args)

@@ -6,7 +6,7 @@ import pytest
 
 import neutral_train as nt
 from neutral_train.errors import UsageError
-from support import assert_same_bits, hook, kit_for
+from support import assert_close, assert_same_bits, differ, hook, kit_for
 from support.warm import run_warm
 
 pytestmark = pytest.mark.needs("mxnet")
@@ -235,3 +235,57 @@ def test_unfreezing_keeps_a_layers_own_global_statistics(gluon_kit):
     nt.unfreeze_module(net)
     train(net, gluon_kit.batches())
     assert not norm.running_mean.data().asnumpy().any()
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_deferred_layers_that_a_trace_leaves_out_do_no_harm(gluon_kit, native):
+    from mxnet import autograd, gluon
+
+    class Net(gluon.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.in_training, self.in_evaluation, self.spare = (
+                gluon_kit.deferred_linear(2) for _ in range(3)
+            )
+
+        def hybrid_forward(self, F, x):
+            return self.in_training(x) if autograd.is_training() else self.in_evaluation(x)
+
+    net = Net()
+    optimizer = gluon_kit.native_adam(net, 0.1) if native else None
+    train(net, gluon_kit.batches(), optimizer, compile=True)
+    assert net.in_training.bias.data().asnumpy().all()
+    assert nt.predict(net, gluon_kit.data()[0]).shape == (24, 2)
+    assert net.spare.weight.shape == (2, 0)
+
+
+def imported(net):
+    from mxnet import gluon, sym
+
+    return gluon.SymbolBlock(net(data := sym.var("data")), data, net.collect_params())
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_an_imported_graph_freezes_and_thaws_like_its_layers(gluon_kit, compile):
+    def history(wrap):
+        body, head = gluon_kit.mlp(norm=True), gluon_kit.linear(2, 2)
+        net, ends = gluon_kit.sequential(part := wrap(body), head), []
+        for change in (nt.unfreeze_module, nt.freeze_module, nt.freeze_module, nt.unfreeze_module):
+            change(part)
+            train(net, gluon_kit.batches(), compile=compile)
+            ends.append(gluon_kit.weights(gluon_kit.sequential(body, head)))
+        return ends
+
+    for ours, expected in zip(history(imported), history(lambda body: body), strict=True):
+        assert_close(ours, expected, 1e-5)
+
+
+def test_mixed_precision_reaches_an_imported_graph(gluon_kit):
+    layers, compiled, graph, in_float32 = (gluon_kit.mlp() for _ in range(4))
+    train(compiled, gluon_kit.batches(), enable_amp=True, compile=True)
+    train(layers, gluon_kit.batches(), enable_amp=True)
+    train(imported(graph), gluon_kit.batches(), enable_amp=True)
+    train(in_float32, gluon_kit.batches())
+    assert_same_bits(gluon_kit.weights(graph), gluon_kit.weights(layers))
+    assert_same_bits(gluon_kit.weights(compiled), gluon_kit.weights(layers))
+    assert differ(gluon_kit.weights(graph), gluon_kit.weights(in_float32))

@@ -132,17 +132,13 @@ def test_stacked_recurrent_layers_straight_on_the_input(s, kind):
     assert "updates" in s.compare(old, s.first_of(getattr(s.t, kind)(8, 4, 2)), STEPS).passed
 
 
-def test_mxnets_own_wrong_gradient_is_known(s):
+def test_selu_is_compared_by_the_gradient_that_the_trainer_uses(s):
     report = s.compare(
         [s.g.Dense(4), s.g.SELU(), s.g.Dense(2)],
         [s.t.Linear(6, 4), s.t.SELU(), s.t.Linear(4, 2)],
         ROWS,
     )
-    assert (
-        report.ok
-        and "SELU has a wrong gradient" in report.known[0]
-        and "gradients" not in report.passed
-    )
+    assert report.ok and not report.known and {"gradients", "updates"} <= set(report.passed)
 
 
 def test_an_exported_graph(s):

@@ -13,6 +13,7 @@ from mxnet import MXNetError, autograd, cpu, nd, sym
 from neutral_train._text import last_line
 from neutral_train.backend._graphs import Values
 from neutral_train.errors import ConversionError
+from neutral_train_mxnet._graph_json import to_symbol
 from neutral_train_mxnet._graphs.faults import lacks_a_backward
 from neutral_train_mxnet._graphs.shapes import inferred
 from neutral_train_mxnet._graphs.ties import heads_after_ties
@@ -81,7 +82,7 @@ def outputs(graph: str, values: Values, training: bool, float_type: str) -> list
         values = {**values, **_fix_the_draws(nodes)}
         rankings = [n for n, node in enumerate(nodes) if node["op"] == "topk"]
         content["heads"] += [nodes[n]["inputs"][0] for n in rankings]
-        symbol = sym.load_json(json.dumps(content, ensure_ascii=False))
+        symbol = to_symbol(content)
         with autograd.pause(train_mode=training):
             results = [
                 each.asnumpy() for each in _call(symbol, _arguments(symbol, values, float_type))
@@ -106,7 +107,7 @@ def gradients(
     content["heads"] = [
         head for head, w in zip(content["heads"], weighting, strict=True) if w is not None
     ]
-    symbol = sym.load_json(json.dumps(content, ensure_ascii=False))
+    symbol = to_symbol(content)
     try:
         arguments = _arguments(symbol, values, float_type)
         leaves = {n: arguments[n] for n in symbol.list_arguments() if values[n].dtype.kind == "f"}
