@@ -31,7 +31,7 @@ def set_statistics_frozen(model: Block, frozen: bool) -> None:
 def _set_graph_frozen(block: Block, frozen: bool) -> None:
     """An imported graph has no layers to set, so it is swapped for an edited copy."""
     inputs, graph = block._cached_graph
-    graph = vars(block).pop("_own_graph", graph)
+    graph = block.__dict__.pop("_own_graph", graph)
     if frozen:
         block._own_graph = graph
         content = to_json(graph)

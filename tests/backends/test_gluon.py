@@ -289,3 +289,19 @@ def test_mixed_precision_reaches_an_imported_graph(gluon_kit):
     assert_same_bits(gluon_kit.weights(graph), gluon_kit.weights(layers))
     assert_same_bits(gluon_kit.weights(compiled), gluon_kit.weights(layers))
     assert differ(gluon_kit.weights(graph), gluon_kit.weights(in_float32))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_mixed_precision_trains_a_depthwise_layer_after_an_evaluation(gluon_kit, compile):
+    from mxnet import gluon
+
+    def trained(evaluate_first):
+        layer = gluon.nn.Conv2D(16, 3, groups=16, in_channels=16)
+        layer.initialize("ones")
+        if evaluate_first:
+            nt.evaluate(layer, batches, "mse")
+        train(layer, batches, enable_amp=True, compile=compile)
+        return gluon_kit.weights(layer)
+
+    batches = [(np.ones((2, 16, 6, 6)), np.ones((2, 16, 4, 4)))]
+    assert_same_bits(trained(True), trained(False))

@@ -120,6 +120,7 @@ CASES = {
     "average 2d": (average((3, 3), (2, 2)), [(1, 1, 6, 6)]),
     "average 3d": (average((2, 2, 2), (2, 2, 2)), [(1, 1, 3, 3, 3)]),
     "average, no padding": (average((3, 3), (2, 2), ", count_include_pad=False"), [(1, 1, 6, 6)]),
+    "average, padded": (average((3,), (2,), ", pad=(1,), count_include_pad=False"), [(2, 2, 6)]),
     "tied max": ("max(repeat(x * w, 3, axis=1), axis=1)", ROWS),
     "tied min": ("tile(x * w, (2, 1)).min(axis=1, exclude=True, keepdims=True)", ROWS),
     "tied max of all": ("concat(x * w, w).max()", ROWS),
@@ -174,7 +175,7 @@ def test_with_a_native_optimizer_accumulation_and_a_loss_scale(mx, case, amp):
 
 @pytest.mark.parametrize("way", ["eager", "traced before"])
 def test_an_operator_in_the_loss(mx, way):
-    net, (x, target), _, slopes = problem(mx, *CASES["selu"])
+    _, (x, target), _, slopes = problem(mx, *CASES["selu"])
     plain, selu = build(mx, "x * w", ROWS), run_as(mx, way, mx.gluon.nn.SELU(), x)[0]
 
     def loss_fn(output, target):
@@ -198,9 +199,13 @@ def test_a_net_that_was_traced_before_the_backend_was_loaded(mx, monkeypatch):
 @pytest.mark.parametrize("compile", [False, True])
 def test_a_step_of_ones_own(mx, compile):
     class Own(nt.Trainer):
+        def train(self, **options):
+            with self._model.run_scope():
+                super().train(**options)
+
         def train_one_iter(self):
             x, target = self.next_batch()
-            with self._model.run_scope(), mx.autograd.record():
+            with mx.autograd.record():
                 loss = (self.model(x) - target).square().mean()
             loss.backward()
             self.optimizer.step(1)
@@ -417,5 +422,5 @@ def test_a_penalty_that_is_only_in_the_gradient_is_refused(mx):
 def test_a_head_inside_a_loop_is_refused(mx):
     body = "lambda row, s: (LinearRegressionOutput(row, x[0] * 1), s)"
     net = build(mx, f"contrib.foreach({body}, x * w, [], name='rows')[0]", ROWS)
-    with pytest.raises(UsageError, match="foreach.* holds a loss head"):
+    with pytest.raises(UsageError, match=r"foreach.* holds a loss head"):
         train(net, [(np.ones((3, 4)),) * 2], compile=True)

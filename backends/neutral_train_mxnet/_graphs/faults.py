@@ -1,4 +1,7 @@
-"""The operators whose gradients MXNet does not give, or gives wrongly."""
+"""The graphs whose gradients plain MXNet does not give, or gives wrongly.
+
+A conversion is checked against MXNet's own operators, never against our substitutes for them.
+"""
 
 import json
 from typing import Any

@@ -25,7 +25,9 @@ def in_low_precision(casts: Casts, call: Call) -> Value:
     def rounded(value: Value) -> Value:
         return F.amp_cast(F.amp_cast(value, dtype=low), dtype="float32")
 
-    inputs = [rounded(each) for each in call.inputs]
+    (data, weight, *bias), is_grouped = call.inputs, call.settings.get("num_group", "1") != "1"
+    # Evaluation leaves a grouped weight in a oneDNN layout that `amp_cast` cannot read.
+    inputs = [rounded(each) for each in (data, weight * 1 if is_grouped else weight, *bias)]
     call = replace(call, inputs=inputs, dtype=lambda: "float32", is_leaf=lambda _: False)
     rule = gradients.RULES.get(call.operator)
     output = rule(call) if rule else None

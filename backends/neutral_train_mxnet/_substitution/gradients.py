@@ -39,13 +39,13 @@ def _prelu(call: Call) -> Value:
 def _pooling(call: Call) -> Value | None:
     """oneDNN's backward pass divides an overhanging window by the whole kernel.
 
-    MXNet avoids oneDNN for such a window in the forward pass only, but in both if channels are last.
+    MXNet avoids oneDNN for such a window only in the forward pass, unless channels are last.
     """
     settings = call.settings
     if not (
         call.on_cpu
         and (settings.get("pool_type"), settings.get("pooling_convention")) == ("avg", "full")
-        and call.flag("count_include_pad", default=True)
+        and (call.flag("count_include_pad", default=True) or any(call.integers("pad")))
         and not call.flag("global_pool")
         and not settings.get("layout", "").endswith("C")
         and max(call.integers("stride"), default=1) > 1

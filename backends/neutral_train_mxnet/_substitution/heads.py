@@ -24,8 +24,8 @@ def _identity(call: Call) -> Value:
 
 def refuse_penalty(call: Call) -> None:
     raise UsageError(
-        f"{call.layer()} ({call.operator}) adds a penalty to the gradient that no loss shows, and "
-        "that would not be averaged or scaled with it. Take it out, and add the penalty to the loss."
+        f"{call.layer()} ({call.operator}) adds a penalty to the gradient, where it would not be "
+        "averaged or scaled with the loss. Take the layer out, and add the penalty to the loss."
     )
 
 
