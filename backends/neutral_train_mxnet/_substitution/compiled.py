@@ -13,7 +13,7 @@ from neutral_train_mxnet._substitution.arrays import is_leaf, mark_of, set_marks
 from neutral_train_mxnet._substitution.call import Rule
 from neutral_train_mxnet._substitution.graph import Inputs, Rewrite
 from neutral_train_mxnet._substitution.heads import Prediction
-from neutral_train_mxnet._substitution.scope import current_scope, in_training, rules_for
+from neutral_train_mxnet._substitution.scope import Scope, current_scope, in_training, rules_for
 
 _NativeCachedOp = nd.CachedOp
 
@@ -31,6 +31,7 @@ class CachedOp(_NativeCachedOp):  # type: ignore[misc, valid-type]
         super().__init__(symbol, flags)
         self._symbol, self._flags = symbol, dict(flags)
         self._variants: dict[object, _Variant] = {}
+        self._has_rules: dict[Scope, bool] = {}
         self._op_hook: tuple[Any, ...] = ()
 
     def _register_op_hook(self, *hook: Any) -> None:
@@ -42,6 +43,8 @@ class CachedOp(_NativeCachedOp):  # type: ignore[misc, valid-type]
         if scope is None or not args or self.is_np_sym:
             return super().__call__(*args, **kwargs)
         data = [args[n] for n in self._flags.get("data_indices", ())] or args
+        if not (self._has_rules_in(scope) or any(map(mark_of, data))):
+            return super().__call__(*args, **kwargs)
         on_cpu, is_training = data[0].context.device_type != "gpu", in_training()
         key = (scope, is_training, on_cpu, *((each.dtype, mark_of(each)) for each in data))
         if key not in self._variants:
@@ -55,6 +58,15 @@ class CachedOp(_NativeCachedOp):  # type: ignore[misc, valid-type]
             outputs = cached_op(*(args[n] for n in positions), **kwargs)
         set_marks(outputs, predictions)
         return outputs
+
+    def _has_rules_in(self, scope: Scope) -> bool:
+        """Most graphs have none, and are spared the questions to MXNet that choose a variant."""
+        if scope not in self._has_rules:
+            text = self._symbol.tojson()  # Holds the bodies of loops too.
+            self._has_rules[scope] = any(
+                f'"op": "{name}"' in text for name in rules_for(scope, True)
+            )
+        return self._has_rules[scope]
 
     def _compile(self, rules: dict[str, Rule], args: Sequence[Array], on_cpu: bool) -> _Variant:
         names = self._symbol.list_inputs()

@@ -44,7 +44,7 @@ def with_rules(invoke: Callable[..., Any]) -> Callable[..., Any]:
         operator, outputs, mark = operators[handle], None, None
         if any(marks := list(map(mark_of, arrays))):
             mark = heads.follow(operator, dict(zip(keys, values, strict=True)), marks)
-        if operator not in heads.FOLLOWED and (
+        if operator in rules_for(scope, True) and (
             rule := rules_for(scope, in_training()).get(operator)
         ):
             call = _eager_call(operator, arrays, dict(zip(keys, map(str, values), strict=True)))
