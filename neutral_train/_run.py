@@ -35,7 +35,7 @@ def run_training(
         experiment = trainer._checkpointer.experiment
         with _among_ranks(trainer, Path(trainer.work_dir)), signals.installed():
             _load(trainer, resume_from_checkpoint, auto_resume)
-            with experiment.watching_for_changes():
+            with experiment.watching_for_changes(), trainer._model.run_scope():
                 _prepare(trainer)
                 _run(trainer, signals)
     finally:

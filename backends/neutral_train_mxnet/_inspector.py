@@ -1,12 +1,8 @@
 """Looks inside a Gluon block."""
 
-import contextvars
-import os
-import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import mxnet as mx
@@ -26,6 +22,7 @@ from neutral_train.backend.contracts import (
     Inspector,
     Model,
 )
+from neutral_train_mxnet._aside import aside
 from neutral_train_mxnet._blocks import Block, Parameter, all_parameters, distinct_parameters, walk
 from neutral_train_mxnet._descriptions import describe
 from neutral_train_mxnet._optimizer import has_no_gradient
@@ -33,13 +30,6 @@ from neutral_train_mxnet._substitution import substituting
 from neutral_train_mxnet._symbols import Symbols
 
 Result = TypeVar("Result")
-
-_THREAD_NAME = "neutral_train aside"
-
-
-@cache
-def _side_thread(pid: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, _THREAD_NAME)
 
 
 def _built_in_activation(block: Block) -> Block | None:
@@ -110,17 +100,7 @@ class MXNetInspector(Inspector):
             yield
 
     def aside(self, work: Callable[[], Result]) -> Result:
-        """MXNet's generators cannot be saved, but each thread has its own."""
-        if threading.current_thread().name.startswith(_THREAD_NAME):
-            return work()
-        device = mx.current_context()
-
-        def on_the_callers_device() -> Result:
-            with mx.Context(device):
-                return work()
-
-        variables = contextvars.copy_context()
-        return _side_thread(os.getpid()).submit(variables.run, on_the_callers_device).result()
+        return aside(work)
 
     @contextmanager
     def mode(self, training: bool, recording: bool) -> Iterator[None]:

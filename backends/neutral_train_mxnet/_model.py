@@ -17,6 +17,8 @@ from neutral_train_mxnet._arrays import from_numpy
 from neutral_train_mxnet._blocks import Block, Parameter, all_parameters, distinct_parameters, walk
 from neutral_train_mxnet._statistics import (
     MXNetStatistics,
+    blocks_with_statistics,
+    has_frozen_statistics,
     is_norm,
     is_statistic,
     set_statistics_frozen,
@@ -157,6 +159,25 @@ class MXNetModel(Model):
                 parameter.native.grad_req = "write"
         set_statistics_frozen(self.native, frozen)
         forget_all_traces()
+
+    def switches(self) -> dict[str, bool]:
+        parameters, blocks = self.parameters().items(), blocks_with_statistics(self.native).items()
+        return {
+            **{f"frozen {name}": not parameter.is_trainable for name, parameter in parameters},
+            **{f"frozen statistics {path}": has_frozen_statistics(block) for path, block in blocks},
+        }
+
+    def set_switches(self, switches: Mapping[str, bool]) -> None:
+        now = self.switches()
+        changed = {key: on for key, on in switches.items() if now.get(key, on) != on}
+        for name, parameter in self.parameters().items():
+            if (frozen := changed.get(f"frozen {name}")) is not None:
+                parameter.native.grad_req = "null" if frozen else "write"
+        for path, block in blocks_with_statistics(self.native).items():
+            if (frozen := changed.get(f"frozen statistics {path}")) is not None:
+                set_statistics_frozen(block, frozen)
+        if changed:
+            forget_all_traces()
 
     def statistics(self) -> MXNetStatistics:
         return MXNetStatistics(self.native)

@@ -34,6 +34,8 @@ class MXNetOptimizer(Optimizer):
         return [parameter._grad[0] for parameter in self._reached.values()]
 
     def backward(self, loss: Array, factor: float) -> None:
+        if not factor:
+            return
         try:
             loss.backward(None if factor == 1 else nd.full((1,), factor, loss.context, loss.dtype))
         except MXNetError as error:

@@ -15,17 +15,30 @@ def is_statistic(name: str) -> bool:
     return name.endswith(("running_mean", "running_var", "moving_mean", "moving_var"))
 
 
+def blocks_with_statistics(model: Block) -> dict[str, Block]:
+    return {
+        prefix.removesuffix("."): block
+        for prefix, block in walk(model)
+        if isinstance(block, gluon.SymbolBlock)
+        or "use_global_stats" in getattr(block, "_kwargs", ())
+    }
+
+
+def has_frozen_statistics(block: Block) -> bool:
+    return "_own_global_stats" in vars(block) or "_own_graph" in vars(block)
+
+
 def set_statistics_frozen(model: Block, frozen: bool) -> None:
     """Without this, a layer with no gradients would still use and update batch statistics."""
-    for _, block in walk(model):
-        if "use_global_stats" in getattr(block, "_kwargs", ()):
-            # Unfreezing gives back what the layer was built with.
-            built_with = block.__dict__.pop("_own_global_stats", block._kwargs["use_global_stats"])
-            if frozen:
-                block._own_global_stats = built_with
-            block._kwargs["use_global_stats"] = frozen or built_with
-        elif isinstance(block, gluon.SymbolBlock):
+    for block in blocks_with_statistics(model).values():
+        if isinstance(block, gluon.SymbolBlock):
             _set_graph_frozen(block, frozen)
+            continue
+        # Unfreezing gives back what the layer was built with.
+        built_with = block.__dict__.pop("_own_global_stats", block._kwargs["use_global_stats"])
+        if frozen:
+            block._own_global_stats = built_with
+        block._kwargs["use_global_stats"] = frozen or built_with
 
 
 def _set_graph_frozen(block: Block, frozen: bool) -> None:

@@ -84,9 +84,6 @@ def _product_of(look: Look, loss: Callable[[], Any]) -> tuple[Product, int]:
 
     if (exact := look.inspector.hessian_product(first)) is not None:
         return lambda vector: flat(exact(by_name(vector))), int(ends[-1])
-    for path in look.layers:
-        if fault := look.describe(path).settings.get("faulty_gradient"):
-            _log.warning("The curvature may be wrong because of %s: %s.", look.name(path), fault)
     centre, state = flat(weights), look.model.state()
 
     def gradient_at(point: NDArray[np.float64]) -> NDArray[np.float64]:

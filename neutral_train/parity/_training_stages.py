@@ -101,7 +101,7 @@ class TrainingStages:
         ):
             start = next((n for n, step in enumerate(steps) if step.path == path), 0)
             for step in steps[start:]:
-                if fault := step.settings.get("faulty_gradient"):
+                if fault := step.settings.get("faulty_gradient"):  # In a recording from 0.1.0.
                     return (
                         f"The gradients differ from {found.a!r} back, and {fault} ({step.path!r}). "
                         "So these gradients and the updates are not proven."

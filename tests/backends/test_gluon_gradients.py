@@ -199,10 +199,6 @@ def test_a_net_that_was_traced_before_the_backend_was_loaded(mx, monkeypatch):
 @pytest.mark.parametrize("compile", [False, True])
 def test_a_step_of_ones_own(mx, compile):
     class Own(nt.Trainer):
-        def train(self, **options):
-            with self._model.run_scope():
-                super().train(**options)
-
         def train_one_iter(self):
             x, target = self.next_batch()
             with mx.autograd.record():

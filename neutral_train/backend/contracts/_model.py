@@ -59,6 +59,10 @@ class Model(ABC):
     def start_training(self) -> None:
         """Make the model ready to train, or say why it cannot be."""
 
+    def run_scope(self) -> AbstractContextManager[object]:
+        """Around a whole run, for what a step of the user's own needs too."""
+        return nullcontext()
+
     @abstractmethod
     def evaluating(self) -> AbstractContextManager[object]:
         """Evaluation mode. Every layer gets its own mode back afterwards."""
