@@ -20,6 +20,7 @@ from neutral_train.errors import UsageError
 from neutral_train_mxnet import _lazy_seed
 from neutral_train_mxnet._aside import aside
 from neutral_train_mxnet._fused import Descent, descend
+from neutral_train_mxnet._graph import is_further_term
 from neutral_train_mxnet._host_views import BFLOAT16, host_view, is_on_host
 
 # Integer types that MXNet lacks, and the narrowest that holds each.
@@ -56,6 +57,9 @@ class MXNetArrays(Arrays):
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, nd.NDArray)
+
+    def is_further_term(self, term: Array, loss: Array) -> bool:
+        return is_further_term(term, loss)
 
     def resolve_device(self, device: object) -> Device:
         if isinstance(device, mx.Context):

@@ -34,7 +34,7 @@ class BatchWeight:
         if not (given is None or callable(given)):
             message = f"batch_weight must be a function of the batch, not {given!r}."
             raise BadArgument(message, "batch_weight")
-        self._given, self._model, self._arrays = given, model, backend.arrays
+        self.given, self._model, self._arrays = given, model, backend.arrays
         if isinstance(loss, str):
             is_by_class = loss == "cross_entropy"
             reduction = Reduction(count_labels if is_by_class else lambda y: math.prod(y.shape))
@@ -50,17 +50,20 @@ class BatchWeight:
             num_values: The length of a loss that came as one value for each sample.
             on_host: The batch as the loader gave it. Counting there spares a wait for the device.
         """
-        if self._given is not None:
-            return check_number("batch_weight", to_float("batch_weight", self._given(batch)))
+        if self.given is not None:
+            return check_number("batch_weight", to_float("batch_weight", self.given(batch)))
         if self.is_summed:
             return 1
+        if num_values and num_values > 1:
+            return num_values
         source = on_host if type(on_host) is type(batch) and self._is_readable(on_host) else batch
         count: float | None = None
         if isinstance(batch, Mapping):
-            count = self._model.count_labels(source)
+            is_for_one_sample = num_values == count_samples(batch)
+            count = None if is_for_one_sample else self._model.count_labels(source)
         elif isinstance(batch, (list, tuple)) and len(batch) == 2 and self._count:
             count = self._count(source[1]) if self._arrays.is_array(batch[1]) else None
-        return (num_values or count_samples(batch)) if count is None else count
+        return count_samples(batch) if count is None else count
 
     def _is_readable(self, batch: Any) -> bool:
         owners = {backend_of_array(leaf) for leaf in leaves(batch)} - {None}

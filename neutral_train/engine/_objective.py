@@ -57,7 +57,9 @@ def loss_field(output: Any) -> Any:
 def _form(value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return ()
-    return squeezed(tuple(value.shape)) if hasattr(value, "shape") else None
+    if not hasattr(value, "shape"):
+        return None
+    return tuple(value.shape) if squeezed(tuple(value.shape)) else ()
 
 
 class Objective:
@@ -118,7 +120,7 @@ class Objective:
             loss = loss_field(loss)
         if self.arrays.is_array(loss) or not isinstance(loss, Mapping):
             total = self._scalar("The loss", loss)
-            if total is not loss and loss.shape and loss.shape[0] > 1:
+            if loss.shape:
                 self.num_values = loss.shape[0]
             return {TOTAL_LOSS: total}
         for name in loss:

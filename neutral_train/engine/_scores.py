@@ -50,7 +50,8 @@ class Means:
         refuse_repeats([name for name, _, _ in found])
         for name, values, weigh in found:
             is_hits = values.dtype.kind == "b" and values.ndim == 1
-            weight = weigh(batch) if values.size == 1 and not is_hits else len(values)
+            is_one = values.size == 1 and not is_hits
+            weight = weigh(batch, values.ndim and 1) if is_one else len(values)
             total = float(values.mean(dtype=np.float64)) * weight if weight else 0.0
             self._add(name, total, None if weigh.is_summed else weight)
 

@@ -111,7 +111,6 @@ def test_an_output_with_predictions_trains_on_its_loss_alone(kit, trainer_for, h
     assert_same_bits(trained(holder), trained(lambda loss, logits: loss))
 
 
-@torch_only
 def test_beside_a_term_named_loss_only_further_terms_are_added(kit, trainer_for):
     def terms(output, target):
         part, further = ((output - target) ** 2).mean(), output.abs().mean()
@@ -120,3 +119,38 @@ def test_beside_a_term_named_loss_only_further_terms_are_added(kit, trainer_for)
     trainer_for(loss_fn=terms, max_iters=1).train()
     logged = {name: points[0][1] for name, points in jsonl_points().items()}
     assert logged["total_loss"] == pytest.approx(2 * logged["part"] + logged["further"])
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_one_prediction_for_each_sample_is_no_term(kit, trainer_for, shape):
+    def trained(names):
+        def terms(output, target):
+            prediction = output.reshape(shape)
+            error = prediction.reshape(-1) - target[:, 0]
+            return dict(zip(names, (error**2, prediction), strict=False))
+
+        trainer_for(model := kit.linear(4, 1), loss_fn=terms).train(auto_resume=False)
+        return kit.weights(model)
+
+    assert_same_bits(trained(["loss", "prediction"]), trained(["loss"]))
+
+
+@pytest.mark.needs("mxnet")
+@pytest.mark.parametrize("kit", ["mxnet"], indirect=True)
+def test_terms_from_one_hybridized_block_are_refused_beside_a_loss(kit, trainer_for):
+    from mxnet import gluon
+
+    both = gluon.nn.HybridLambda(lambda F, x: (F.square(x).mean() + x.mean(), x.mean()))
+    both.hybridize()
+    terms = lambda output, _: dict(zip(("loss", "part"), both(output), strict=True))  # noqa: E731
+    with pytest.raises(UsageError, match="whether the loss holds that term"):
+        trainer_for(loss_fn=terms).train()
+
+
+@pytest.mark.parametrize("size", [1, 4, 9])
+def test_a_value_for_each_sample_weighs_by_samples_whatever_the_labels(kit, size):
+    labels = np.zeros((9, 50), "float32")
+    labels[-1] = 1
+    model = kit.module(lambda net, batch: batch["labels"].mean(axis=1), unused=kit.linear(1, 1))
+    batches = [{"labels": labels[n : n + size]} for n in range(0, 9, size)]
+    assert nt.evaluate(model, batches) == {"loss": pytest.approx(1 / 9)}
