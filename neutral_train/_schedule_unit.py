@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from neutral_train._experiment.schedule import describe_schedule
@@ -13,12 +15,16 @@ _LENGTHS = ("t_max", "total_iters", "total_steps", "num_training_steps", "max_up
 _PERIODS = ("t_0", "step_size", "step", "milestones", "_milestones")
 _KINDS_FOR_UPDATES = ("OneCycleLR", "CyclicLR")
 _MOST_EPOCHS = 300  # A longer schedule, for a far shorter run, is no trial of one made for epochs.
+_LONGEST_WARMUP = 20  # In epochs.
+_FEW = 5  # Steps. A schedule that moves within them is not made for updates.
+_MOST_MOVES = 10  # One that would move more often than this, by updates, may be made for epochs.
 
 
 class _Course(NamedTuple):
     onset: float  # The steps after which the rate has plainly moved.
     length: float | None  # Of a schedule that is made to end with the run.
     is_for_updates: bool
+    warmup: int
 
 
 def _settings(node: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -46,9 +52,28 @@ def _course(schedule: Any, total_updates: int | None) -> _Course:
         onsets += [math.log(0.99) / math.log(gamma) - 1 for gamma in decays]
     names = {name for name, _ in settings}
     is_for_updates = type(schedule).__name__ in _KINDS_FOR_UPDATES or "num_warmup_steps" in names
+    warmup, end = _turning_points(schedule, total_updates)
+    if not lengths and end and end > 0.9 * (total_updates or 0):
+        lengths.append(end)
     # Of several in a row, the first is mostly a short warmup.
     onset = max(lengths) / 4 if len(lengths) > 1 else min(onsets, default=0)
-    return _Course(onset, max(lengths, default=None), is_for_updates)
+    return _Course(onset, max(lengths, default=None), is_for_updates, warmup)
+
+
+def _turning_points(schedule: Any, updates: int | None) -> tuple[int, int | None]:
+    """Return the steps at which the rate peaks and is spent. A function is asked for them."""
+    if getattr(schedule, "start_factor", 1) < getattr(schedule, "end_factor", 0):
+        return schedule.total_iters, None
+    if type(schedule).__name__ != "LambdaLR" or not updates:
+        return 0, None
+    factors = {}
+    with suppress(Exception):  # One that is made for epochs may read a table, which ends.
+        for step in sorted({0, *(round(updates ** (n / 256)) for n in range(257))}):
+            factors[step] = float(schedule.lr_lambdas[0](step))
+    falls = (step for step, later in pairwise(factors) if factors[later] <= factors[step])
+    peak = next(falls, 0)
+    spent = [step for step in factors if step > peak and factors[step] <= 1e-3 * factors[peak]]
+    return peak, min(spent, default=None)
 
 
 def _num_epochs(progress: Progress) -> int | None:
@@ -66,12 +91,20 @@ def counts_epochs(schedule: Any, progress: Progress) -> bool:
         return progress.by_epoch
     if epochs == 0:
         return False
-    onset, length, is_for_updates = _course(schedule, updates)
+    onset, length, is_for_updates, warmup = _course(schedule, updates)
     if length and epochs and updates and _misfit(length, min(epochs, updates)) < math.log(2):
         return _misfit(length, epochs) <= _misfit(length, updates)
+    is_for_updates = is_for_updates or warmup > max(epochs or 0, _LONGEST_WARMUP)
     if is_for_updates or (length and updates and _misfit(length, updates) <= math.log(2)):
         return False
-    if epochs is not None and epochs >= onset:
+    if epochs is None:  # A stream's epochs may be short, or never end.
+        if _FEW < onset < (updates or 0) / _MOST_MOVES:
+            raise UsageError(
+                f"It is unclear whether the {type(schedule).__name__} schedule counts epochs or "
+                "updates, because the data has no length. Pass by_epoch=True or by_epoch=False."
+            )
+        return onset <= _FEW
+    if epochs >= onset:
         return True
     return (length or onset) <= _MOST_EPOCHS and (
         updates is None or updates > 4 * (length or onset)
@@ -89,7 +122,7 @@ def check_length(
     updates = progress.total_updates
     if schedule is None or not updates or hasattr(schedule, "total_epoch"):
         return
-    onset, length, _ = _course(schedule, updates)
+    onset, length, *_ = _course(schedule, updates)
     name, batches = type(schedule).__name__, progress.total_iters or 0
     if not by_epoch and length and length > 1.5 * updates:
         counts = {batches, progress.max_epochs * (whole_len or 0)} - {0}

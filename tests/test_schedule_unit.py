@@ -1,5 +1,7 @@
 """Whether a schedule counts epochs or updates, where `by_epoch` is not given."""
 
+import itertools
+
 import pytest
 
 import neutral_train as nt
@@ -48,6 +50,11 @@ def test_the_length_shows_the_unit(kit, trainer_for, schedule, limit, by_epoch):
         (lambda s, o: s.MultiStepLR(o, [120, 160]), False),
         (lambda s, o: s.CosineAnnealingWarmRestarts(o, 5), True),
         (lambda s, o: s.LambdaLR(o, lambda epoch: 0.9**epoch), True),
+        (lambda s, o: s.LambdaLR(o, lambda step: 1 - step / 200), False),
+        (lambda s, o: s.LambdaLR(o, lambda step: min(1, (step + 1) / 40)), False),
+        (lambda s, o: s.LambdaLR(o, lambda epoch: min(1, (epoch + 1) / 5)), True),
+        (lambda s, o: s.LambdaLR(o, lambda epoch: ([1] * 11)[epoch]), True),
+        (lambda s, o: s.LinearLR(o, 0.01, total_iters=40), False),
         (lambda s, o, steps=200: s.LambdaLR(o, lambda step: 1 - step / steps), False),
         (
             lambda s, o: s.SequentialLR(
@@ -127,3 +134,23 @@ def test_a_plateau_starts_to_read_after_the_warmup(trainer_for, warmup):
     rates = rates_used(trainer)
     trainer.train()
     assert rates[14::3] == pytest.approx([0.1, 0.1, 0.1, 0.01])
+
+
+def test_a_stream_with_max_iters_gets_a_unit_only_where_it_is_plain(kit, trainer_for):
+    def by_epoch(period):
+        stream = itertools.cycle(kit.batches())
+        trainer = trainer_for(scheduler=schedules.Step(period), loader=stream, max_iters=1000)
+        return trainer.lr_scheduler.by_epoch
+
+    assert (by_epoch(2), by_epoch(200)) == (True, False)
+    with pytest.raises(UsageError, match="the data has no length"):
+        by_epoch(30)
+
+
+@pytest.mark.needs("mxnet")
+@pytest.mark.parametrize("kit", ["mxnet"], indirect=True)
+def test_an_mxnet_scheduler_must_not_contradict_the_optimizer(trainer_for):
+    from mxnet.lr_scheduler import CosineScheduler
+
+    with pytest.raises(UsageError, match=r"base rate 0\.5, and the optimizer has 0\.1"):
+        trainer_for(scheduler=CosineScheduler(6, base_lr=0.5))
