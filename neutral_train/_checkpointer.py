@@ -51,6 +51,7 @@ class Checkpointer:
     has_warned_of_inexactness: bool = False
     writer: str = field(default_factory=lambda: os.urandom(8).hex())
     reason_to_set_aside: str = ""
+    keeps_the_weights: bool = False  # In a second phase: they may have been pruned since.
     holds_the_folder: bool = False  # It has started there, or loaded one of its files.
     _has_started: bool = False
     _past: set[Header] = field(default_factory=set)  # The files that lead up to the present state.
@@ -149,6 +150,7 @@ class Checkpointer:
 
     def find(self, path: StrPath | None, auto_resume: bool, rescan: bool) -> Checkpoint | None:
         """Return the checkpoint that is named, or else the newest, if it is to be continued."""
+        self.keeps_the_weights = False
         record = self.experiment.record() if self.launch.rank == 0 else {}  # Before any loading.
         if self.scheduler()._chooses_unit:  # Then it takes the run's.
             record.pop("schedule's unit", None)
@@ -160,18 +162,21 @@ class Checkpointer:
             return named
         if not auto_resume or (newest := self.folder(rescan).newest()) is None:
             return None
-        if "experiment" not in newest.tree or newest.header.writer == self.writer:
+        if not record or "experiment" not in newest.tree or newest.header.writer == self.writer:
             return newest
         is_unfinished = self.has_work_left(newest) or not self.is_starting
-        found = self._misfits(newest) or changes(
-            newest.section("experiment"), record, is_unfinished
-        )
+        is_same_model = self.is_starting and _resuming.is_second_phase(newest, self.model.native)
+        # In one process, another `torch.manual_seed` is a loop over seeds, each stopped by a hook.
+        may_be_a_loop = self.is_starting and _resuming.was_trained_here(newest)
+        may_be_a_loop = may_be_a_loop and self.experiment.seed is None and not is_same_model
+        saved = newest.section("experiment")
+        found = self._misfits(newest) or changes(saved, record, is_unfinished and not may_be_a_loop)
         if not self.is_starting:  # The caller wants weights, and must not be left without.
             if found:
                 raise _resuming.refusal(newest, found)
             return newest
         reason = _resuming.reason_to_set_aside(newest, found, is_unfinished, self.model.native)
-        self.reason_to_set_aside = reason
+        self.reason_to_set_aside, self.keeps_the_weights = reason, is_same_model
         return None if reason else newest
 
     def _misfits(self, checkpoint: Checkpoint) -> list[str]:

@@ -42,7 +42,7 @@ class Loop:
         self.progress = Progress(max_epochs, max_iters, self.stream.length, accumulate)
         self._hooks = hooks
         self._metrics = metrics
-        self._rewinder = Rewinder(self.progress, self.stream, metrics, hooks, scheduler)
+        self.rewinder = Rewinder(self.progress, self.stream, metrics, hooks, scheduler)
         self._signals: StopSignals | None = None
         self.is_stopping = False
         self.last_rate: float | None = None  # Of the last update.
@@ -97,7 +97,6 @@ class Loop:
         self, train_one_iter: Callable[[], None], step: Step, rates: Rates, is_own_step: bool
     ) -> None:
         progress = self.progress
-        self._rewinder.start()
         try:
             if self._unfinished is not None:
                 unfinished, self._unfinished = self._unfinished, None
@@ -129,7 +128,7 @@ class Loop:
             self._unfinished, self._caveat = None, None
             try:
                 step.give_up_window()
-                self._rewinder.rewind()
+                self.rewinder.rewind()
             except Exception:  # A framework that has just failed may fail again.
                 is_whole = False
             if not is_whole:
@@ -171,7 +170,7 @@ class Loop:
     def _run_iter(self, train_one_iter: Callable[[], None], step: Step, rates: Rates) -> None:
         progress, hooks, record = self.progress, self._hooks, self._metrics._record
         if not progress.num_iters_in_window:
-            self._rewinder.remember()
+            self.rewinder.remember()
             self._is_before_update, self._caveat = True, None
             step.has_begun_update = step.has_had_a_batch = False
         progress.begin_iter()

@@ -54,7 +54,8 @@ class Restorer:
             (self._run.scheduler(), self._checkpoint.section("scheduler")),
             (self._run.loop.stream, data),
         )
-        self._run.model.load_state(weights)
+        if not self._run.keeps_the_weights:
+            self._run.model.load_state(weights)
         self._run.optimizer.load_state(optimizer_state)
         self._run.step.load_state_dict(self._checkpoint.section("step"))
         self._run.metrics.load_state_dict(own["metrics"])

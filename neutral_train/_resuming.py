@@ -25,6 +25,15 @@ def note_as_trained(writer: str, model: Any, has_ended: bool) -> None:
     _trained_here[os.getpid(), writer] = weakref.ref(model) if has_ended else lambda: None
 
 
+def was_trained_here(checkpoint: Checkpoint) -> bool:
+    return (os.getpid(), checkpoint.header.writer) in _trained_here
+
+
+def is_second_phase(checkpoint: Checkpoint, model: Any) -> bool:
+    """Whether this very model object has trained that run to its end."""
+    return _trained_here.get((os.getpid(), checkpoint.header.writer), lambda: None)() is model
+
+
 def has_work_left(checkpoint: Checkpoint, progress: Progress, hooks: HookList) -> bool:
     saved = checkpoint.tree["progress"]
     done, limit = saved["num_iters_completed"], progress.max_iters
@@ -39,13 +48,11 @@ def reason_to_set_aside(
     checkpoint: Checkpoint, found: list[str], is_unfinished: bool, model: Any
 ) -> str:
     """Return "" to continue the run. Raise if it is another experiment, and unfinished."""
-    its_model = _trained_here.get((os.getpid(), checkpoint.header.writer))
-    is_second_phase = its_model is not None and its_model() is model
-    if found and is_unfinished and not is_second_phase:
+    if found and is_unfinished and not is_second_phase(checkpoint, model):
         raise refusal(checkpoint, found)
     if found:
         return f"It is another experiment: {_listed(found)}."
-    if its_model is not None and not is_unfinished:
+    if was_trained_here(checkpoint) and not is_unfinished:
         return "Another Trainer of this process has finished it."
     return ""
 
@@ -63,7 +70,7 @@ def refusal(checkpoint: Checkpoint, found: list[str]) -> CheckpointError:
 def report_changes(checkpoint: Checkpoint, record: Record) -> None:
     """For a checkpoint that the user has named."""
     saved = checkpoint.section("experiment") if "experiment" in checkpoint.tree else None
-    if found := saved and changes(saved, record, has_work_left=True):
+    if found := saved and changes(saved, record, may_be_requeued=True):
         _log.warning("Continuing under new settings: %s.", _listed(found))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from neutral_train import _random_state
 from neutral_train._metrics import MetricStorage
+from neutral_train._switches import Switches
 from neutral_train.backend.registry import imported_backends
 from neutral_train.engine._progress import Progress
 from neutral_train.engine._stream import BatchStream
@@ -29,20 +30,21 @@ class Rewinder:
         self._progress, self._stream, self._metrics = progress, stream, metrics
         self._hooks, self._scheduler = hooks, scheduler
 
-    def start(self) -> None:
+    def start(self, switches: Switches) -> None:
         self._backends = imported_backends()
         self._parts: list[Any] = []
         has_windows = self._progress.accumulate > 1
         hooks = self._hooks.listening_to(*_BEFORE_THE_UPDATE, *["after_iter"] * has_windows)
         may_restart = self._progress.epoch_len is None and not self._progress.by_epoch
-        if has_windows or may_restart or any(hook._is_users for hook in hooks):
+        has_users = any(hook._is_users for hook in hooks)
+        if has_windows or may_restart or has_users:
             stateful = [hook for hook in hooks if hook.checkpointable]
-            self._parts = [self._metrics, self._scheduler(), *stateful]
+            self._parts = [self._metrics, self._scheduler(), *stateful, *[switches] * has_users]
 
     def remember(self) -> None:
         self._counters = vars(self._progress).copy()
         self._random = _random_state.capture(self._backends)
-        self._place = self._stream.state_dict()
+        self._place = self._stream.state_dict(cheaply=True)
         if self._parts:
             self._states = [_detached(part.state_dict()) for part in self._parts]
 

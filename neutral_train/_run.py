@@ -134,6 +134,7 @@ def _run(trainer: "Trainer", signals: StopSignals) -> None:
         trainer._loop.start(signals, trainer._optimizer.rates)
         trainer._hooks.call("before_train")
         trainer._checkpointer.check_hooks_can_be_saved()
+        trainer._loop.rewinder.start(trainer._checkpointer.switches)
         rates = trainer._optimizer.rates
         trainer._loop.run(_checked_step(trainer), trainer._step, rates, trainer._has_own_step)
         signals.raise_if_received()

@@ -25,7 +25,7 @@ from neutral_train._sinks.images import to_pixels
 from neutral_train._switches import Switches
 from neutral_train._wired import Wired
 from neutral_train.backend.registry import backend_of, backend_of_model
-from neutral_train.data._splitting import share_of
+from neutral_train.data._splitting import common_seed, share_of
 from neutral_train.distributed._world import place, world
 from neutral_train.engine._batch_weight import BatchWeight, WeightFunction
 from neutral_train.engine._guard import Guard
@@ -142,7 +142,7 @@ class Trainer:
             self._seeding,
             lambda: self.lr_scheduler,
         )
-        self._loop.stream.set_seed(seed or 0)
+        self._loop.stream.set_seed(common_seed(seed or 0, data_loader, self._ranks))
         self._progress = self._loop.progress
         self._is_training = False
         self._set_aside_to: Path | None = None  # By this call of `train`.

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import neutral_train as nt
 from neutral_train.backend.registry import frameworks
-from support import kit_for
+from support import forget_the_seed, kit_for
 
 settings.register_profile(
     "quick",
@@ -78,6 +78,11 @@ def in_empty_folder(tmp_path, monkeypatch):
 def without_waiting_for_the_disk(monkeypatch):
     """Only a power cut could tell, and the tests write thousands of checkpoints."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
+def without_an_earlier_tests_seed():
+    forget_the_seed()
 
 
 @pytest.fixture

@@ -35,7 +35,10 @@ def loader_parts(loader: Any) -> LoaderParts | None:
     )
     shuffle = _SHUFFLES[type(sampler)] if is_plain else None
     drop_last = getattr(batches, "_last_batch", "keep") != "keep"
-    return LoaderParts(dataset, getattr(batches, "_batch_size", None), shuffle, drop_last)
+    size, collate = getattr(batches, "_batch_size", None), loader._batchify_fn
+    # The default differs with the number of workers.
+    is_default = getattr(collate, "__module__", None) == data.DataLoader.__module__
+    return LoaderParts(dataset, size, shuffle, drop_last, collate=None if is_default else collate)
 
 
 def _sorted_sums(iterator: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -33,16 +34,20 @@ def loader_parts(loader: Any) -> LoaderParts | None:
     batches: Any = loader.batch_sampler
     if not isinstance(loader.dataset, Sized):
         return None
+    found = LoaderParts(loader.dataset, getattr(batches, "batch_size", None))
+    found = found._replace(collate=loader.collate_fn)
     if type(batches) is not BatchSampler or type(loader).__iter__ is not DataLoader.__iter__:
-        return LoaderParts(loader.dataset, getattr(batches, "batch_size", None))
+        return found
     sampler: Any = batches.sampler
-    is_subset = type(sampler) is SubsetRandomSampler
+    found = found._replace(drop_last=batches.drop_last)
+    if type(sampler) is SubsetRandomSampler:
+        return found._replace(shuffle=True, indices=sampler.indices)
+    if isinstance(sampler, (list, tuple, range, np.ndarray, torch.Tensor)):
+        return found._replace(shuffle=False, indices=sampler)
     is_plain = type(sampler) in (SequentialSampler, RandomSampler) and not (
         getattr(sampler, "replacement", False) or len(sampler) != len(loader.dataset)
     )
-    shuffle = type(sampler) is not SequentialSampler if is_plain or is_subset else None
-    indices = sampler.indices if is_subset else None
-    return LoaderParts(loader.dataset, batches.batch_size, shuffle, batches.drop_last, indices)
+    return found._replace(shuffle=type(sampler) is RandomSampler) if is_plain else found
 
 
 def with_batch_sampler(loader: Any, sampler: Any) -> Any:

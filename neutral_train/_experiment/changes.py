@@ -5,19 +5,22 @@ from typing import Any
 
 from neutral_train._differences import Difference, differences
 from neutral_train._experiment.record import ANY, BATCH, Record
+from neutral_train._experiment.settings import FROZEN_VALUES
 from neutral_train._text import printable
 from neutral_train.backend.registry import frameworks
 
+_PERHAPS_DRAWN = ("the framework's", "the sampler's", FROZEN_VALUES)  # Two seeds, and a teacher.
 
-def changes(before: Record, now: Record, has_work_left: bool) -> list[str]:
+
+def changes(before: Record, now: Record, may_be_requeued: bool) -> list[str]:
     """Return a phrase for each difference. None means that it is the same experiment."""
     found = [
         each
         for each in differences(before, now)
         if each.path[0] not in ("limit", "class names", *BATCH)
         and not _follows_the_limit(each, before["limit"], now["limit"])
-        # A script may draw such a seed anew each time, so this alone never refuses a run.
-        and not (has_work_left and each.path == ("seed", "the framework's"))
+        # A script may draw these anew each time, so they alone never refuse its rerun.
+        and not (may_be_requeued and each.path[-1] in _PERHAPS_DRAWN)
     ]
     for key in before.keys() & now.keys() & set(BATCH):  # Either may be kept as ranks are added.
         if all(old != new for old, new in zip(before[key], now[key], strict=True)):

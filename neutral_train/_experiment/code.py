@@ -4,6 +4,7 @@ import dis
 import functools
 import hashlib
 import inspect
+import itertools
 import os
 import site
 import sysconfig
@@ -14,6 +15,8 @@ from typing import Any, NamedTuple
 
 _OWN_PACKAGES = ("neutral_train.", "neutral_train_")
 _WITHOUT_MEANING = ("NOP", "EXTENDED_ARG", "RESUME", "CACHE")
+_SHOWING = {"print", "info", "debug", "warning", "set_description", "set_postfix"}
+_MOVING = {"to", "cuda", "type_as", "as_in_context"}
 
 
 class Code(NamedTuple):
@@ -24,12 +27,19 @@ class Code(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def read_code(code: CodeType) -> Code:
-    """Comments, docstrings, line numbers and the names of local variables do not count."""
-    names, stored, meaning = set(code.co_names), set[str](), []
-    for instruction in dis.get_instructions(code):
+    """Comments, docstrings, messages, line numbers and local variables' names do not count."""
+    names, stored, meaning = set[str](), set[str](), []
+    instructions = _without_messages(code)
+    for n, instruction in enumerate(instructions):
         operation, value = instruction.opname, instruction.argval
+        if instruction.opcode in dis.hasname or operation == "LOAD_DEREF":
+            names.add(value)
         if operation in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
-            stored.add(value)
+            read = _names_in(instructions[_start_of_statement(instructions, n) : n])
+            if not (value in read and read & _MOVING):  # As in `self.w = self.w.to(device)`.
+                stored.add(value)
+        if operation == "STORE_SUBSCR":
+            names.add("[]=")
         if isinstance(value, CodeType):
             inner = read_code(value)
             names, stored, value = names | inner.names, stored | inner.stored, inner.digest
@@ -43,6 +53,42 @@ def read_code(code: CodeType) -> Code:
         if operation not in _WITHOUT_MEANING:
             meaning.append((operation, value))
     return Code(frozenset(names), frozenset(stored), digest_of(meaning))
+
+
+def _without_messages(code: CodeType) -> list[dis.Instruction]:
+    """Leave out each statement that only shows something, and an `if` that holds nothing else."""
+    kept: list[dis.Instruction] = []
+    found = list(dis.get_instructions(code))
+    for n, instruction in enumerate(found):
+        kept.append(instruction)
+        if instruction.opname != "POP_TOP":
+            continue
+        start = _start_of_statement(kept, len(kept) - 1)
+        if _names_in(kept[start:]) & _SHOWING:
+            del kept[start:]
+            # At the end of a function, each branch has its own `return None`.
+            rest = itertools.takewhile(lambda each: each.argval is None, found[n + 1 : n + 3])
+            ends = [each.offset for each in found[n + 1 : n + 2 + len(list(rest))]]
+            if kept and kept[-1].opname.startswith("POP_JUMP") and kept[-1].argval in ends:
+                del kept[_start_of_statement(kept, len(kept) - 1) :]
+    return kept
+
+
+def _start_of_statement(instructions: list[dis.Instruction], end: int) -> int:
+    """Go back to where the stack was as it is after `end`. Give `end` if a branch is in the way."""
+    depth = 0
+    for n in range(end, -1, -1):
+        each = instructions[n]
+        if n < end and each.opcode in dis.hasjrel:
+            break
+        depth += dis.stack_effect(each.opcode, each.arg)
+        if depth >= 0:
+            return n
+    return end
+
+
+def _names_in(instructions: list[dis.Instruction]) -> set[str]:
+    return {each.argval for each in instructions if each.opcode in dis.hasname}
 
 
 def digest_of(value: object) -> str:
@@ -93,7 +139,7 @@ def variables_of(function: FunctionType) -> dict[str, Any]:
     found = {
         n: function.__globals__[n] for n in read_code(code).names & function.__globals__.keys()
     }
-    found |= closure_of(function)
+    found |= {n: each for n, each in closure_of(function).items() if n in read_code(code).names}
     with_defaults = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
     found |= dict(zip(with_defaults, defaults, strict=False)) | (function.__kwdefaults__ or {})
     found.pop("__class__", None)

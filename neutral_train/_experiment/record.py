@@ -19,7 +19,15 @@ from neutral_train._experiment.schedule import describe_schedule
 from neutral_train._experiment.settings import Describer
 from neutral_train.backend.registry import backend_of
 from neutral_train.data import Loader
-from neutral_train.data._description import class_names, describe_data, loader_parts
+from neutral_train.data._collate import stack_samples
+from neutral_train.data._description import (
+    class_names,
+    describe_data,
+    describe_samplers,
+    loader_parts,
+    seeds_of,
+    wrapped_loaders,
+)
 from neutral_train.data._splitting import may_be_whole
 from neutral_train.errors import UsageError
 from neutral_train.optim import OptimizerSpec
@@ -48,6 +56,8 @@ class Experiment:
         seed = self.trainer._backend.arrays.initial_seed()
         if not _seeds.was_set and seed is not None and seed < _LARGEST_TYPED_SEED:
             self._seeds["the framework's"] = seed
+        if seeds := [n for n in seeds_of(self.trainer.data_loader) if n < _LARGEST_TYPED_SEED]:
+            self._seeds["the sampler's"] = seeds[0]
 
     @cached_property
     def _first(self) -> Record:
@@ -92,6 +102,10 @@ class Experiment:
             record["loss"] = {name: {"type": str(loss)}} | ({ANY: loss} if loss else {})
         else:
             record["loss"] = {name: describer.call(loss)}
+        if (weigh := step._weigh.given) is not None:
+            record["batch_weight"] = {name: describer.call(weigh)}
+        if (parts := loader_parts(trainer.data_loader)) is not None:
+            record["collate function"] = {name: describer.call(parts.collate or stack_samples)}
         own_step = describer.call(trainer.train_one_iter) if trainer._has_own_step else {}
         record["step"] = {name: own_step | {"type": "your own" if own_step else "the Trainer's"}}
         native = trainer._backend.optimizer_settings(trainer.optimizer)
@@ -127,6 +141,9 @@ class Experiment:
             "type": model.float_type,
             "frozen weights": digest_of(frozen),
         }
+        modes = {key: on for key, on in model.switches().items() if key.startswith("evaluating")}
+        if modes:
+            own["layers in evaluation mode"] = digest_of([key for key in modes if modes[key]])
         shared = {}
         for path, layer in layers.items():
             kind, settings = inspector.describe(layer)
@@ -142,9 +159,16 @@ class Experiment:
         size = parts.batch_size if parts else None
         each = (size or 1) * trainer._progress.accumulate
         record: Record = {BATCH[size is None]: [each, each * num_ranks]}
+        name = trainer._backend.name
+        if parts is None or parts.shuffle is None:
+            inner = {} if parts else wrapped_loaders(stream.loader)
+            found = {path: describe_data(each) for path, each in inner.items()}
+            record["loader"] = {
+                f"{name} {num_ranks}": found | {"subset": describe_samplers(stream.loader)}
+            }
         if parts is None:
             return record
-        data, name = describe_data(parts), trainer._backend.name
+        data = describe_data(parts)
         # A dataset may be one rank's share, and the frameworks' own transforms differ a little.
         is_whole = num_ranks == 1 or not may_be_whole(stream.source)
         owner = name if backend_of(stream.loader) else ANY

@@ -8,6 +8,7 @@ import math
 import numbers
 import re
 import sys
+import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -32,6 +33,7 @@ from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.registry import backend_of, backend_of_array
 
 _CODE = f"code under Python {sys.version_info.major}.{sys.version_info.minor}"
+FROZEN_VALUES = "frozen values"
 _DEEPEST = 6
 _MOST_ITEMS = 64
 _MOST_VALUES = 2**20
@@ -39,10 +41,14 @@ _FORWARD = ("forward", "hybrid_forward")
 # Where and how a run is carried out, and what may be a secret, is no part of an experiment.
 _NO_SETTING = re.compile(
     r"(^|_)(devices?|ctx|cuda|gpus?|ndev|rank|world_size|distributed|workers|amp|checkpointing"
-    r"|verbose|debug|log_(every|period|interval|freq)|logger|dir|path|folder|file|prefix"
-    r"|password|secret|token|key|url)$|^_*(name|training|start_iter)(_|$)|^__",
+    r"|verbose|debug|(log|print)_(every|period|interval|freq)|logger|password|secret"
+    r"|(run|exp|job)_(name|id))$|^_*(name|training|start_iter)(_|$)|^__",
     re.IGNORECASE,
 )
+# As a number, such as `drop_path`, these are settings.
+_PLACE_OR_SECRET = re.compile(r"(^|_)(dir|path|folder|file|prefix|token|key|url)$", re.IGNORECASE)
+_COLLECTING = {"append", "extend", "insert", "add", "update", "[]="}
+_STARTED = time.monotonic() - 600  # A script may read the clock before it imports this.
 
 
 class _Reach(NamedTuple):
@@ -56,11 +62,12 @@ class _Reach(NamedTuple):
 class Describer:
     def __init__(self, known: Iterable[Any] = ()) -> None:
         """`known` are described elsewhere, such as the model's layers."""
-        self._open = {id(each) for each in known}
+        self._known = {id(each) for each in known}
+        self._open: set[int] = set()  # Being described: a value may lead back to itself.
         self._reaches: dict[tuple[type, tuple[str, ...]], _Reach] = {}
 
     def layers(self, layers: Mapping[str, Any]) -> dict[str, Any]:
-        self._open.update(map(id, layers.values()))
+        self._known.update(map(id, layers.values()))
         described: dict[str, Any] = {"layers": digest_of(list(layers))}
         for path, layer in layers.items():
             backend, reach = backend_of(layer), self._reach_of(type(layer), _FORWARD)
@@ -78,7 +85,9 @@ class Describer:
         """Describe what calling `callee` computes."""
         if isinstance(callee, partial):
             given: dict[Any, Any] = {**dict(enumerate(callee.args)), **callee.keywords}
-            return self.call(callee.func, depth) | self._attributes(given, None, (), depth + 1)
+            own = list(filter(is_users_function, functions_in(callee.func)))
+            names = self._reach(own, object, depth).names.union(given) if own else None
+            return self.call(callee.func, depth) | self._attributes(given, names, (), depth + 1)
         if isinstance(callee, MethodType):
             return self.method(callee.__self__, callee.__name__, depth)
         if not isinstance(callee, (FunctionType, BuiltinFunctionType, type)):
@@ -93,7 +102,7 @@ class Describer:
         return {"type": "function", **self._reach([function], object, depth).found}
 
     def method(self, owner: Any, name: str, depth: int = 0) -> dict[str, Any]:
-        if id(owner) in self._open:
+        if id(owner) in self._known:
             return {"type": "the model's", **self._reach_of(type(owner), (name,)).found}
         if (backend := backend_of(owner)) is not None and backend.is_model(owner):
             model = backend.model(owner)
@@ -103,6 +112,10 @@ class Describer:
             }
             described = self.layers(backend.inspector(model).layers())
             own: dict[str, Any] = described.pop("layer")
+            if frozen := [
+                a for n, a in model.state().items() if n in trained and not trained[n].is_trainable
+            ]:
+                own[FROZEN_VALUES] = checksum([to_numpy(frozen[-1])])  # Say, a teacher's.
             return own | described | self._attributes(constants, None, (), depth)
         reach = self._reach_of(type(owner), (name,), depth)
         own = self._attributes(getattr(owner, "__dict__", {}), reach.names, reach.stored, depth + 1)
@@ -132,11 +145,11 @@ class Describer:
                 for name, value in variables_of(function).items():
                     if helpers := list(filter(is_users_function, functions_in(value))):
                         called += helpers
-                    elif not isinstance(value, (list, set)):  # Those mostly collect results.
+                    elif not (isinstance(value, (list, set)) and code.names & _COLLECTING):
                         variables[name] = value
             functions += [each for each in dict.fromkeys(called) if each not in functions]
         read = frozenset(names | variables.keys())
-        found = self._attributes(variables, read, stored, depth + 1, by_key=True)
+        found = self._attributes(variables, read, stored, depth + 1, bool(names & _COLLECTING))
         code_part = {_CODE: digest_of(digests)} if digests else {}
         return _Reach(frozenset(names), frozenset(stored), code_part | found)
 
@@ -152,11 +165,7 @@ class Describer:
         described = {}
         for key, value in list(attributes.items()):
             is_read = names is None or key in names
-            if (
-                is_read
-                and key not in (*stored, *self._without)
-                and not _NO_SETTING.search(str(key))
-            ):
+            if is_read and key not in (*stored, *self._without) and _is_setting(str(key), value):
                 with suppress(Exception):  # What cannot be read is left out.
                     is_whole = isinstance(value, Mapping) and not by_key
                     inner = None if is_whole and not value.keys() & (names or set()) else names
@@ -173,7 +182,7 @@ class Describer:
             return int(value) if isinstance(value, numbers.Integral) else float(value)
         if isinstance(value, str):
             return value if len(value) <= 40 else digest_of(value)
-        if id(value) in self._open or depth > _DEEPEST:
+        if id(value) in self._known or id(value) in self._open or depth > _DEEPEST:
             return {}
         if isinstance(value, np.ndarray) or backend_of_array(value):
             is_constant = not getattr(value, "requires_grad", False)
@@ -199,8 +208,12 @@ class Describer:
         if isinstance(value, (ModuleType, type)):
             module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
             name, file = getattr(module, "__name__", None), getattr(module, "__file__", None)
-            is_open = names is not None and (name == "__main__" or is_users(name, file))
-            return self._attributes(vars(value), names, stored, depth) if is_open else {}
+            if names is None or not (name == "__main__" or is_users(name, file)):
+                return {}
+            # A class that is applied, as autograd's functions are, runs these two.
+            kind = value if isinstance(value, type) and hasattr(value, "backward") else object
+            code = self._reach_of(kind, ("forward", "backward"), depth).found
+            return code | self._attributes(vars(value), names, stored, depth)
         backend = backend_of(value)
         is_layer = backend is not None and backend.is_model(value)
         if is_layer or isinstance(value, (partial, MethodType, FunctionType, BuiltinFunctionType)):
@@ -211,8 +224,20 @@ class Describer:
             return {"type": type(value).__name__, **code, **self._attributes(own, None, (), depth)}
         if callable(value):
             return self.call(value, depth)
+        used = [each for each in _methods(type(value), sorted(names)) if is_users_function(each)]
+        reach = self._reach(used, type(value), depth)  # Of its properties and methods.
+        names, stored = names | reach.names, reach.stored.union(stored)
         public = {name: each for name, each in own.items() if not name.startswith("_")}
         return self._attributes(public, names, stored, depth)
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    if _NO_SETTING.search(name):
+        return False
+    if isinstance(value, float) and value > 1 and value != round(value, 4):  # It may be a time.
+        age = time.monotonic() - _STARTED
+        return not any(0 <= now - value < age for now in (time.time(), time.perf_counter()))
+    return isinstance(value, numbers.Real) or not _PLACE_OR_SECRET.search(name)
 
 
 def _methods(kind: type, names: Iterable[str]) -> list[FunctionType]:

@@ -61,8 +61,8 @@ class ParallelCheckpointer(Checkpointer):
         return state
 
     def find(self, path: StrPath | None, auto_resume: bool, rescan: bool) -> Checkpoint | None:
-        """Rank 0 reads and decides for all, so the hosts need not share a disk."""
-        if not self.is_starting and (path is not None or not auto_resume):
+        """At a run's start rank 0 reads and decides for all, so the hosts need not share a disk."""
+        if not self.is_starting:
             return super().find(path, auto_resume, rescan)
         ranks, purpose = self._ranks, "reading the checkpoint"
         found, outline, refusal = None, None, None

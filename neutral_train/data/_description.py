@@ -20,17 +20,17 @@ from neutral_train._nested import leaves
 from neutral_train.backend._convert import to_numpy
 from neutral_train.backend._patching import remembered
 from neutral_train.backend.contracts import LoaderParts
-from neutral_train.backend.registry import backend_of, imported_backends
+from neutral_train.backend.registry import backend_of, backend_of_array, imported_backends
 from neutral_train.data._array_dataset import ArrayDataset
 from neutral_train.data._loader import Loader
-from neutral_train.data._loader_state import Generators, parts_of, seed_generator
+from neutral_train.data._loader_state import Generators, parts_of, samplers_among, seed_generator
 
 _MOST_VALUES = 2**24  # Of an array in memory. A larger one is read at evenly spaced rows.
 _NUM_SAMPLES = 32  # Spread over the data set.
 _FEWEST_SAMPLES = 8
 _SECONDS_FOR_SAMPLES = 0.5
 _MOST_FOR_ALL = 4096
-_SECONDS_FOR_ALL = 0.1
+_SECONDS_FOR_ALL = 0.15
 
 Sample = list[NDArray[Any] | None]
 
@@ -38,11 +38,38 @@ Sample = list[NDArray[Any] | None]
 def loader_parts(loader: Any) -> LoaderParts | None:
     """Return None for a stream. A list of batches is its own dataset."""
     if isinstance(loader, Loader):
-        return LoaderParts(loader.dataset, loader.batch_size, loader.shuffle, loader.drop_last)
+        settings = loader.batch_size, loader.shuffle, loader.drop_last
+        return LoaderParts(loader.dataset, *settings, collate=loader._collate)
     if type(loader) in (list, tuple):
         return LoaderParts(loader, shuffle=False)
     backend = backend_of(loader)
     return backend.loader_parts(loader) if backend else None
+
+
+def wrapped_loaders(loader: Any) -> dict[str, LoaderParts]:
+    """Find the loaders inside a progress bar, or in a wrapper that moves their batches."""
+    return {path: found for path, part in parts_of(loader).items() if (found := loader_parts(part))}
+
+
+def describe_samplers(loader: Any) -> dict[str, Any]:
+    """Return checksums of the indices that they choose from, and the weights that they draw by."""
+    found = {}
+    for sampler in {id(each): each for each in samplers_among(parts_of(loader)).values()}.values():
+        for name, held in getattr(sampler, "__dict__", {}).items():
+            is_listed = isinstance(held, (list, range, np.ndarray)) or backend_of_array(held)
+            values = _as_numbers(held) if is_listed and "data" not in name else None
+            if values is not None and values.ndim == 1 and values.size:
+                is_order = values.dtype.kind in "iu"  # It may have been shuffled.
+                found[name] = checksum([np.sort(values) if is_order else values])
+    return found
+
+
+def seeds_of(loader: Any) -> list[int]:
+    """Those of its samplers and its own generator."""
+    generator: Any = getattr(loader, "generator", None)
+    seeds = [getattr(each, "seed", None) for each in samplers_among(parts_of(loader)).values()]
+    seeds += [generator.initial_seed()] if hasattr(generator, "initial_seed") else []
+    return [seed for seed in seeds if type(seed) is int]
 
 
 def class_names(dataset: Any) -> list[str] | None:
@@ -141,7 +168,8 @@ def _read_contents(dataset: Any, generators: Generators) -> dict[str, Any]:
             size = max(size, sum(array.size for array in sample.values()))
     if _NUM_SAMPLES < length <= _MOST_FOR_ALL and size * length < 2**23:
         with suppress(Exception):
-            sums["all"] = _checksums_of_all(read, length)
+            first, again = (_checksums_of_all(read_once, length) for _ in range(2))
+            sums["all"] = {n: first[n] for n in {*first} & {*again} if agree(first[n], again[n])}
     return {
         name: {f"part {n}": each for n, each in by_part.items() if n not in unrepeatable}
         for name, by_part in sums.items()

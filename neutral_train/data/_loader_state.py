@@ -100,6 +100,14 @@ class Generators:
             _set_state(self.by_path[path], state[path])
 
 
+def samplers_among(parts: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        path: part
+        for path, part in parts.items()
+        if "sampler" in f"{path.rpartition('.')[2]} {type(part).__name__}".lower()
+    }
+
+
 class SamplerCounters:
     """The counters and lists of indices that samplers change as they go, such as by a shuffle.
 
@@ -107,11 +115,7 @@ class SamplerCounters:
     """
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
-        self._samplers = {
-            path: part
-            for path, part in parts.items()
-            if "sampler" in f"{path.rpartition('.')[2]} {type(part).__name__}".lower()
-        }
+        self._samplers = samplers_among(parts)
         self._first = self._now()
         self._changed: set[str] = set()
 

@@ -65,6 +65,18 @@ def share_of(loader: Any, ranks: Communicator, must_split: bool = False) -> Any:
     return loader
 
 
+def common_seed(seed: int, loader: Any, ranks: Communicator) -> int:
+    """Return rank 0's. Ranks that shuffled each in their own way would get overlapping shares."""
+    deals = isinstance(loader, Loader) and loader.shuffle and loader.split
+    seeds = ranks.exchange((seed, loader._own_seed if deals else None), "comparing the seeds")
+    if len({own for _, own in seeds}) > 1:
+        raise DataError(
+            "The Loader's seed differs between the ranks, so their shares would overlap. Give all "
+            "the same; or pass split=False, if each holds its own data."
+        )
+    return int(seeds[0][0])
+
+
 def not_split(finding: str) -> DataError:
     return DataError(
         f"{finding}, and this loader cannot be split for you. Give each rank its own share: use "

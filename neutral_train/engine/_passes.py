@@ -18,6 +18,7 @@ _log = logging.getLogger("neutral_train")
 
 END = object()
 _SECONDS_BETWEEN_REPORTS = 2.0
+_SECONDS_FOR_A_MARK = 0.002
 
 
 def start_pass(loader: Any) -> Iterator[Any]:
@@ -59,6 +60,10 @@ class Replayed:
     def mark(self) -> dict[str, Any]:
         """Return what `reopen` needs to get back to the present place in the open pass."""
         return self._at_start
+
+    def cheap_mark(self, position: int) -> dict[str, Any]:
+        """The same, for a caller who asks before every update."""
+        return self.mark()
 
     def reopen(self, mark: dict[str, Any], num_taken: int) -> Iterator[Any]:
         self._at_start = mark
@@ -165,17 +170,32 @@ class Seeking(Replayed):
 class Stateful(Replayed):
     """A loader with a `state_dict` of its own, such as torchdata's StatefulDataLoader."""
 
+    _next_mark_at = 0.0
+
     def open(self) -> Iterator[Any]:
+        self._next_mark_at = 0.0
         return start_pass(self._loader)
 
     def mark(self) -> dict[str, Any]:
         return {"loader": copy.deepcopy(self._loader.state_dict())}
 
+    def cheap_mark(self, position: int) -> dict[str, Any]:
+        """A large state is copied only now and then. The batches since then are read again."""
+        if (started := time.perf_counter()) >= self._next_mark_at:
+            self._recent = self.mark(), position
+            if (cost := time.perf_counter() - started) > _SECONDS_FOR_A_MARK:
+                self._next_mark_at = started + 50 * cost
+        mark, taken_at = self._recent
+        return mark | {"batches since": position - taken_at}
+
     def reopen(self, mark: dict[str, Any], num_taken: int) -> Iterator[Any]:
         if "loader" not in mark:  # The run was saved with another kind of loader.
             return super().reopen(mark, num_taken)
         self._loader.load_state_dict(copy.deepcopy(mark["loader"]))
+        self._next_mark_at = 0.0
         iterator: Iterator[Any] = iter(self._loader)
+        for _ in range(mark.get("batches since", 0)):
+            next(iterator, END)
         return iterator
 
     def mark_between_passes(self, last_mark: dict[str, Any]) -> dict[str, Any]:

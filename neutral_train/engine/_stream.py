@@ -192,10 +192,12 @@ class BatchStream:
             )
         return DataError("data_loader is empty: it gave no batch.")
 
-    def _present_mark(self) -> dict[str, Any]:
+    def _present_mark(self, cheaply: bool = False) -> dict[str, Any]:
         if not self.position:
             return self._passes.mark_between_passes(self._mark)
-        return self._mark if self._iterator is None or self._ahead else self._passes.mark()
+        if self._iterator is None or self._ahead:
+            return self._mark
+        return self._passes.cheap_mark(self.position) if cheaply else self._passes.mark()
 
     def release(self) -> None:
         """Let go of the open pass and its workers. The place is kept."""
@@ -209,8 +211,9 @@ class BatchStream:
             return "a generator cannot go back, or say where it stands."
         return self._passes.caveat()
 
-    def state_dict(self) -> dict[str, Any]:
-        place = {"length": self.length, "position": self.position, "mark": self._present_mark()}
+    def state_dict(self, cheaply: bool = False) -> dict[str, Any]:
+        mark = self._present_mark(cheaply)
+        place = {"length": self.length, "position": self.position, "mark": mark}
         return {**place, "loader": self._kind(), "seed": self._seed, "waiting": self.is_waiting}
 
     def _kind(self) -> str:

@@ -4,6 +4,7 @@ import argparse
 import os
 import random
 import time
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -39,6 +40,58 @@ def contents(folder="work_dir"):
 
 def weighted(factor):
     return lambda output, target: factor * ((output - target) ** 2).mean()
+
+
+def by_list(factors):
+    return lambda output, target: factors[0] * ((output - target) ** 2).mean()
+
+
+def by_keywords(options):
+    def loss(output, target, power):
+        return ((output - target).abs() ** power).mean()
+
+    return lambda output, target: loss(output, target, **options)
+
+
+@dataclass
+class Settings:
+    drop_path: float
+    epochs: int = 0
+
+    @property
+    def keep(self):
+        return 1 - self.drop_path
+
+
+def by_property(settings):
+    return lambda output, target: settings.keep * ((output - target) ** 2).mean()
+
+
+def scaling(factor):
+    return lambda samples: tuple(factor * np.stack(part) for part in zip(*samples, strict=True))
+
+
+class OnDevice:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+class FoldSampler:
+    def __init__(self, chosen):
+        self.chosen = random.sample(chosen, len(chosen))
+
+    def __len__(self):
+        return len(self.chosen)
+
+    def __iter__(self):
+        return iter(sorted(self.chosen))
+
+
+def sampled(kit, chosen):
+    return kit.native_loader(list(zip(*kit.data(), strict=True)), 4, sampler=FoldSampler(chosen))
 
 
 def loader(kit, seed=5, batch_size=8, **options):
@@ -89,6 +142,25 @@ CHANGES = {
         {"loss_fn": partial(lambda o, y, p: ((o - y).abs() ** p).mean(), p=2)},
         {"loss_fn": partial(lambda o, y, p: ((o - y).abs() ** p).mean(), p=3)},
         "was 2 and is now 3",
+    ),
+    "list": lambda kit: ({"loss_fn": by_list([1])}, {"loss_fn": by_list([2])}, "factors"),
+    "keywords": lambda kit: (*({"loss_fn": by_keywords({"power": n})} for n in (2, 3)), "power"),
+    "property": lambda kit: (
+        *({"loss_fn": by_property(Settings(n))} for n in (0, 0.5)),
+        "drop_path",
+    ),
+    "batch_weight": lambda kit: (
+        *({"batch_weight": f} for f in (len, lambda b: 1)),
+        "batch_weight",
+    ),
+    "collate": lambda kit: (
+        *({"loader": loader(kit, collate=scaling(n))} for n in (1, 2)),
+        "factor",
+    ),
+    "wrapper": lambda kit: (*({"loader": OnDevice(loader(kit, n))} for n in (1, 2)), "samples"),
+    "sampler": lambda kit: (
+        *({"loader": sampled(kit, range(n, 24, 2))} for n in (0, 1)),
+        "samples",
     ),
     "batches": lambda kit: ({}, {"loader": kit.batches()[::-1]}, "samples are others"),
     "one label": lambda kit: ({"loader": loader(kit)}, {"loader": relabelled(kit)}, "samples"),
@@ -164,6 +236,18 @@ def with_bookkeeping(kit, epochs):
     return model
 
 
+def with_messages(epochs):
+    name, seen, began = f"run {epochs}", [], time.time() - epochs / 7
+
+    def loss(output, target, settings):
+        seen.append(time.time() - began)
+        if len(seen) % settings.epochs == 0:
+            print(f"{name}: {len(seen)} of {settings.epochs:3d}", flush=True)
+        return settings.keep * ((output - target) ** 2).mean()
+
+    return partial(loss, settings=Settings(0.5, epochs))
+
+
 def unseeded(kit):
     model = kit.sequential(kit.deferred_linear(8), kit.dropout(0.5), kit.deferred_linear(2))
     return {"model": model, "loader": kit.native_loader(full_run.Augmented(kit), 8, shuffle=True)}
@@ -188,6 +272,8 @@ ALIKE = {
     "stream": lambda kit, epochs: {"loader": Stream()},
     "nothing seeded": lambda kit, epochs: unseeded(kit),
     "bookkeeping": lambda kit, epochs: {"model": with_bookkeeping(kit, epochs)},
+    "messages": lambda kit, epochs: {"loss_fn": with_messages(epochs)},
+    "sampler that shuffles": lambda kit, epochs: {"loader": sampled(kit, range(12))},
     "length": lambda kit, epochs: {"scheduler": nt.schedules.Cosine(epochs)},
     "length in updates": lambda kit, epochs: {
         "scheduler": nt.schedules.MultiStep([epochs * 3 // 2, epochs * 3 - 1]),
@@ -241,6 +327,17 @@ def test_a_second_phase_keeps_the_models_weights(kit, trainer_for, epochs):
     assert_same_bits(kit.weights(shared), kit.weights(apart))
 
 
+def test_a_higher_limit_does_not_undo_what_was_done_to_the_same_model(kit, trainer_for):
+    trainer_for(model := kit.mlp()).train()
+    nt.set_value(model[0].bias, np.full(8, 7.0))
+    pruned, seen = kit.weights(model), []
+    second = trainer_for(model, max_epochs=3)
+    second.register_hook(hook(before_train=lambda t: seen.append(kit.weights(model))))
+    second.train()
+    assert second.start_iter == 6
+    assert_same_bits(seen[0], pruned)
+
+
 def test_a_new_trainer_on_objects_that_have_been_trained_continues(kit, trainer_for):
     model = kit.sequential(kit.deferred_linear(8), kit.deferred_linear(2))
     optimizer = kit.native_sgd(model, 0.1, 0.9)
@@ -264,21 +361,25 @@ def test_the_seed_of_the_script_counts(trainer_for):
 
 @pytest.mark.needs("torch")
 @pytest.mark.parametrize("kit", ["torch"], indirect=True)
-def test_pytorchs_own_seed_parts_finished_runs_only(trainer_for, monkeypatch):
+def test_pytorchs_own_seed_parts_finished_runs_only(trainer_for):
     import torch
 
-    monkeypatch.setattr("neutral_train._seeds.was_set", False)
     for seed, epochs, start in ((1, 2, 0), (2, 2, 0), (3, 3, 6)):
         torch.manual_seed(seed)
         trainer = trainer_for(max_epochs=epochs)
         trainer.train()
         assert trainer.start_iter == start
         as_in_a_new_process()
+    torch.manual_seed(4)  # Within one process it is a loop over seeds, and no requeue.
+    trainer_for(max_epochs=4).train()
+    torch.manual_seed(5)
+    with pytest.raises(UsageError, match="was 4 and is now 5"):
+        trainer_for(max_epochs=5).train()
 
 
 @pytest.mark.needs("torch")
 @pytest.mark.parametrize("kit", ["torch"], indirect=True)
-@pytest.mark.parametrize("way", ["sampler", "subset"])
+@pytest.mark.parametrize("way", ["sampler", "subset", "list", "weights"])
 def test_folds_of_one_large_dataset_are_told_apart(kit, trainer_for, way):
     from torch.utils import data
 
@@ -286,7 +387,10 @@ def test_folds_of_one_large_dataset_are_told_apart(kit, trainer_for, way):
         samples = [(np.ones(4, "f4"), np.ones(2, "f4"))] * 5000
         if way == "subset":
             return data.DataLoader(data.Subset(samples, indices), 8)
-        return data.DataLoader(samples, 8, sampler=data.SubsetRandomSampler(indices))
+        sampler = list(indices) if way == "list" else data.SubsetRandomSampler(indices)
+        if way == "weights":
+            sampler = data.WeightedRandomSampler(np.bincount(indices, minlength=5000), 4500)
+        return data.DataLoader(samples, 8, sampler=sampler)
 
     trainer_for(loader=fold(range(4500)), max_iters=1).train()
     with pytest.raises(UsageError, match="samples are others"):

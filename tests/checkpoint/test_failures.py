@@ -209,3 +209,61 @@ def test_what_a_hook_froze_or_thawed_stays_so(kit, trainer_for, stop):
     train("parts", stop=stop)
     train("parts", stop=7)  # A resumed run passes on what it was handed.
     assert_same_bits(train("parts"), train("whole"))
+
+
+def test_what_a_hook_freezes_before_a_failure_is_frozen_only_once(kit, trainer_for):
+    def freeze_the_next(trainer):
+        layers = trainer.model[0], trainer.model[2]
+        if trainer.cur_epoch:
+            frozen = {key for key, on in trainer._model.switches().items() if on}
+            nt.freeze_module(layers["frozen 0.weight" in frozen])
+
+    def fail(trainer):
+        if trainer.cur_iter == 3:
+            raise Planted
+
+    def train(work_dir, *hooks):
+        model = kit.mlp()
+        trainer = trainer_for(model, work_dir=work_dir, checkpoint_period=0)
+        trainer.register_hooks([hook(before_epoch=freeze_the_next), *hooks])
+        trainer.train()
+        return kit.weights(model)
+
+    with pytest.raises(Planted):
+        train("parts", hook(before_iter=fail))
+    assert_same_bits(train("parts"), train("whole"))
+
+
+class WithALargeState:
+    def __init__(self, batches, fails_at=None):
+        self.batches, self.fails_at, self.position, self.num_states = batches, fails_at, 0, 0
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        while self.position < len(self):
+            self.position += 1
+            if self.position == self.fails_at:
+                raise Planted
+            yield self.batches[self.position - 1]
+        self.position = 0
+
+    def state_dict(self):
+        self.num_states += 1
+        return {"position": self.position, "order": list(range(100_000))}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def test_a_loaders_large_state_is_not_copied_for_each_update(kit, trainer_for):
+    def train(loader, work_dir):
+        trainer_for(model := kit.mlp(), loader=loader, max_epochs=1, work_dir=work_dir).train()
+        return kit.weights(model)
+
+    with pytest.raises(Planted):
+        train(failing := WithALargeState(kit.batches(40), fails_at=30), "parts")
+    assert failing.num_states < 15
+    resumed, whole = (train(WithALargeState(kit.batches(40)), name) for name in ("parts", "whole"))
+    assert_same_bits(resumed, whole)

@@ -54,7 +54,7 @@ def samples_seen(kit, workers):
 
     seen, samples = [], [(np.ones(4), n) for n in range(16)]
     loader = kit.native_loader(samples, 4, shuffle=True, num_workers=workers)
-    fit(kit, loader, loss_fn=loss, seed=1)
+    fit(kit, loader, loss_fn=loss, seed=1 + nt.get_rank())
     return np.reshape(seen, (2, 8))
 
 
@@ -68,12 +68,20 @@ def test_a_shuffled_one_is_dealt_out_anew_each_epoch(ranks, workers):
 def train_without_a_split(kit, kind):
     if kind == "stream":
         return fit(kit, Stream(kit.batches()))
+    if kind == "seeds":
+        samples = nt.data.ArrayDataset(*kit.data())
+        return fit(kit, nt.data.Loader(samples, 4, shuffle=True, seed=nt.get_rank()))
     loader = kit.native_loader(list(zip(*kit.data(), strict=True)), 4)
     return fit(kit, loader, schedule=nt.schedules.Cosine(2 * len(loader)))
 
 
 @pytest.mark.parametrize(
-    ("kind", "message"), [("stream", "cannot be split for you"), ("schedule", "this run makes 6")]
+    ("kind", "message"),
+    [
+        ("stream", "cannot be split for you"),
+        ("seeds", "shares would overlap"),
+        ("schedule", "this run makes 6"),
+    ],
 )
 def test_what_cannot_be_split_and_a_schedule_for_the_whole_are_refused(ranks, kind, message):
     assert all(message in each.message for each in ranks.outcomes(train_without_a_split, kind))

@@ -110,3 +110,16 @@ def test_hosts_need_not_share_a_disk_and_equal_state_is_stored_once(ranks):
     keys = load_file("host_0/checkpoints/epoch_2.safetensors")
     assert [key for key in keys if key.startswith("processes/1/random")]
     assert not [key for key in keys if key.startswith("processes/1/hooks/EMAHook")]
+
+
+def load_on_rank_0_alone(kit):
+    loader = nt.data.Loader(nt.data.ArrayDataset(*kit.data()), 4)
+    trainer = nt.Trainer(kit.mlp(), nt.optim.SGD(0.1), None, loader, max_epochs=1, loss_fn="mse")
+    trainer.train()
+    if nt.get_rank() == 0:
+        trainer.load_checkpoint(auto_resume=True)
+    return nt.all_gather(trainer.start_iter)
+
+
+def test_one_rank_may_load_the_newest_by_itself(ranks):
+    assert ranks.run(load_on_rank_0_alone) == [[3, 0]] * 2

@@ -132,6 +132,22 @@ def test_an_ambiguous_pairing_lists_the_candidates_and_a_map_settles_it(sides):
         nt.parity.transfer(a, b, example, weight_map={"used": "usd"})
 
 
+def test_equal_shapes_are_not_paired_by_a_guess_when_no_pairing_fits(sides):
+    first, second = sides.kits
+    a = first.module(
+        lambda net, x: net.q(net.p(x)), p=first.linear(4, 4), q=first.linear(4, 4, seed=1)
+    )
+    b = second.module(
+        lambda net, x: net.v(net.u(x)) * 2,
+        u=second.linear(4, 4, seed=2),
+        v=second.linear(4, 4, seed=3),
+    )
+    before = second.weights(b)
+    with pytest.raises(PairingError, match="only by a guess"):
+        nt.parity.transfer(a, b, first.data()[0])
+    np.testing.assert_equal(second.weights(b), before)
+
+
 def test_a_faulty_twin_gets_the_weights_and_a_warning(sides, warnings_logged):
     nt.parity.transfer(*sides.twins(cnn, "epsilon"))
     assert "not proven" in warnings_logged()[0]

@@ -106,3 +106,10 @@ def tensorboard_points(folder="work_dir/tb_logs"):
 
 def checkpoint_names(work_dir="work_dir"):
     return sorted(path.name for path in Path(work_dir, "checkpoints").iterdir())
+
+
+def forget_the_seed():
+    """As in a new process: what `set_random_seed` was told is part of an experiment."""
+    from neutral_train import _seeds
+
+    _seeds.was_set, _seeds.chosen = False, {}

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import neutral_train as nt
 from neutral_train._ports import free_port
-from support import environment, kit_for
+from support import environment, forget_the_seed, kit_for
 
 SECONDS = int(os.environ.get("RANKS_TIMEOUT", 90))
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or "mpiexec"
@@ -146,6 +146,7 @@ def serve(address, launcher):
             except EOFError:
                 return
             os.chdir(folder)
+            forget_the_seed()
             try:
                 pipe.send((False, functions_of(file)[name](kit_for(backend), *arguments)))
             except (Exception, SystemExit) as error:

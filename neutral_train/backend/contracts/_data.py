@@ -1,6 +1,5 @@
 """What the core needs to know of a framework's own loaders."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
@@ -11,4 +10,5 @@ class LoaderParts(NamedTuple):
     batch_size: int | None = None
     shuffle: bool | None = None  # None: a sampler of another kind chooses, perhaps by rank.
     drop_last: bool = False
-    indices: Sequence[int] | None = None  # The only samples that it takes, if not all.
+    indices: Any = None  # The only samples that it takes, if not all.
+    collate: Any = None  # The function that makes a batch of the samples.
