@@ -14,7 +14,7 @@ from rounds import TimedBatches, in_an_empty_folder
 from step_torch import SGD, bare_loop, mlp
 
 import neutral_train as nt
-from neutral_train._process_memory import resident
+from neutral_train.utils.process_memory import resident
 
 STRETCH, NUM_STRETCHES = 250, 20  # The last 5,000 steps before each mark.
 MARKS = (10_000, 100_000)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import neutral_train as nt
-from neutral_train_torch.recipes._resnet import resnet_features
+from neutral_train_torch.recipes.resnet import resnet_features
 
 SGD = {"lr": 0.01, "momentum": 0.9}
 

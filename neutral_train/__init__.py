@@ -5,7 +5,7 @@ import typing as _typing
 
 from neutral_train import data, distributed, errors, gpickle, hooks, optim, schedules, weights
 from neutral_train._version import __version__
-from neutral_train.checkpoint._reader import SavedRun, read_checkpoint
+from neutral_train.checkpoint.reader import SavedRun, read_checkpoint
 from neutral_train.config_parser import ConfigArgumentParser, save_args
 from neutral_train.distributed import (
     all_gather,
@@ -18,10 +18,10 @@ from neutral_train.distributed import (
     reduce_dict,
     setup_print_for_distributed,
 )
-from neutral_train.engine._evaluation import evaluate
-from neutral_train.engine._out_of_memory import safe_run, torch_safe_run
-from neutral_train.engine._placement import get_device, to_device
-from neutral_train.engine._prediction import predict
+from neutral_train.engine.evaluation import evaluate
+from neutral_train.engine.out_of_memory import safe_run, torch_safe_run
+from neutral_train.engine.placement import get_device, to_device
+from neutral_train.engine.prediction import predict
 from neutral_train.history_buffer import HistoryBuffer
 from neutral_train.hooks import (
     BestCheckpointHook,

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from neutral_train._checks import suggestion
-from neutral_train._files import StrPath, write_text
 from neutral_train.errors import ConfigError
+from neutral_train.utils.checks import suggestion
+from neutral_train.utils.files import StrPath, write_text
 
 if TYPE_CHECKING:
-    from neutral_train._yaml import Document
+    from neutral_train.config.yaml_file import Document
 
 __all__ = ["ConfigArgumentParser", "save_args"]
 
@@ -28,7 +28,7 @@ class ConfigArgumentParser(argparse.ArgumentParser):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        from neutral_train._argument_values import parse_bool
+        from neutral_train.config.argument_values import parse_bool
 
         super().__init__(*args, **kwargs)
         self.register("type", bool, parse_bool)
@@ -46,7 +46,7 @@ class ConfigArgumentParser(argparse.ArgumentParser):
     def parse_known_args(  # type: ignore[override]
         self, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
     ) -> tuple[argparse.Namespace, list[str]]:
-        from neutral_train._yaml import read_document
+        from neutral_train.config.yaml_file import read_document
 
         words, switches = self._take_switch_values(sys.argv[1:] if args is None else args)
         self._forget_last_file()
@@ -95,7 +95,7 @@ class ConfigArgumentParser(argparse.ArgumentParser):
         self._own_defaults = {}
 
     def _take_switch_values(self, args: Sequence[str]) -> tuple[list[str], dict[str, bool]]:
-        from neutral_train._argument_values import is_switch, parse_bool
+        from neutral_train.config.argument_values import is_switch, parse_bool
 
         words: list[str] = []
         switches: dict[str, bool] = {}
@@ -141,7 +141,7 @@ class ConfigArgumentParser(argparse.ArgumentParser):
         withheld: dict[str, str],
     ) -> None:
         """`withheld` gets the options whose values are masked, with what to say of each."""
-        from neutral_train._argument_values import FileValue, holds_mask, masked, to_plain
+        from neutral_train.config.argument_values import FileValue, holds_mask, masked, to_plain
 
         actions: dict[str, argparse.Action] = {}
         for action in self._actions:
@@ -216,8 +216,8 @@ def save_args(
 
     Secrets, such as an `api_key` or the password in a URL, are masked, and must be given again.
     """
-    from neutral_train._argument_values import SAVED_HEADER, masked, to_plain
-    from neutral_train._yaml import dump
+    from neutral_train.config.argument_values import SAVED_HEADER, masked, to_plain
+    from neutral_train.config.yaml_file import dump
 
     if rank == 0:
         write_text(Path(filepath), f"{SAVED_HEADER}\n{dump(masked(to_plain(args)))}")

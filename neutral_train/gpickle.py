@@ -5,7 +5,7 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-from neutral_train._files import StrPath, atomic_write
+from neutral_train.utils.files import StrPath, atomic_write
 
 __all__ = ["dump", "dumps", "load", "loads"]
 

@@ -3,8 +3,8 @@
 from collections import deque
 from typing import Any
 
-from neutral_train._checks import check_int
 from neutral_train.errors import UsageError
+from neutral_train.utils.checks import check_int
 
 __all__ = ["HistoryBuffer"]
 

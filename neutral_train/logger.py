@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from neutral_train._files import StrPath
-from neutral_train._sinks.console import ConsoleHandler, LogFileHandler, log_file_path
+from neutral_train.loggers.console import ConsoleHandler, LogFileHandler, log_file_path
+from neutral_train.utils.files import StrPath
 
 __all__ = ["setup_logger"]
 

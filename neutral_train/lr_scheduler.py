@@ -2,11 +2,17 @@
 
 from typing import Any
 
-from neutral_train._checks import BadArgument, check_bool, check_choice, check_int, check_number
-from neutral_train._clocks import GradualClock
-from neutral_train._rate_driver import RateDriver, clock_for, rates_of
 from neutral_train.backend.contracts import Clock
 from neutral_train.errors import UsageError
+from neutral_train.scheduling.clocks import GradualClock
+from neutral_train.scheduling.rate_driver import RateDriver, clock_for, rates_of
+from neutral_train.utils.checks import (
+    BadArgument,
+    check_bool,
+    check_choice,
+    check_int,
+    check_number,
+)
 
 __all__ = ["GradualWarmupScheduler", "LRWarmupScheduler"]
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from neutral_train import _seeds
-from neutral_train._checks import check_int
-from neutral_train._environment import collect_env
-from neutral_train._files import StrPath
-from neutral_train._import_hooks import when_imported
-from neutral_train._random_state import seed_python_and_numpy
+from neutral_train.backend.environment import collect_env
+from neutral_train.backend.random_state import seed_python_and_numpy
 from neutral_train.backend.registry import frameworks, get_backend
+from neutral_train.utils import seeds
+from neutral_train.utils.checks import check_int
+from neutral_train.utils.files import StrPath
+from neutral_train.utils.import_hooks import when_imported
 
 __all__ = ["collect_env", "set_random_seed", "symlink", "verbose_print"]
 
@@ -30,7 +30,7 @@ def set_random_seed(seed: int | None = None, deterministic: bool = False) -> int
         seed = int.from_bytes(os.urandom(4), "little") >> 1
         _log.info("Using the random seed %d.", seed)
     chosen = check_int("seed", seed)
-    _seeds.was_set, _seeds.chosen = True, {} if is_picked else {"set_random_seed's": chosen}
+    seeds.was_set, seeds.chosen = True, {} if is_picked else {"set_random_seed's": chosen}
     seed_python_and_numpy(chosen)
 
     def seed_framework(module: ModuleType) -> None:

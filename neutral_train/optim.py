@@ -7,7 +7,7 @@ can serve several runs.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from neutral_train._checks import BadArgument, check_bool, check_number, suggestion
+from neutral_train.utils.checks import BadArgument, check_bool, check_number, suggestion
 
 __all__ = ["SGD", "Adam", "AdamW", "OptimizerSpec", "RMSprop"]
 

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from neutral_train._checks import BadArgument, check_choice, check_int, check_number
+from neutral_train.utils.checks import BadArgument, check_choice, check_int, check_number
 
 __all__ = [
     "Constant",

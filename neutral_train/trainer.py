@@ -9,35 +9,35 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from neutral_train._checkpointer import Checkpointer
-from neutral_train._checks import check_bool, check_int
-from neutral_train._experiment.record import Experiment
-from neutral_train._files import StrPath
-from neutral_train._loop import Loop
-from neutral_train._metrics import MetricStorage
-from neutral_train._parallel.checkpointer import ParallelCheckpointer
-from neutral_train._parallel.loop import ParallelLoop
-from neutral_train._parallel.step import ParallelStep
-from neutral_train._restorer import Misfit, Restorer
-from neutral_train._run import run_training
-from neutral_train._schedule_unit import counts_epochs
-from neutral_train._sinks.images import to_pixels
-from neutral_train._switches import Switches
-from neutral_train._wired import Wired
 from neutral_train.backend.registry import backend_of, backend_of_model
-from neutral_train.data._splitting import common_seed, share_of
-from neutral_train.distributed._world import place, world
-from neutral_train.engine._batch_weight import BatchWeight, WeightFunction
-from neutral_train.engine._guard import Guard
-from neutral_train.engine._mixed_precision import precision_for
-from neutral_train.engine._objective import LossFunction, Objective
-from neutral_train.engine._placement import Placement
-from neutral_train.engine._seeding import Seeding
-from neutral_train.engine._step import Clipping, Step
+from neutral_train.checkpoint.experiment.record import Experiment
+from neutral_train.checkpoint.manager import Checkpointer
+from neutral_train.checkpoint.restore import Misfit, Restorer
+from neutral_train.data.splitting import common_seed, share_of
+from neutral_train.distributed.connection import place, world
+from neutral_train.engine.batch_weight import BatchWeight, WeightFunction
+from neutral_train.engine.frozen_state import Switches
+from neutral_train.engine.guard import Guard
+from neutral_train.engine.hook_list import HookList
+from neutral_train.engine.loop import Loop
+from neutral_train.engine.metric_storage import MetricStorage
+from neutral_train.engine.mixed_precision import precision_for
+from neutral_train.engine.objective import LossFunction, Objective
+from neutral_train.engine.parallel.checkpointer import ParallelCheckpointer
+from neutral_train.engine.parallel.loop import ParallelLoop
+from neutral_train.engine.parallel.step import ParallelStep
+from neutral_train.engine.placement import Placement
+from neutral_train.engine.run import run_training
+from neutral_train.engine.schedule_unit import counts_epochs
+from neutral_train.engine.seeding import Seeding
+from neutral_train.engine.step import Clipping, Step
 from neutral_train.errors import UsageError
 from neutral_train.hooks import CheckpointHook, DistributedHook, HookBase, LoggerHook, LRUpdateHook
-from neutral_train.hooks._hook_list import HookList
+from neutral_train.loggers.images import to_pixels
 from neutral_train.lr_scheduler import LRWarmupScheduler
+from neutral_train.utils.checks import check_bool, check_int
+from neutral_train.utils.files import StrPath
+from neutral_train.utils.fixed_attribute import Wired
 
 __all__ = ["MetricStorage", "Trainer"]
 

@@ -5,7 +5,7 @@ import pytest
 
 import neutral_train as nt
 from neutral_train.cli import main
-from neutral_train.testing._conformance import SPECS
+from neutral_train.testing.conformance import SPECS
 from support import ROOT, assert_close, assert_same_bits, jsonl_points, stop_after
 
 pytestmark = pytest.mark.cuda

@@ -53,6 +53,6 @@ def test_the_api_page_lists_exactly_the_public_names():
                 value = getattr(importlib.import_module(module), name)
                 assert not in_nt or getattr(nt, name) is value
                 listed.add(name)
-    public = [nt, *(importlib.import_module(name) for name in MODULES if "._" not in name)]
+    public = [nt, *(importlib.import_module(name) for name in MODULES if "__" not in name)]
     exported = {name for module in public for name in getattr(module, "__all__", ())}
     assert {name for name in exported - listed if f"neutral_train.{name}" not in MODULES} == set()

@@ -61,7 +61,7 @@ def test_both_frameworks_work_in_either_order_at_full_thread_count(order, thread
     pools = threadpoolctl.threadpool_info()
     print(torch.get_num_threads(), *(p["num_threads"] for p in pools if "/mxnet/" in p["filepath"]))
     """
-    from neutral_train._cores import usable_cores
+    from neutral_train.utils.cores import usable_cores
 
     alone = run_python("import torch; print(torch.get_num_threads())", OMP_NUM_THREADS=threads)
     output = run_python(script, *order.split(), OMP_NUM_THREADS=threads)

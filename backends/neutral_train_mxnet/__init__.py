@@ -4,10 +4,10 @@ After importing this package, plain `import mxnet` and `import gluoncv` work on 
 It imports neither of them itself.
 """
 
-from neutral_train_mxnet import _compat
-from neutral_train_mxnet._framework import MXNetFramework as _MXNetFramework
+from neutral_train_mxnet import compat
+from neutral_train_mxnet.entry_point import MXNetFramework as _MXNetFramework
 
 __all__ = ["framework"]
 
-_compat.install()
+compat.install()
 framework = _MXNetFramework()

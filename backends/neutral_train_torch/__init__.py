@@ -3,7 +3,7 @@
 import os as _os
 import typing as _typing
 
-from neutral_train_torch._framework import TorchFramework as _TorchFramework
+from neutral_train_torch.entry_point import TorchFramework as _TorchFramework
 
 if _typing.TYPE_CHECKING:
     import torch
@@ -25,6 +25,6 @@ def from_mxnet(
     It needs no MXNet. Where that is installed the two are compared, on inputs of `input_shapes` or
     of a usual shape that fits; where they are not compared, a warning says so.
     """
-    from neutral_train_torch.convert._entry import module_from
+    from neutral_train_torch.convert.entry import module_from
 
     return module_from(symbol_file, params_file, input_shapes, verify)

@@ -3,9 +3,9 @@
 import sys
 from functools import cache
 
-from neutral_train._checks import check_choice, type_name
 from neutral_train.backend.contracts import Backend, Framework, Model
 from neutral_train.errors import MissingDependencyError, NeutralTrainError, UsageError
+from neutral_train.utils.checks import check_choice, type_name
 
 __all__ = ["frameworks", "get_backend", "register_framework"]
 

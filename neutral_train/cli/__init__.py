@@ -11,36 +11,36 @@ from typing import TextIO
 
 from neutral_train._version import __version__
 from neutral_train.cli import (
-    _board,
-    _compare,
-    _convert,
-    _demo,
-    _doctor,
-    _evaluate,
-    _inspect,
-    _plot,
-    _predict,
-    _run,
-    _summary,
-    _train,
+    board,
+    compare,
+    convert,
+    demo,
+    doctor,
+    evaluate,
+    inspect,
+    plot,
+    predict,
+    run,
+    summary,
+    train,
 )
 from neutral_train.errors import NeutralTrainError
 
 __all__ = ["main"]
 
 _COMMANDS = {
-    "demo": _demo,
-    "train": _train,
-    "evaluate": _evaluate,
-    "predict": _predict,
-    "summary": _summary,
-    "compare": _compare,
-    "convert": _convert,
-    "inspect": _inspect,
-    "plot": _plot,
-    "board": _board,
-    "doctor": _doctor,
-    "run": _run,
+    "demo": demo,
+    "train": train,
+    "evaluate": evaluate,
+    "predict": predict,
+    "summary": summary,
+    "compare": compare,
+    "convert": convert,
+    "inspect": inspect,
+    "plot": plot,
+    "board": board,
+    "doctor": doctor,
+    "run": run,
 }
 _SYNC_HELP = "make errors surface in the call that causes them (slower)"
 

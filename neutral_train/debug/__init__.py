@@ -1,19 +1,19 @@
 """Tools that name the cause of a failure, on either backend. Looking changes nothing."""
 
-from neutral_train.debug._devices import check_devices
-from neutral_train.debug._diagnose import Diagnosis, diagnose
-from neutral_train.debug._events import Events, read_events
-from neutral_train.debug._finding import Finding
-from neutral_train.debug._hessian import Curvature, hessian
-from neutral_train.debug._memory import MemoryReport, memory_report
-from neutral_train.debug._nonfinite import find_nonfinite
-from neutral_train.debug._output_size import output_size
-from neutral_train.debug._saved_batch import load_batch
-from neutral_train.debug._shapes import infer_shapes
-from neutral_train.debug._summary import Summary, summary
-from neutral_train.debug._synchronous import synchronous_mode
-from neutral_train.debug._watch import Watch, watch
-from neutral_train.debug._watch_hook import WatchHook
+from neutral_train.debug.conv_arithmetic import output_size
+from neutral_train.debug.curvature import Curvature, hessian
+from neutral_train.debug.devices import check_devices
+from neutral_train.debug.diagnosis import Diagnosis, diagnose
+from neutral_train.debug.events import Events, read_events
+from neutral_train.debug.finding import Finding
+from neutral_train.debug.memory import MemoryReport, memory_report
+from neutral_train.debug.model_summary import Summary, summary
+from neutral_train.debug.nonfinite import find_nonfinite
+from neutral_train.debug.saved_batch import load_batch
+from neutral_train.debug.shapes import infer_shapes
+from neutral_train.debug.synchronous import synchronous_mode
+from neutral_train.debug.watch_hook import WatchHook
+from neutral_train.debug.watcher import Watch, watch
 
 __all__ = [
     "Curvature",

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from neutral_train._checks import check_bool, check_int, check_number, listing
-from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.registry import backend_of_array
-from neutral_train.distributed import _world
-from neutral_train.distributed._world import alone
+from neutral_train.backend.values import to_numpy
+from neutral_train.distributed import connection
+from neutral_train.distributed.connection import alone
 from neutral_train.errors import UsageError
+from neutral_train.utils.checks import check_bool, check_int, check_number, listing
 
 __all__ = [
     "all_gather",
@@ -38,20 +38,20 @@ def init_distributed(auto: bool = False, *, timeout: float | None = None) -> tup
     environment's NEUTRAL_TRAIN_TIMEOUT, or 1800.
     """
     timeout = None if timeout is None else check_number("timeout", timeout, 1)
-    if _world.world(timeout, check_bool("auto", auto)).world_size == 1:
-        _world.connect_framework_alone(timeout, auto)
-    place = _world.place()
+    if connection.world(timeout, check_bool("auto", auto)).world_size == 1:
+        connection.connect_framework_alone(timeout, auto)
+    place = connection.place()
     if place.world_size > 1:
         setup_print_for_distributed(place.rank == 0)
     return place.rank, place.local_rank, place.world_size
 
 
 def get_rank() -> int:
-    return _world.place().rank
+    return connection.place().rank
 
 
 def get_world_size() -> int:
-    return _world.place().world_size
+    return connection.place().world_size
 
 
 def is_main_process() -> bool:
@@ -60,19 +60,19 @@ def is_main_process() -> bool:
 
 def barrier() -> None:
     """Wait until every rank has called this."""
-    _world.world().exchange(None, "barrier()")
+    connection.world().exchange(None, "barrier()")
 
 
 def all_gather(data: _Value, group: Any = None) -> list[_Value]:
     """Return every rank's picklable `data`, by rank. `group` is a process group or an MPI one."""
     if group is None:
-        return _world.world().exchange(data, "all_gather()")
-    return _world.world().exchange_in(group, data, "all_gather()")
+        return connection.world().exchange(data, "all_gather()")
+    return connection.world().exchange_in(group, data, "all_gather()")
 
 
 def gather(data: _Value, dst: int = 0, group: Any = None) -> list[_Value]:
     """Like `all_gather` on rank `dst`. The others get an empty list."""
-    ranks = _world.world()
+    ranks = connection.world()
     if check_int("dst", dst) >= ranks.world_size:
         raise UsageError(f"dst is {dst}, but the ranks run from 0 to {ranks.world_size - 1}.")
     if group is None:
@@ -83,7 +83,7 @@ def gather(data: _Value, dst: int = 0, group: Any = None) -> list[_Value]:
 
 def reduce_dict(input_dict: Mapping[str, Any], average: bool = True) -> dict[str, Any]:
     """Average or add up each entry over the ranks. Arrays keep their framework and device."""
-    ranks = _world.world()
+    ranks = connection.world()
     if ranks.world_size == 1:
         return dict(input_dict)
     own = {name: to_numpy(value) for name, value in input_dict.items()}

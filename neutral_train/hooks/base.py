@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from neutral_train._metrics import MetricStorage
+from neutral_train.engine.metric_storage import MetricStorage
 
 if TYPE_CHECKING:
     from neutral_train.trainer import Trainer

@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 
-from neutral_train.hooks._best_so_far import BestSoFar
+from neutral_train.hooks.metric_monitor import BestSoFar
 
 __all__ = ["BestCheckpointHook"]
 

@@ -3,8 +3,8 @@
 import logging
 from time import monotonic
 
-from neutral_train._checks import check_int
-from neutral_train.hooks._periodic import PeriodicHook
+from neutral_train.hooks.periodic import PeriodicHook
+from neutral_train.utils.checks import check_int
 
 __all__ = ["CheckpointHook"]
 

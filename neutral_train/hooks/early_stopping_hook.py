@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from neutral_train._checks import check_int
-from neutral_train.hooks._best_so_far import BestSoFar
+from neutral_train.hooks.metric_monitor import BestSoFar
+from neutral_train.utils.checks import check_int
 
 __all__ = ["EarlyStoppingHook"]
 

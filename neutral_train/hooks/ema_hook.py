@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from neutral_train._checks import check_number
 from neutral_train.errors import UsageError
 from neutral_train.hooks.base import HookBase
+from neutral_train.utils.checks import check_number
 
 __all__ = ["EMAHook"]
 

@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
-from neutral_train import _random_state
-from neutral_train._checks import type_name
-from neutral_train.backend._convert import to_float
+from neutral_train.backend import random_state
 from neutral_train.backend.registry import imported_backends
-from neutral_train.distributed._shares import noting_shares, weighted_means
-from neutral_train.distributed._world import alone
-from neutral_train.engine._objective import RESERVED_NAMES
+from neutral_train.backend.values import to_float
+from neutral_train.distributed.connection import alone
+from neutral_train.distributed.shares import noting_shares, weighted_means
+from neutral_train.engine.objective import RESERVED_NAMES
 from neutral_train.errors import UsageError
-from neutral_train.hooks._periodic import PeriodicHook
+from neutral_train.hooks.periodic import PeriodicHook
+from neutral_train.utils.checks import type_name
 
 __all__ = ["EvalHook"]
 
@@ -41,7 +41,7 @@ class EvalHook(PeriodicHook):
         self._eval_func = eval_func
 
     def _on_period(self) -> None:
-        results = _random_state.undone_on_failure(imported_backends(), self._results)
+        results = random_state.undone_on_failure(imported_backends(), self._results)
         named = {self._free_name(name): value for name, value in results.items()}
         for name, value in named.items():
             self.metric_storage._record(name, value, self.trainer.cur_iter, smooth=False)

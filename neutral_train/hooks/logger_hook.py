@@ -7,16 +7,16 @@ from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from neutral_train._checks import check_int
-from neutral_train._files import StrPath, remove_partial_writes
-from neutral_train._seeds import derive_seed
-from neutral_train._sinks import console, jsonl, lines
-from neutral_train._sinks.append_file import AppendFile
-from neutral_train._sinks.cut_back import CutBack
-from neutral_train._sinks.progress_bar import ProgressBar
-from neutral_train._sinks.tags import Tags
-from neutral_train.checkpoint._lock import lock_again_if_gone
+from neutral_train.checkpoint.lock import lock_again_if_gone
 from neutral_train.hooks.base import HookBase
+from neutral_train.loggers import console, jsonl, lines
+from neutral_train.loggers.append_file import AppendFile
+from neutral_train.loggers.cut_back import CutBack
+from neutral_train.loggers.progress_bar import ProgressBar
+from neutral_train.loggers.tags import Tags
+from neutral_train.utils.checks import check_int
+from neutral_train.utils.files import StrPath, remove_partial_writes
+from neutral_train.utils.seeds import derive_seed
 
 __all__ = ["LoggerHook"]
 
@@ -155,7 +155,7 @@ class LoggerHook(HookBase):
 
     def _tensorboard(self) -> AbstractContextManager[Any]:
         """Lend the open writer, or outside training open one for the occasion."""
-        from neutral_train._sinks.tensorboard import DirectWriter
+        from neutral_train.loggers.tensorboard import DirectWriter
 
         if self._writer is not None:
             self._reclaim_work_dir()

@@ -2,8 +2,8 @@
 
 import logging
 
-from neutral_train.hooks._readings import Readings
 from neutral_train.hooks.base import HookBase
+from neutral_train.hooks.metric_reader import Readings
 from neutral_train.schedules import Constant
 
 __all__ = ["LRUpdateHook"]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from neutral_train._checks import BadArgument, check_choice, check_number
 from neutral_train.backend.registry import get_backend
+from neutral_train.utils.checks import BadArgument, check_choice, check_number
 
 __all__ = ["build_loss", "build_model"]
 

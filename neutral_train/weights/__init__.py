@@ -1,8 +1,8 @@
 """Working with a model's weights, on any backend."""
 
-from neutral_train.weights._export import export_weights
-from neutral_train.weights._loading import LoadReport, load_weights
-from neutral_train.weights._parameters import (
+from neutral_train.weights.export import export_weights
+from neutral_train.weights.loading import LoadReport, load_weights
+from neutral_train.weights.parameters import (
     freeze_module,
     get_trainable_parameters,
     set_value,

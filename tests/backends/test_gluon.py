@@ -207,7 +207,7 @@ def test_a_dataloader_subclass_need_not_call_its_base(gluon_kit):
 def test_a_zoo_model_with_an_unusual_builder_is_built_offline(gluon_kit, name):
     import mxnet as mx
 
-    from neutral_train_mxnet._zoo import build
+    from neutral_train_mxnet.zoo import build
 
     assert isinstance(build(name), mx.gluon.HybridBlock)
 

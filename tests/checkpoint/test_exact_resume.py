@@ -201,16 +201,16 @@ def test_gluons_own_optimizers_and_transforms_with_deferred_hybridized_layers(
 @pytest.mark.parametrize("hybridize", [False, True])
 def test_mxnet_is_seeded_only_for_steps_that_draw(monkeypatch, hybridize):
     kit = kit_for("mxnet")
-    from neutral_train_mxnet import _lazy_seed
+    from neutral_train_mxnet import lazy_seed
 
-    seeds, seed_now = [], _lazy_seed._seed_now
-    monkeypatch.setattr(_lazy_seed, "_seed_now", lambda seed: seeds.append(seed) or seed_now(seed))
+    seeds, seed_now = [], lazy_seed._seed_now
+    monkeypatch.setattr(lazy_seed, "_seed_now", lambda seed: seeds.append(seed) or seed_now(seed))
     for dropout in (0.0, 0.5):
         loader = nt.data.Loader(full_run.Augmented(kit), 8)
         parts = kit.mlp(dropout=dropout), nt.optim.SGD(0.1), None, loader
         nt.Trainer(*parts, max_epochs=2, loss_fn="mse", compile=hybridize).train(auto_resume=False)
         assert len(seeds) == len(set(seeds)) == (5 if dropout else 0)
-    assert _lazy_seed.waiting() is None
+    assert lazy_seed.waiting() is None
 
 
 def test_workers_that_cannot_be_replayed_get_one_warning(kit, trainer_for, warnings_logged):
@@ -240,7 +240,7 @@ def test_resuming_at_step_10000_loads_no_old_sample(kit, trainer_for, monkeypatc
         def train_one_iter(self):
             self._loop.stream.next_batch()
 
-    monkeypatch.setattr("neutral_train.engine._passes._SECONDS_BETWEEN_REPORTS", 0.05)
+    monkeypatch.setattr("neutral_train.engine.passes._SECONDS_BETWEEN_REPORTS", 0.05)
     for name, make in {"ours": nt.data.Loader, "native": kit.native_loader}.items():
         for limit in (10_000, 10_002):
             loaded.clear()

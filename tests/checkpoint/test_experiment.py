@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import neutral_train as nt
-from neutral_train import _resuming
-from neutral_train._checksum import agree, checksum
+from neutral_train.checkpoint import resume_rule
 from neutral_train.errors import CheckpointError, UsageError
+from neutral_train.utils.checksum import agree, checksum
 from support import (
     assert_same_bits,
     checkpoint_names,
@@ -31,7 +31,7 @@ from support import (
 
 
 def as_in_a_new_process():
-    _resuming._trained_here.clear()
+    resume_rule._trained_here.clear()
 
 
 def contents(folder="work_dir"):

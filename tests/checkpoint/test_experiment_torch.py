@@ -3,7 +3,7 @@
 import pytest
 
 import neutral_train as nt
-from neutral_train import _resuming
+from neutral_train.checkpoint import resume_rule
 from support import kit_for
 
 pytestmark = pytest.mark.needs("torch")
@@ -82,7 +82,7 @@ def build(style, value):
 )
 def test_the_same_value_finds_its_run_and_another_trains_anew(style):
     for value, start in ((0.5, 0), (0.5, 3), (0.25, 0)):
-        _resuming._trained_here.clear()  # As in a new process.
+        resume_rule._trained_here.clear()  # As in a new process.
         trainer = build(style, value)
         trainer.train()
         assert trainer.start_iter == start

@@ -23,9 +23,9 @@ def test_the_demo_ends_with_a_table(kit, capsys):
 
 @pytest.mark.needs("torch")
 def test_the_demo_says_when_this_python_has_no_mxnet(capsys, monkeypatch):
-    from neutral_train_mxnet import _compat
+    from neutral_train_mxnet import compat
 
-    monkeypatch.setattr(_compat, "unsupported_reason", lambda: "MXNet does not support Python 9.")
+    monkeypatch.setattr(compat, "unsupported_reason", lambda: "MXNet does not support Python 9.")
     assert main(["demo"]) == 0
     output = capsys.readouterr().out
     assert "MXNet does not support Python 9." in output
@@ -100,6 +100,6 @@ def test_a_broken_pipe_elsewhere_is_not_hidden(monkeypatch):
     def fail(args):
         raise BrokenPipeError
 
-    monkeypatch.setattr("neutral_train.cli._doctor.run", fail)
+    monkeypatch.setattr("neutral_train.cli.doctor.run", fail)
     with open("output.txt", "w") as file, redirect_stdout(file), pytest.raises(BrokenPipeError):
         main(["doctor"])

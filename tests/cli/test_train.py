@@ -169,7 +169,7 @@ def test_periods_in_epochs_do_not_become_periods_in_iterations(kit):
 
 
 def test_a_users_file_does_not_replace_the_package_of_its_name(monkeypatch):
-    from neutral_train.recipes._user_code import import_callable
+    from neutral_train.recipes.user_code import import_callable
 
     monkeypatch.delitem(sys.modules, "colorsys", raising=False)
     Path("twins").mkdir()

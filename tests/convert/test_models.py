@@ -14,7 +14,7 @@ import neutral_train as nt
 from neutral_train.cli import main
 from neutral_train.errors import CheckpointError, ConversionError
 from neutral_train_torch import from_mxnet
-from neutral_train_torch.convert import _operator
+from neutral_train_torch.convert import operator
 from support import assert_close, hook, kit_for, python_command, run, stop_after
 
 pytestmark = [pytest.mark.needs("torch", "mxnet"), pytest.mark.filterwarnings("ignore:Parameter")]
@@ -277,8 +277,8 @@ def test_dropblock_is_checked_with_a_mask_that_drops_something(mx, monkeypatch):
 
 
 def test_the_converted_dcnv2_centernet_trains_on_the_cpu(mx, capsys):
-    from neutral_train.recipes._detection import inputs, maps, shapes
     from neutral_train.recipes.centernet import build_loss
+    from neutral_train.recipes.detection import inputs, maps, shapes
 
     model = converted("center_net_resnet18_v1b_dcnv2_voc", "2x3x64x64")
     assert "central differences" in capsys.readouterr().out
@@ -358,7 +358,7 @@ def test_a_rule_of_ones_own_is_used_and_checked(mx, capsys):
             assert said in "".join(capsys.readouterr())
             assert Path("converted").exists() == (status == 0)
     finally:
-        _operator.USERS_RULES.clear()
+        operator.USERS_RULES.clear()
 
 
 def test_one_rule_tells_custom_operators_apart_by_their_kind(mx, monkeypatch):
@@ -380,7 +380,7 @@ def test_one_rule_tells_custom_operators_apart_by_their_kind(mx, monkeypatch):
         rule("Custom:sin", "Custom:exp")(lambda op: f"{op.x}.{op.kind.removeprefix('Custom:')}()")
         model = from_mxnet("m-symbol.json", "m-0000.params")
     finally:
-        _operator.USERS_RULES.clear()
+        operator.USERS_RULES.clear()
     np.testing.assert_allclose(model(torch.tensor(IMAGES)), np.exp(np.sin(IMAGES)), rtol=1e-6)
 
 
@@ -396,7 +396,7 @@ def test_a_rule_may_bring_a_layer_of_its_own(mx):
     try:
         assert main(["convert", "m", "--rules", "own_layers.py"]) == 0
     finally:
-        _operator.USERS_RULES.clear()
+        operator.USERS_RULES.clear()
     assert "class LogGamma" in Path("converted/model.py").read_text()
 
 

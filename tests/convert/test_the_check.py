@@ -6,7 +6,7 @@ import pytest
 import neutral_train as nt
 from neutral_train.errors import ConversionError
 from neutral_train_torch import from_mxnet
-from neutral_train_torch.convert import _operator
+from neutral_train_torch.convert import operator
 
 pytestmark = pytest.mark.needs("torch", "mxnet")
 
@@ -74,7 +74,7 @@ def test_a_right_conversion_passes(convert, expression, shape, said):
     ],
 )
 def test_a_wrong_one_fails(convert, monkeypatch, expression, name, wrong, said):
-    monkeypatch.setitem(_operator.USERS_RULES, name, lambda op: wrong.format(op.x))
+    monkeypatch.setitem(operator.USERS_RULES, name, lambda op: wrong.format(op.x))
     with pytest.raises(ConversionError, match=said):
         convert(expression, (2, 4))
 

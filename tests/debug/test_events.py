@@ -17,8 +17,8 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from tensorboardX import SummaryWriter
 
 import neutral_train as nt
-from neutral_train._ports import free_port
 from neutral_train.cli import main
+from neutral_train.utils.ports import free_port
 from support import tensorboard_events
 
 Value = summary_pb2.Summary.Value

@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import f1_score, roc_auc_score
 
 import neutral_train as nt
-from neutral_train import _resuming
+from neutral_train.checkpoint import resume_rule
 from support import assert_close, assert_same_bits, checkpoint_names, full_run, hook, stop_after
 
 
@@ -184,7 +184,7 @@ def test_a_hook_that_raises_on_one_rank_costs_no_update(ranks, stage, saved):
 
 
 def run_experiment(kit, loss, epochs):
-    _resuming._trained_here.clear()
+    resume_rule._trained_here.clear()
     own = kit.batches(4, dtype="float64")[nt.get_rank() :: 2]
     return fit(kit, own, "run", loss_fn=loss, max_epochs=epochs)
 

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 import pytest
 
 import neutral_train as nt
-from neutral_train import _cores, _launch
-from neutral_train._devices import parse_device
+from neutral_train.backend.devices import parse_device
 from neutral_train.backend.registry import backend_of_model
 from neutral_train.errors import UsageError
+from neutral_train.utils import cores, launchers
 from support import ROOT, environment, python_command, run
 from support.ranks import SECONDS, finish, mpiexec, start, torchrun
 
@@ -45,7 +45,7 @@ def test_task_0_of_four_is_a_shell_only_if_it_has_a_terminal(has_terminal, size)
     with subprocess.Popen(command, stdin=theirs, stdout=subprocess.PIPE) as task:
         task.stdout.readline()
         step = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "1"}
-        found = _launch.detect(step | {"SLURM_TASK_PID": str(task.pid)})
+        found = launchers.detect(step | {"SLURM_TASK_PID": str(task.pid)})
         task.kill()
     os.close(ours)
     os.close(theirs)
@@ -68,15 +68,15 @@ def test_ranks_share_the_cores_that_are_not_their_own(
 ):
     set_variables(variables)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(_cores, "_affinity", lambda pid: of_launcher if pid else own)
-    monkeypatch.setattr(_cores, "Path", lambda _: Path("no quota"))
-    assert _cores.cores_for_this_rank() == expected
-    assert _cores.usable_cores(4) == own // 4
+    monkeypatch.setattr(cores, "_affinity", lambda pid: of_launcher if pid else own)
+    monkeypatch.setattr(cores, "Path", lambda _: Path("no quota"))
+    assert cores.cores_for_this_rank() == expected
+    assert cores.usable_cores(4) == own // 4
 
 
 @on_linux
 def test_a_wrapper_script_is_not_taken_for_the_launcher():
-    code = "from neutral_train import _launch; print(_launch.launcher_process()[0])"
+    code = "from neutral_train import launchers; print(launchers.launcher_process()[0])"
     wrapped = ["sh", "-c", '"$@"; true', "sh", *python_command(code)]
     assert int(run(wrapped, **TORCHRUN).stdout) == os.getpid()
 
@@ -131,7 +131,7 @@ def test_the_generators_of_every_kind_of_device_are_restored(monkeypatch):
 @pytest.mark.needs("mxnet")
 @pytest.mark.parametrize("torch_has_gpus", [False, True])
 def test_gluons_gpu_buckets_go_through_the_host_unless_torch_has_gpus(torch_has_gpus):
-    from neutral_train_mxnet._grad_sync import MXNetGradSync
+    from neutral_train_mxnet.grad_sync import MXNetGradSync
 
     @contextmanager
     def on_host():
@@ -154,7 +154,7 @@ def wait_until(condition):
 
 RANK = """
 import signal, sys, time, pathlib
-from neutral_train import _launch
+from neutral_train.utils import launchers
 
 def save(number, frame):
     try:
@@ -162,14 +162,14 @@ def save(number, frame):
     except OSError:
         pass
     time.sleep(0.5)
-    pathlib.Path(f"saved{_launch.detect().rank}").write_text(str(number))
+    pathlib.Path(f"saved{launchers.detect().rank}").write_text(str(number))
     time.sleep(0.5)
     sys.exit(128 + number)
 
 for number in (signal.SIGHUP, signal.SIGTERM):
     signal.signal(number, save)
-_launch.enrol()
-pathlib.Path(f"ready{_launch.detect().rank}").touch()
+launchers.enrol()
+pathlib.Path(f"ready{launchers.detect().rank}").touch()
 time.sleep(60)
 """
 
@@ -188,7 +188,7 @@ def test_the_ranks_save_when_the_command_loses_its_terminal_or_is_killed(engine,
     launcher = torchrun() if engine == "torch" else mpiexec(with_torch=True)
     code = f"""
         import sys
-        from neutral_train.cli._relaunch import supervise
+        from neutral_train.cli.relaunch import supervise
         sys.exit(supervise(sys.argv[1:], {engine == "mpi"}))
     """
     ours, theirs = pty.openpty()

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import neutral_train as nt
-from neutral_train._launch import detect
-from neutral_train._ports import free_port
+from neutral_train.utils.launchers import detect
+from neutral_train.utils.ports import free_port
 from support import ROOT, full_run
 from support.ranks import finish, launch, mpiexec, start, torchrun
 

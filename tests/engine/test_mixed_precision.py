@@ -3,7 +3,7 @@ import pytest
 
 import neutral_train as nt
 from neutral_train.cli import main
-from neutral_train.engine._mixed_precision import LossScale
+from neutral_train.engine.mixed_precision import LossScale
 from neutral_train.errors import UsageError
 from support import ROOT, assert_close, assert_same_bits, differ, hook, jsonl_points, rates_used
 
@@ -103,7 +103,7 @@ def test_a_forced_overflow_is_survived(kit, trainer_for, low_type):
 
 
 def test_scale_1024_with_clipping_and_accumulation_is_undone_once(kit, trainer_for, monkeypatch):
-    monkeypatch.setattr("neutral_train.engine._mixed_precision._FIRST_SCALE", 1024.0)
+    monkeypatch.setattr("neutral_train.engine.mixed_precision._FIRST_SCALE", 1024.0)
 
     def train(**options):
         options |= {"accumulate": 2, "clip_grad_norm": 1.0, "max_iters": 2}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import neutral_train as nt
-from neutral_train.backend._convert import to_numpy
 from neutral_train.backend.registry import wrap_model
+from neutral_train.backend.values import to_numpy
 from neutral_train.errors import CheckpointError
 from support import assert_close, assert_same_bits, jsonl_points, stop_after, twins
 

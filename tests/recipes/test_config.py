@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from neutral_train._argument_values import MASK, masked
 from neutral_train.cli import main
-from neutral_train.recipes._user_code import import_callable
+from neutral_train.config.argument_values import MASK, masked
+from neutral_train.recipes.user_code import import_callable
 
 OWN_CODE = """
 import pathlib, numpy as np, support

@@ -11,17 +11,17 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import neutral_train as nt
-from neutral_train._yaml import Document
 from neutral_train.cli import main
+from neutral_train.config.yaml_file import Document
 from neutral_train.errors import DataError, UsageError
-from neutral_train.recipes import _classification
-from neutral_train.recipes._config import Config
-from neutral_train.recipes._detection import training
-from neutral_train.recipes._detection.reading import read_folder
-from neutral_train.recipes._detection.saved import DetectorRecord, open_detector
-from neutral_train.recipes._detection.scored_data import scored_data
-from neutral_train.recipes._holdout import SplitByName, held_out_by_name
-from neutral_train.recipes._image_folder import read_image_folder
+from neutral_train.recipes import classification
+from neutral_train.recipes.config import Config
+from neutral_train.recipes.detection import training
+from neutral_train.recipes.detection.reading import read_folder
+from neutral_train.recipes.detection.saved import DetectorRecord, open_detector
+from neutral_train.recipes.detection.scored_data import scored_data
+from neutral_train.recipes.holdout import SplitByName, held_out_by_name
+from neutral_train.recipes.image_folder import read_image_folder
 from support.labelled import BOX, voc_text, write
 
 
@@ -102,12 +102,12 @@ def test_a_run_keeps_the_split_that_it_began_with(kit, monkeypatch):
 
     def trained_on(**options):
         data = {"name": "folder", "root": "set", "size": 4}
-        trainer = build(_classification, kit.name, data, **options)
+        trainer = build(classification, kit.name, data, **options)
         trainer.train(options.get("resume"), auto_resume=not options.get("fresh"))
         return shades(trainer.data_loader.dataset)
 
     with monkeypatch.context() as without_the_mark:
-        without_the_mark.setattr(_classification, "splits_by_name", lambda config: False)
+        without_the_mark.setattr(classification, "splits_by_name", lambda config: False)
         assert trained_on() == by_count
     shutil.copy(nt.read_checkpoint("run").path, "first.safetensors")
     assert trained_on() == by_count

@@ -110,6 +110,6 @@ def checkpoint_names(work_dir="work_dir"):
 
 def forget_the_seed():
     """As in a new process: what `set_random_seed` was told is part of an experiment."""
-    from neutral_train import _seeds
+    from neutral_train.utils import seeds
 
-    _seeds.was_set, _seeds.chosen = False, {}
+    seeds.was_set, seeds.chosen = False, {}

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import neutral_train as nt
-from neutral_train._ports import free_port
+from neutral_train.utils.ports import free_port
 from support import environment, forget_the_seed, kit_for
 
 SECONDS = int(os.environ.get("RANKS_TIMEOUT", 90))

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from neutral_train.errors import CheckpointError
-from neutral_train.weights._sources import read_weights
+from neutral_train.weights.sources import read_weights
 
 huggingface_hub = pytest.importorskip("huggingface_hub")
 

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 import neutral_train as nt
 from neutral_train.errors import CheckpointError
-from neutral_train.weights._params_file import read_params
+from neutral_train.weights.params_file import read_params
 from support import assert_same_bits, kit_for, run_python
 
 FILE = Path("file.params")

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import neutral_train as nt
 from neutral_train.errors import CheckpointError
-from neutral_train.weights._sources import read_weights
+from neutral_train.weights.sources import read_weights
 from support import assert_same_bits, kit_for, run_python
 
 # PyTorch warns of each old or young feature that these files are made with.
@@ -92,7 +92,7 @@ def test_nothing_in_a_file_is_run_and_pytorch_is_not_needed(save, source):
     save({"model": source.state_dict(), "extra": MakesAFolder()})
     script = """
         import sys
-        from neutral_train.weights._sources import read_weights
+        from neutral_train.weights.sources import read_weights
         print(len(read_weights("file", False)), "torch" in sys.modules)
     """
     assert run_python(script) == "8 False\n"

@@ -4,20 +4,20 @@ A backend knows its framework and nothing else: the core owns the order of a ste
 batches and every policy. "Native" means an object of the framework's own, such as a tensor.
 """
 
-from neutral_train.backend.contracts._arrays import Array, Arrays, Device, Shape
-from neutral_train.backend.contracts._backend import Backend, Framework
-from neutral_train.backend.contracts._data import LoaderParts
-from neutral_train.backend.contracts._inspector import (
+from neutral_train.backend.contracts.arrays import Array, Arrays, Device, Shape
+from neutral_train.backend.contracts.backend import Backend, Framework
+from neutral_train.backend.contracts.data import LoaderParts
+from neutral_train.backend.contracts.inspector import (
     Abstraction,
     Around,
     Description,
     Form,
     Inspector,
 )
-from neutral_train.backend.contracts._model import Model, Parameter, Precision, Statistics
-from neutral_train.backend.contracts._optimizer import Clock, Optimizer, Rates, Reading
-from neutral_train.backend.contracts._parallel import Communicator, GradSync
-from neutral_train.backend.contracts._scoring import Reduction, StatefulMetric
+from neutral_train.backend.contracts.model import Model, Parameter, Precision, Statistics
+from neutral_train.backend.contracts.optimizer import Clock, Optimizer, Rates, Reading
+from neutral_train.backend.contracts.parallel import Communicator, GradSync
+from neutral_train.backend.contracts.scoring import Reduction, StatefulMetric
 
 __all__ = [
     "Abstraction",

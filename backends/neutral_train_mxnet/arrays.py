@@ -1,0 +1,199 @@
+"""NDArrays, contexts and random numbers."""
+
+import gc
+import itertools
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet import nd
+from numpy.typing import NDArray
+
+from neutral_train.backend.contracts import Array, Arrays, Device
+from neutral_train.backend.devices import parse_device
+from neutral_train.errors import UsageError
+from neutral_train_mxnet import lazy_seed
+from neutral_train_mxnet.aside import aside
+from neutral_train_mxnet.fused import Descent, descend
+from neutral_train_mxnet.host_views import BFLOAT16, host_view, is_on_host
+from neutral_train_mxnet.loss_terms import is_further_term
+
+# Integer types that MXNet lacks, and the narrowest that holds each.
+_WIDER = {"int16": np.int32, "uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
+
+
+def widen(array: Array) -> Array:
+    """Return `array` in float32, unless it is in float64."""
+    dtype = array.dtype
+    if dtype is np.float32 or dtype is np.float64:
+        return array
+    return nd.amp_cast(array, dtype="float32") if dtype == BFLOAT16 else array.astype("float32")
+
+
+def dense(array: Array) -> Array:
+    return array.tostype("default") if isinstance(array, nd.sparse.BaseSparseNDArray) else array
+
+
+def from_numpy(values: NDArray[Any], device: Device, dtype: Any = None) -> Array:
+    # `nd.array` would turn everything into float32 unless told otherwise.
+    dtype = dtype or _WIDER.get(values.dtype.name, values.dtype)
+    values = np.ascontiguousarray(values, dtype)  # Also gives a scalar MXNet's shape, (1,).
+    array = nd.empty(values.shape, device, values.dtype)
+    if values.size:
+        array._sync_copyfrom(values)
+    return array
+
+
+class MXNetArrays(Arrays):
+    can_read_random_state = False
+
+    def __init__(self) -> None:
+        self._peak_memory: dict[Device, int] = {}
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, nd.NDArray)
+
+    def is_further_term(self, term: Array, loss: Array) -> bool:
+        return is_further_term(term, loss)
+
+    def resolve_device(self, device: object) -> Device:
+        if isinstance(device, mx.Context):
+            if device.device_type != "gpu":
+                return device
+            device = f"gpu:{device.device_id}"
+        is_gpu, index = parse_device(device, mx.context.num_gpus())
+        return (mx.gpu if is_gpu else mx.cpu)(index or 0)
+
+    def device_of(self, array: Array) -> Device:
+        return array.context
+
+    def move(self, array: Array, device: Device) -> Array:
+        return array.as_in_context(device)
+
+    def from_numpy(self, values: NDArray[Any], device: Device) -> Array:
+        return from_numpy(values, device)
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        values: NDArray[Any] = (widen(array) if array.dtype == BFLOAT16 else array).asnumpy()
+        return values
+
+    def to_numpy_briefly(self, array: Array) -> NDArray[Any]:
+        if is_on_host(array) and array.stype == "default" and array.dtype != BFLOAT16:
+            return host_view(array)
+        return self.to_numpy(array)
+
+    def mean(self, array: Array) -> Array:
+        array = widen(array)
+        return array if array.shape == (1,) else array.mean()
+
+    def is_float(self, array: Array) -> bool:
+        return bool(np.dtype(array.dtype).kind == "f" or array.dtype == BFLOAT16)
+
+    def widen(self, array: Array) -> Array:
+        return widen(array)
+
+    def copy(self, array: Array) -> Array:
+        with mx.autograd.pause():
+            return array.copy()
+
+    def assign(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
+        with mx.autograd.pause():
+            for target, source in zip(targets, sources, strict=True):
+                source.astype(target.dtype, copy=False).copyto(target)
+
+    def move_towards(self, targets: Sequence[Array], sources: Sequence[Array], by: float) -> None:
+        pairs = zip(targets, sources, strict=True)
+        descend([Descent(t, source.astype(t.dtype, copy=False), -by, -1.0) for t, source in pairs])
+
+    def unpack_batch(self, batch: Any) -> tuple[Any, ...] | None:
+        if not isinstance(batch, mx.io.DataBatch):
+            return None
+        inputs, targets = (  # The padding repeats other samples.
+            [array[: -batch.pad] if batch.pad else array for array in arrays or ()]
+            for arrays in (batch.data, batch.label)
+        )
+        return (inputs[0] if len(inputs) == 1 else inputs, *targets)
+
+    def array_of(self, parameter: Any) -> Array:
+        if not isinstance(parameter, mx.gluon.Parameter):
+            return parameter
+        if parameter._data is None:
+            raise UsageError(
+                f"{parameter.name} has no array yet. Initialise the net and call it once."
+            )
+        return parameter._data[0]
+
+    def no_gradients(self) -> AbstractContextManager[object]:
+        scope: AbstractContextManager[object] = mx.autograd.pause()
+        return scope
+
+    def seed(self, seed: int) -> None:
+        mx.random.seed(seed % 2**32)
+
+    def seed_host(self, seed: int) -> None:
+        self.seed_next_draw(seed)
+
+    def seed_next_draw(self, seed: int | None) -> None:
+        lazy_seed.set_waiting(seed)
+
+    def draw_seed(self) -> int:
+        return int(host_view(nd.random.randint(0, 2**31 - 1, ctx=mx.cpu()))[0])
+
+    def random_state(self) -> dict[str, int | None]:
+        return {"waiting_seed": lazy_seed.waiting()}
+
+    def set_random_state(self, state: dict[str, int | None]) -> None:
+        lazy_seed.set_waiting(state["waiting_seed"])
+
+    def aside(self, work: Callable[[], Any]) -> Any:
+        return aside(work)
+
+    def use_deterministic_kernels(self) -> None:
+        os.environ["MXNET_ENFORCE_DETERMINISM"] = "1"
+        os.environ["MXNET_CUDNN_AUTOTUNE_DEFAULT"] = "0"
+
+    def synchronize(self) -> None:
+        nd.waitall()
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        signs = (
+            "Failed to allocate",
+            "out of memory",
+            "larger than 2^31 elements",
+            "_ALLOC_FAILED",
+        )
+        return isinstance(error, mx.MXNetError) and any(sign in str(error) for sign in signs)
+
+    def release_memory(self) -> None:
+        with suppress(mx.MXNetError):  # Work queued behind the failure fails in the same way.
+            nd.waitall()
+        for index in range(mx.context.num_gpus()):
+            mx.gpu(index).empty_cache()
+
+    def memory_in_use(self) -> dict[str, tuple[int, int | None]]:
+        # MXNet keeps no count, and its arrays cannot be listed: only those that Python holds.
+        holders = gc.get_objects()
+        found = itertools.chain(holders, gc.get_referents(*holders))
+        arrays = {id(each): each for each in found if type(each) is nd.NDArray}
+        allocated = Counter({mx.cpu(): 0})
+        for array in arrays.values():
+            allocated[array.context] += math.prod(array.shape) * np.dtype(array.dtype).itemsize
+        in_use: dict[str, tuple[int, int | None]] = {}
+        for device, size in allocated.items():
+            is_gpu = device.device_type == "gpu"
+            free, total = mx.context.gpu_memory_info(device.device_id) if is_gpu else (0, 0)
+            in_use[str(device)] = (size, total - free if is_gpu else None)
+        return in_use
+
+    def peak_memory(self, device: Device) -> int | None:
+        if device.device_type != "gpu":
+            return None
+        # MXNet keeps no peak, so this is the most that the device was seen to hold.
+        free, total = mx.context.gpu_memory_info(device.device_id)
+        self._peak_memory[device] = max(self._peak_memory.get(device, 0), total - free)
+        return self._peak_memory[device]

@@ -1,0 +1,116 @@
+"""The factory of MXNet's roles."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mxnet import cpu, gluon, io, metric, nd
+
+from neutral_train.backend.contracts import (
+    Array,
+    Backend,
+    Clock,
+    Communicator,
+    GradSync,
+    LoaderParts,
+    Model,
+    Rates,
+)
+from neutral_train.backend.weight_names import BATCH_COUNTER
+from neutral_train.optim import OptimizerSpec
+from neutral_train_mxnet import data_iters, loaders, settings
+from neutral_train_mxnet.arrays import MXNetArrays
+from neutral_train_mxnet.grad_sync import MXNetGradSync
+from neutral_train_mxnet.graphs import MXNetGraphs
+from neutral_train_mxnet.inspector import MXNetInspector
+from neutral_train_mxnet.losses import LOSSES
+from neutral_train_mxnet.metrics import MXNetMetric
+from neutral_train_mxnet.model import MXNetModel
+from neutral_train_mxnet.native_optimizer import NativeOptimizer
+from neutral_train_mxnet.optimizer import MXNetOptimizer
+from neutral_train_mxnet.precision import MXNetPrecision
+from neutral_train_mxnet.rates import MXNetClock, MXNetRates
+from neutral_train_mxnet.recipes import centernet, classification
+from neutral_train_mxnet.spec_optimizer import SpecOptimizer
+
+
+class MXNetBackend(Backend):
+    name = "mxnet"
+    arrays = MXNetArrays()
+
+    def is_model(self, value: object) -> bool:
+        return isinstance(value, gluon.Block)
+
+    def model(self, native: Any) -> MXNetModel:
+        return MXNetModel(native)
+
+    def optimizer(self, optimizer: Any, model: Model) -> MXNetOptimizer:
+        if isinstance(optimizer, OptimizerSpec):
+            return SpecOptimizer(optimizer, model)
+        return NativeOptimizer(optimizer, model)
+
+    def precision(self, model: Model, low_type: str | None) -> MXNetPrecision:
+        return MXNetPrecision(model, low_type)
+
+    def grad_sync(self, model: Model, optimizer: Any, ranks: Communicator) -> GradSync:
+        return MXNetGradSync(model, optimizer, ranks)
+
+    def inspector(self, model: Model) -> MXNetInspector:
+        return MXNetInspector(model)
+
+    def named_loss(self, name: str) -> Callable[..., Array]:
+        return LOSSES[name]
+
+    def stateful_metric(self, native: Any) -> MXNetMetric | None:
+        return MXNetMetric(native) if isinstance(native, metric.EvalMetric) else None
+
+    def rates(self, native_optimizer: Any) -> MXNetRates:
+        return MXNetRates(native_optimizer)
+
+    def clock(self, native_scheduler: Any, rates: Rates | None) -> Clock:
+        return MXNetClock(native_scheduler, rates)
+
+    def start_pass(self, loader: Any) -> Iterator[Any]:
+        return data_iters.start_pass(loader) if isinstance(loader, io.DataIter) else iter(loader)
+
+    def loader_parts(self, loader: object) -> LoaderParts | None:
+        return loaders.loader_parts(loader)
+
+    def with_batch_sampler(self, loader: Any, sampler: Iterable[list[int]]) -> Any:
+        return loaders.with_batch_sampler(loader, sampler)
+
+    def dataset_arrays(self, dataset: object) -> list[Array] | None:
+        return loaders.dataset_arrays(dataset)
+
+    def samplers(self, loader: object) -> list[Any]:
+        return loaders.samplers(loader)
+
+    def loader_state(self, loader: object) -> Any:
+        return loaders.state(loader)
+
+    def load_loader_state(self, loader: Any, state: Any) -> None:
+        loaders.load_state(loader, state)
+
+    def loader_caveat(self, loader: Any) -> str | None:
+        return loaders.caveat(loader)
+
+    def layer_attributes(self, layer: Any) -> dict[str, Any]:
+        return settings.layer_attributes(layer)
+
+    def optimizer_settings(self, native_optimizer: Any) -> dict[str, Any]:
+        return settings.optimizer_settings(native_optimizer)
+
+    def native_name(self, name: str, is_norm: bool) -> str | None:
+        path, dot, last = name.rpartition(".")
+        if last == BATCH_COUNTER:
+            return None
+        return path + dot + {"weight": "gamma", "bias": "beta"}.get(last, last) if is_norm else name
+
+    def save_weights(self, state: Mapping[str, Array], path: Path) -> None:
+        nd.save(str(path), {name: array.as_in_context(cpu()) for name, array in state.items()})
+
+    def builtin_model(self, name: str) -> Callable[..., Any] | None:
+        return {**classification.MODELS, **centernet.MODELS}.get(name)
+
+    def _graph_runner(self) -> MXNetGraphs:
+        return MXNetGraphs()

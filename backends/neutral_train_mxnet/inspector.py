@@ -1,0 +1,206 @@
+"""Looks inside a Gluon block."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import mxnet as mx
+import numpy as np
+from mxnet import autograd, gluon, nd
+from mxnet.gluon import nn
+
+from neutral_train.backend.contracts import (
+    Abstraction,
+    Around,
+    Array,
+    Description,
+    Device,
+    Form,
+    Inspector,
+    Model,
+)
+from neutral_train.backend.patching import attribute, remembered
+from neutral_train.utils.nested import leaves
+from neutral_train_mxnet.aside import aside
+from neutral_train_mxnet.blocks import Block, Parameter, all_parameters, distinct_parameters, walk
+from neutral_train_mxnet.descriptions import describe
+from neutral_train_mxnet.optimizer import has_no_gradient
+from neutral_train_mxnet.substitution import substituting
+from neutral_train_mxnet.symbols import Symbols
+
+Result = TypeVar("Result")
+
+
+def _built_in_activation(block: Block) -> Block | None:
+    return block.act if isinstance(block, (nn.Dense, nn.conv_layers._Conv)) else None
+
+
+class MXNetInspector(Inspector):
+    def __init__(self, model: Model) -> None:
+        self._net = model.native
+        self._is_abstract = False
+        layers = self.layers().items()
+        self._hybridized = [path for path, block in layers if getattr(block, "_active", False)]
+
+    def layers(self) -> dict[str, Any]:
+        first_paths: dict[Block, str] = {}
+        for prefix, block in walk(self._net):
+            first_paths.setdefault(block, prefix.removesuffix("."))
+        return {path: block for block, path in first_paths.items()}
+
+    def describe(self, layer: Any) -> Description:
+        return describe(layer)
+
+    @contextmanager
+    def intercepting(self, around: Around, split: bool = False) -> Iterator[None]:
+        def call(path: str, forward: Callable[..., Any], then: Block | None, *args: Any) -> Any:
+            # Gluon makes symbolic calls of its own, to find the shapes of deferred weights.
+            is_gluons = not self._is_abstract and any(
+                isinstance(leaf, mx.sym.Symbol) for leaf in leaves(args)
+            )
+            if not (is_gluons or self._is_abstract) and layers[path] in hybridized:
+                _give_birth_as_when_hybridized(layers[path], args, hybridized)
+            output = forward(*args) if is_gluons else around(path, forward, args, {})
+            return output if then is None else then(output)
+
+        layers = self.layers()
+        hybridized = {block for block in layers.values() if getattr(block, "_active", False)}
+        hidden = set() if split else set(map(_built_in_activation, layers.values()))
+        with ExitStack() as undo:
+            for path, block in layers.items():
+                if isinstance(
+                    block, gluon.HybridBlock
+                ):  # `hybridize(False)` would drop the traces.
+                    undo.enter_context(attribute(block, "_active", False))
+                if (then := _built_in_activation(block) if split else None) is not None:
+                    undo.enter_context(attribute(block, "act", None))
+                if block not in hidden:
+                    wrapped = partial(call, path, block.forward, then)
+                    undo.enter_context(attribute(block, "forward", wrapped))
+            yield
+
+    def _remembered(self) -> AbstractContextManager[object]:
+        return remembered([*self.layers().values(), *distinct_parameters(self._net).values()])
+
+    @contextmanager
+    def scratch(self, float_type: str | None = None) -> Iterator[None]:
+        with self._remembered():
+            for block in self.layers().values():
+                if isinstance(block, gluon.HybridBlock):
+                    block._active, block._cached_op = False, None
+                    vars(block).pop("_call_cached_op", None)
+                if float_type and isinstance(block, nn.Embedding):
+                    block._kwargs["dtype"] = float_type
+                if float_type and isinstance(block, gluon.rnn.rnn_layer._RNNLayer):
+                    block._dtype = float_type  # Of the states that it starts from.
+            with autograd.pause():
+                for parameter in distinct_parameters(self._net).values():
+                    _give_copies(parameter, float_type)
+            yield
+
+    def aside(self, work: Callable[[], Result]) -> Result:
+        return aside(work)
+
+    @contextmanager
+    def mode(self, training: bool, recording: bool) -> Iterator[None]:
+        with substituting(), (autograd.record if recording else autograd.pause)(training):
+            yield
+
+    def freeze(self, names: Collection[str]) -> None:
+        for name, parameter in all_parameters(self._net).items():
+            if name in names:
+                parameter.grad_req = "null"
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[list[float]]:
+        rates: list[float] = []
+
+        def passing(data: Any = None, p: float = 0.5, mode: str = "training", **_: Any) -> Any:
+            rates.extend([p] if p and (autograd.is_training() or mode == "always") else [])
+            return data
+
+        with ExitStack() as undo:
+            for namespace in (nd, mx.sym):
+                undo.enter_context(attribute(namespace, "Dropout", passing))
+            for block in self.layers().values():
+                if isinstance(block, gluon.rnn.rnn_layer._RNNLayer):
+                    undo.enter_context(attribute(block, "_dropout", 0))
+            yield rates
+
+    def compiled_paths(self) -> list[str]:
+        layers = self.layers()
+        return [
+            path for path in self._hybridized if not isinstance(layers[path], gluon.SymbolBlock)
+        ]
+
+    @contextmanager
+    def compiling(self, path: str) -> Iterator[None]:
+        block = self.layers()[path]
+        with remembered([block]):
+            block._clear_cached_op()
+            block._active = True
+            yield
+
+    @contextmanager
+    def abstracted(self, inputs: Sequence[Form]) -> Iterator[Abstraction]:
+        parameters = distinct_parameters(self._net)
+        with self._remembered(), attribute(self, "_is_abstract", True):
+            for parameter in parameters.values():
+                parameter._var = None  # It may date from before the shape was known.
+            yield Symbols(inputs, parameters)
+
+    def tap(self, array: Array) -> tuple[Array, Array]:
+        handle = nd.zeros(array.shape, array.context, array.dtype)
+        handle.attach_grad()
+        return array + handle, handle
+
+    def gradients(
+        self, loss: Array, taps: Sequence[Any] = ()
+    ) -> tuple[dict[str, Array], list[Array | None]]:
+        named = {n: p for n, p in distinct_parameters(self._net).items() if p._grad is not None}
+        for parameter in named.values():
+            parameter._data[0]._fresh_grad = False
+        try:
+            loss.backward(train_mode=autograd.is_training())
+        except mx.MXNetError as error:
+            if not has_no_gradient(error):
+                raise
+        reached = {name: p._grad[0] for name, p in named.items() if p._data[0]._fresh_grad}
+        return reached, [tap.grad if tap._fresh_grad else None for tap in taps]
+
+    def stored_gradients(self) -> dict[str, Array]:
+        named = {n: p for n, p in distinct_parameters(self._net).items() if p._grad is not None}
+        fresh = {name: p for name, p in named.items() if p._data[0]._fresh_grad}
+        # An update clears the marks, and leaves the values.
+        return {name: parameter._grad[0] for name, parameter in (fresh or named).items()}
+
+    def devices(self) -> dict[str, Device]:
+        named = distinct_parameters(self._net).items()
+        devices = {name: p.list_ctx()[0] for name, p in named if p._data or p._deferred_init}
+        for prefix, block in walk(self._net):
+            held = vars(block).items()
+            devices |= {prefix + k: v.context for k, v in held if isinstance(v, nd.NDArray)}
+        return devices
+
+
+def _give_birth_as_when_hybridized(block: Block, args: Any, waiting: set[Block]) -> None:
+    """A hybridized net draws all its deferred weights first, and only then any dropout."""
+    waiting.difference_update(child for _, child in walk(block))
+    if block._cached_op is None and any(p._deferred_init for p in block.collect_params().values()):
+        block._build_cache(*args)
+        block._clear_cached_op()
+
+
+def _give_copies(parameter: Parameter, float_type: str | None) -> None:
+    if float_type and np.dtype(parameter.dtype or "float32").kind == "f":
+        parameter.dtype, parameter._var = np.dtype(float_type).type, None
+    if parameter._grad_req == "add":
+        parameter._grad_req = "write"
+    if parameter._stype == "default":
+        parameter._trainer = None
+    if parameter._data is not None:
+        parameter._data = [array.astype(parameter.dtype) for array in parameter._data]
+        parameter._init_grad()
+    elif not parameter._deferred_init:
+        parameter.initialize()

@@ -1,0 +1,205 @@
+"""A Gluon block in the Model role."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet import autograd, gluon
+
+from neutral_train.backend import contracts
+from neutral_train.backend.contracts import Array, Device, Model, Shape
+from neutral_train.errors import UsageError
+from neutral_train.utils.checks import listing
+from neutral_train_mxnet.arrays import from_numpy
+from neutral_train_mxnet.blocks import Block, Parameter, all_parameters, distinct_parameters, walk
+from neutral_train_mxnet.statistics import (
+    MXNetStatistics,
+    blocks_with_statistics,
+    has_frozen_statistics,
+    is_norm,
+    is_statistic,
+    set_statistics_frozen,
+)
+from neutral_train_mxnet.substitution import substituting
+from neutral_train_mxnet.traces import forget_all_traces, trace_each_mode
+
+
+def _is_initialised(parameter: Parameter) -> bool:
+    return parameter._data is not None or bool(parameter._deferred_init)
+
+
+def _can_be_trained(name: str, parameter: Parameter) -> bool:
+    is_constant = isinstance(parameter, gluon.Constant) or not parameter._differentiable
+    return not is_constant and not is_statistic(name)
+
+
+def _is_scale(name: str) -> bool:
+    """In an imported graph there are no layers to look at, only names."""
+    return name.endswith(("_gamma", "_beta"))
+
+
+class MXNetModel(Model):
+    def __init__(self, native: Block) -> None:
+        self.native = native
+        trace_each_mode(native)
+
+    @property
+    def device(self) -> Device:
+        for parameter in all_parameters(self.native).values():
+            if _is_initialised(parameter):
+                return parameter.list_ctx()[0]
+        return mx.cpu()
+
+    @property
+    def float_type(self) -> str:
+        types = (parameter.dtype for parameter in all_parameters(self.native).values())
+        name = np.dtype(next(types, None) or "float32").name
+        return name if name in ("float16", "float64") else "float32"
+
+    def move_to(self, device: Device) -> None:
+        for parameter in distinct_parameters(self.native).values():
+            if _is_initialised(parameter) and parameter.list_ctx() != [device]:
+                parameter.reset_ctx(device)
+
+    def _cast(self, float_type: str) -> None:
+        self.native.cast(float_type)
+
+    def start_training(self) -> None:
+        if mx.util.is_np_array():
+            raise UsageError(
+                "MXNet's NumPy mode is not supported: leave out mx.npx.set_np(), and use mx.nd."
+            )
+        parameters = distinct_parameters(self.native)
+        if missing := [name for name, p in parameters.items() if not _is_initialised(p)]:
+            raise UsageError(
+                f"These Gluon parameters are not initialised: {listing(missing)}. "
+                "Call net.initialize(), or load weights, before training."
+            )
+        for name, parameter in parameters.items():
+            if len(parameter.list_ctx()) > 1:
+                raise UsageError(
+                    f"{name} lives on {parameter.list_ctx()}, but a Trainer drives one device. "
+                    "Initialise the net on one context, drop split_and_load, and start one process "
+                    "for each device: `torchrun --nproc-per-node N script.py` or `mpiexec -n N`."
+                )
+        self._refuse_what_has_no_backward()
+        trace_each_mode(self.native)  # Blocks may have been added since construction.
+
+    def _refuse_what_has_no_backward(self) -> None:
+        """MXNet would say so only inside the first backward pass."""
+        for path, block in walk(self.native):
+            if isinstance(block, gluon.contrib.cnn.ModulatedDeformableConvolution) and (
+                block.deformable_conv_weight.grad_req != "null" and self.device.device_type != "gpu"
+            ):
+                raise UsageError(
+                    f"MXNet cannot train {path[:-1] or 'this layer'} on a CPU: the backward pass "
+                    "of its deformable convolution (dcnv2) exists only for GPUs. Train on PyTorch, "
+                    "which has one: `--backend torch` for the CenterNet recipe, or "
+                    "`neutral-train convert` for any model."
+                )
+
+    def run_scope(self) -> AbstractContextManager[object]:
+        """Around a whole run, so that a step of the user's own gets true gradients too."""
+        return substituting()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with substituting(), autograd.predict_mode():
+            yield
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.native(*args, *self._in_order(len(args), kwargs) if kwargs else ())
+
+    def _in_order(self, num_given: int, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Gluon blocks take no keywords, so match them to the forward method's signature."""
+        block = self.native
+        if type(block).forward is gluon.HybridBlock.forward:
+            arguments = list(inspect.signature(block.hybrid_forward).parameters.values())[1:]
+            arguments = [a for a in arguments if a.name not in block._reg_params]
+        else:
+            arguments = list(inspect.signature(block.forward).parameters.values())
+        arguments = [a for a in arguments[num_given:] if a.kind is a.POSITIONAL_OR_KEYWORD]
+        try:
+            bound = inspect.Signature(arguments).bind(**kwargs)
+        except TypeError as error:
+            raise UsageError(
+                f"The batch has the keys {list(kwargs)}, but {type(block).__name__} takes "
+                f"{[argument.name for argument in arguments]}: {error}."
+            ) from None
+        bound.apply_defaults()
+        last_given = max(n for n, argument in enumerate(arguments) if argument.name in kwargs)
+        return bound.args[: last_given + 1]
+
+    def compile(self) -> None:
+        self.native.hybridize(static_alloc=True, static_shape=True)
+
+    def parameters(self) -> dict[str, contracts.Parameter]:
+        blocks = [block for _, block in walk(self.native)]
+        of_norms = {p for block in blocks if is_norm(block) for p in block._reg_params.values()}
+        return {
+            name: contracts.Parameter(p, p.grad_req != "null", p in of_norms or _is_scale(name))
+            for name, p in distinct_parameters(self.native).items()
+            if _can_be_trained(name, p)
+        }
+
+    def set_frozen(self, frozen: bool) -> None:
+        switched_off = {  # The layer was built without a scale or without a shift.
+            getattr(block, name)
+            for _, block in walk(self.native)
+            for option, name in (("scale", "gamma"), ("center", "beta"))
+            if getattr(block, "_kwargs", {}).get(option) is False
+        }
+        for parameter in self.parameters().values():
+            if frozen or parameter.native in switched_off:
+                parameter.native.grad_req = "null"
+            elif not parameter.is_trainable:
+                parameter.native.grad_req = "write"
+        set_statistics_frozen(self.native, frozen)
+        forget_all_traces()
+
+    def switches(self) -> dict[str, bool]:
+        parameters, blocks = self.parameters().items(), blocks_with_statistics(self.native).items()
+        return {
+            **{f"frozen {name}": not parameter.is_trainable for name, parameter in parameters},
+            **{f"frozen statistics {path}": has_frozen_statistics(block) for path, block in blocks},
+        }
+
+    def set_switches(self, switches: Mapping[str, bool]) -> None:
+        now = self.switches()
+        changed = {key: on for key, on in switches.items() if now.get(key, on) != on}
+        for name, parameter in self.parameters().items():
+            if (frozen := changed.get(f"frozen {name}")) is not None:
+                parameter.native.grad_req = "null" if frozen else "write"
+        for path, block in blocks_with_statistics(self.native).items():
+            if (frozen := changed.get(f"frozen statistics {path}")) is not None:
+                set_statistics_frozen(block, frozen)
+        if changed:
+            forget_all_traces()
+
+    def statistics(self) -> MXNetStatistics:
+        return MXNetStatistics(self.native)
+
+    def state(self) -> dict[str, Array]:
+        parameters = all_parameters(self.native)
+        return {name: p._data[0] for name, p in parameters.items() if p._data is not None}
+
+    def state_shapes(self) -> dict[str, Shape | None]:
+        return {name: p.shape for name, p in all_parameters(self.native).items()}
+
+    def deferred_names(self) -> set[str]:
+        return {name for name, p in all_parameters(self.native).items() if p._data is None}
+
+    def exported_names(self) -> dict[str, str]:
+        return {name: p.name for name, p in distinct_parameters(self.native).items()}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        parameters, device = all_parameters(self.native), self.device
+        for name, values in state.items():
+            parameter = parameters[name]
+            contexts = parameter.list_ctx() if _is_initialised(parameter) else [device]
+            array = from_numpy(values, mx.cpu(), parameter.dtype)
+            parameter.shape = array.shape
+            parameter._load_init(array, contexts)

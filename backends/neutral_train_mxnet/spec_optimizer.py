@@ -1,0 +1,95 @@
+"""The optimizer that an `nt.optim` spec becomes on Gluon."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from neutral_train.backend.contracts import Model
+from neutral_train.backend.groups import parameter_groups
+from neutral_train.backend.listed_rates import ListedRates
+from neutral_train.errors import UsageError
+from neutral_train.optim import OptimizerSpec
+from neutral_train_mxnet.arrays import dense, from_numpy
+from neutral_train_mxnet.fused import representable
+from neutral_train_mxnet.optimizer import MXNetOptimizer
+from neutral_train_mxnet.rules import Update, rule_for
+from neutral_train_mxnet.small_sgd import SmallSGD
+
+
+class _TrainerLike:
+    """What `trainer.optimizer` is: the part of `gluon.Trainer` that hooks and own steps use."""
+
+    def __init__(self, optimizer: "SpecOptimizer") -> None:
+        self._optimizer = optimizer
+
+    @property
+    def learning_rate(self) -> float:
+        return self._optimizer.rates.get_rates()[0]
+
+    def set_learning_rate(self, lr: float) -> None:
+        """Set the first group's rate."""
+        rates = self._optimizer.rates
+        rates.set_rates([lr, *rates.get_rates()[1:]])
+
+    def step(self, batch_size: int, ignore_stale_grad: bool = True) -> None:
+        """Divide the gradients by `batch_size`, and update the parameters that have one."""
+        self._optimizer.note_reached()
+        if batch_size != 1:
+            self._optimizer.scale_gradients(1 / batch_size)
+        self._optimizer.step()
+        self._optimizer.zero_gradients()
+
+
+class SpecOptimizer(MXNetOptimizer):
+    def __init__(self, spec: OptimizerSpec, model: Model) -> None:
+        parameters = model.parameters()
+        super().__init__({name: parameter.native for name, parameter in parameters.items()})
+        if not self._parameters:
+            raise UsageError(
+                "The model has no parameters. Blocks kept in a plain list are not registered: "
+                "use nn.HybridSequential or register_child."
+            )
+        self.kind, self._rule = rule_for(spec)
+        if self.kind == "SGD" and all(p._stype == "default" for p in self._parameters.values()):
+            self._rule = SmallSGD(self._rule)
+        self.native = _TrainerLike(self)
+        self._groups = parameter_groups(spec, parameters)
+        self._group_of = {name: n for n, group in enumerate(self._groups) for name in group.names}
+        self.rates = ListedRates(self.native, [group.lr for group in self._groups])
+        self._spec = spec
+        self._model = model
+        self._slots: dict[str, dict[str, Any]] = {}
+
+    def step(self) -> None:
+        rates, group_of = self.rates.get_rates(), self._group_of
+        updates = [
+            Update(
+                weight=parameter._data[0],
+                gradient=dense(parameter._grad[0]),
+                slots=self._slots.setdefault(name, {}),
+                lr=representable(rates[group_of[name]] * parameter.lr_mult),
+                weight_decay=self._groups[group_of[name]].weight_decay * parameter.wd_mult,
+                kind=(tuple(parameter.shape or parameter._data[0].shape), parameter.dtype),
+            )
+            for name, parameter in self._reached.items()
+        ]
+        self._rule(self._spec, updates)
+
+    def _adam_betas(self) -> Sequence[float] | None:
+        return getattr(self._spec, "betas", None)
+
+    def state(self) -> dict[str, Any]:
+        return {"parameters": {name: slots for name, slots in self._slots.items() if slots}}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        device = self._model.device
+        self._slots = {
+            name: {
+                slot: from_numpy(value, device, self._parameters[name].dtype)
+                if isinstance(value, np.ndarray)
+                else value
+                for slot, value in slots.items()
+            }
+            for name, slots in state["parameters"].items()
+        }

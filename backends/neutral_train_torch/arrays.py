@@ -1,0 +1,149 @@
+"""Tensors, devices and random numbers."""
+
+import gc
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from neutral_train.backend.contracts import Arrays
+from neutral_train.backend.devices import parse_device
+from neutral_train_torch.loss_terms import is_further_term
+
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    """Return `tensor` in float32, unless it is in float64."""
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+class TorchArrays(Arrays):
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def resolve_device(self, device: object) -> torch.device:
+        if isinstance(device, torch.device) and device.type not in ("cpu", "cuda"):
+            return device
+        if str(device).partition(":")[0] in ("meta", "mps", "xpu"):
+            return torch.device(str(device))
+        is_gpu, index = parse_device(device, torch.cuda.device_count())
+        if not is_gpu:
+            return torch.device("cpu")
+        return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+    def device_of(self, array: torch.Tensor) -> torch.device:
+        return array.device
+
+    def move(self, array: torch.Tensor, device: torch.device) -> torch.Tensor:
+        if array.device == device:
+            return array
+        return array.to(device, non_blocking=device.type == "cuda")
+
+    def from_numpy(self, values: NDArray[Any], device: torch.device) -> torch.Tensor:
+        # The copy keeps an in-place layer from changing the user's data.
+        return self.move(torch.from_numpy(np.array(values, order="C")), device)
+
+    def to_numpy(self, array: torch.Tensor) -> NDArray[Any]:
+        if array.layout is not torch.strided:
+            array = array.to_dense()
+        if array.is_floating_point() and array.dtype not in _NUMPY_FLOATS:
+            array = array.float()
+        return array.numpy(force=True)
+
+    def mean(self, array: torch.Tensor) -> torch.Tensor:
+        array = widen(array)
+        return array.mean() if array.ndim else array
+
+    def is_float(self, array: torch.Tensor) -> bool:
+        return array.is_floating_point()
+
+    def widen(self, array: torch.Tensor) -> torch.Tensor:
+        return widen(array)
+
+    def copy(self, array: torch.Tensor) -> torch.Tensor:
+        return array.detach().clone()
+
+    def assign(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+        with torch.no_grad():
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
+
+    def move_towards(
+        self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], by: float
+    ) -> None:
+        with torch.no_grad():
+            pairs = zip(targets, sources, strict=True)
+            torch._foreach_lerp_(list(targets), [source.to(like) for like, source in pairs], by)
+
+    def is_further_term(self, term: torch.Tensor, loss: torch.Tensor) -> bool:
+        return is_further_term(term, loss)
+
+    def no_gradients(self) -> AbstractContextManager[object]:
+        return torch.no_grad()
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def seed_host(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def initial_seed(self) -> int:
+        return torch.initial_seed()
+
+    def random_state(self) -> dict[str, NDArray[np.uint8]]:
+        state = {"cpu": torch.get_rng_state()}
+        for prefix, module in (("", torch.cuda), ("xpu:", torch.xpu)):
+            if module.is_initialized():
+                state |= {f"{prefix}{n}": each for n, each in enumerate(module.get_rng_state_all())}
+        if torch.backends.mps.is_available():
+            state["mps:0"] = torch.mps.get_rng_state()
+        return {place: values.numpy() for place, values in state.items()}
+
+    def set_random_state(self, state: dict[str, NDArray[np.uint8]]) -> None:
+        for place, values in state.items():
+            if place == "cpu":
+                torch.set_rng_state(torch.tensor(values))
+                continue
+            kind, _, index = place.rpartition(":")
+            module = getattr(torch, kind or "cuda")  # A bare index is CUDA's.
+            if int(index) < module.device_count():
+                module.set_rng_state(torch.tensor(values), int(index))
+
+    def use_deterministic_kernels(self) -> None:
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cudnn.deterministic = True
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+    def prepare_worker(self) -> None:
+        torch.set_num_threads(1)  # OpenMP's pool does not survive a fork.
+
+    def peak_memory(self, device: torch.device) -> int | None:
+        return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+
+    def memory_in_use(self) -> dict[str, tuple[int, int | None]]:
+        # The CPU's allocator keeps no count. `type`, because `isinstance` wakes lazy objects.
+        tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+        plain = [t for t in tensors if type(t) in (torch.Tensor, torch.nn.Parameter)]
+        plain += [t.grad for t in plain if t.is_leaf and t.grad is not None]
+        storages = [t.untyped_storage() for t in plain if t.is_cpu and t.layout is torch.strided]
+        sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
+        in_use: dict[str, tuple[int, int | None]] = {"cpu": (sum(sizes.values()), None)}
+        for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            counts = torch.cuda.memory_allocated(index), torch.cuda.memory_reserved(index)
+            in_use[f"cuda:{index}"] = counts
+        return in_use
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        # The CPU's allocator and CUDA's libraries raise a plain RuntimeError.
+        signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "not enough memory")
+        return isinstance(error, torch.cuda.OutOfMemoryError) or (
+            isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+        )
+
+    def release_memory(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()

@@ -1,0 +1,38 @@
+"""torchmetrics' metrics and collections."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from neutral_train.backend.contracts import StatefulMetric
+from neutral_train.backend.patching import attribute
+from neutral_train.utils.nested import map_leaves
+
+
+def has_state(metric: object) -> bool:
+    return all(callable(getattr(metric, name, None)) for name in ("update", "compute", "reset"))
+
+
+class TorchMetric(StatefulMetric):
+    def __init__(self, native: Any) -> None:
+        self._native = native
+        native.reset()
+
+    def update(self, output: Any, targets: Sequence[Any]) -> None:
+        device = next((part.device for part in self._parts() if hasattr(part, "device")), "cpu")
+
+        def place(leaf: Any) -> Any:
+            return leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf
+
+        self._native.update(*map_leaves(place, [output, *targets]))
+
+    def _parts(self) -> Iterable[Any]:
+        return self._native.modules()  # type: ignore[no-any-return]
+
+    def result(self) -> Any:
+        with ExitStack() as undo:
+            for part in self._parts():  # Or it would wait for the other ranks' state.
+                undo.enter_context(attribute(part, "_to_sync", False))
+            return self._native.compute()

@@ -1,0 +1,90 @@
+"""An optimizer's rates, and PyTorch's schedulers as clocks."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
+
+from neutral_train.backend.contracts import Clock, Rates
+from neutral_train.errors import UsageError
+from neutral_train.utils.checks import type_name
+
+
+class TorchRates(Rates):
+    native: torch.optim.Optimizer
+
+    def __init__(self, native: Any) -> None:
+        if not isinstance(native, torch.optim.Optimizer):
+            raise UsageError(
+                "A PyTorch model needs a torch.optim optimizer or a spec from nt.optim, "
+                f"not {type_name(native)}."
+            )
+        self.native = native
+
+    def get_rates(self) -> list[float]:
+        # Optimizers that choose their own step size may have no rate.
+        return [float(group.get("lr") or 0.0) for group in self.native.param_groups]
+
+    def set_rates(self, rates: Sequence[float]) -> None:
+        # A group added after the schedule was made keeps its own rate.
+        for group, rate in zip(self.native.param_groups, rates, strict=False):
+            if isinstance(group.get("lr"), torch.Tensor):
+                group["lr"].fill_(rate)
+            elif group.get("lr") is not None:
+                group["lr"] = rate
+
+
+class TorchClock(Clock):
+    def __init__(self, scheduler: Any, rates: Rates | None) -> None:
+        if not isinstance(scheduler, LRScheduler):
+            raise UsageError(f"{type_name(scheduler)} is not a learning-rate scheduler.")
+        if rates is None or rates.native is not scheduler.optimizer:
+            raise UsageError(
+                f"This {type(scheduler).__name__} was made for another optimizer. Build it on the "
+                "optimizer that you train with, or use nt.schedules, which fit any optimizer."
+            )
+        self._scheduler: Any = scheduler
+        self._optimizer = rates
+        self.needs_metric = isinstance(scheduler, ReduceLROnPlateau)
+        if isinstance(scheduler, OneCycleLR):
+            self._num_planned_steps = scheduler.total_steps
+        self._rates = self._first_rates = rates.get_rates()
+        groups = scheduler.optimizer.param_groups
+        self.base_rates = [float(group.get("initial_lr", group["lr"])) for group in groups]
+        self._first_state = copy.deepcopy(scheduler.state_dict())
+        # The cyclic schedulers move momentum as well as the rate.
+        self._first_momenta = [
+            {key: group[key] for key in ("momentum", "betas") if key in group} for group in groups
+        ]
+        # Otherwise a step taken to look ahead or to resume draws a warning about call order.
+        scheduler.optimizer._opt_called = True
+
+    def rates(self) -> list[float]:
+        return self._rates
+
+    def advance(self, metric: float | None) -> None:
+        scheduler = self._scheduler
+        if self.needs_metric and metric is None:
+            return
+        if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch > scheduler.total_steps - 1:
+            raise UsageError(
+                f"OneCycleLR has run out after its {scheduler.total_steps} steps. Raise its "
+                "total_steps to the length of the run."
+            )
+        # Most schedulers compute each rate from the previous one, which warmup has overwritten.
+        in_use = self._optimizer.get_rates()
+        self._optimizer.set_rates(self._rates)
+        try:
+            scheduler.step(*([metric] if self.needs_metric else []))
+            self._rates = self._optimizer.get_rates()
+        finally:
+            self._optimizer.set_rates(in_use)
+
+    def rewind(self) -> None:
+        self._scheduler.load_state_dict(copy.deepcopy(self._first_state))
+        self._rates = self._first_rates
+        groups = self._scheduler.optimizer.param_groups
+        for group, momenta in zip(groups, self._first_momenta, strict=False):
+            group.update(momenta)

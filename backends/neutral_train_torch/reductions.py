@@ -1,0 +1,93 @@
+"""What PyTorch's losses, and transformers' models, take their mean over."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from torch.nn import functional
+
+from neutral_train.backend.contracts import Reduction
+from neutral_train.backend.loss_shapes import IGNORED_LABEL
+from neutral_train_torch.arrays import TorchArrays
+
+_BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
+_BY_ELEMENT = (
+    *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
+    *(nn.BCELoss, nn.BCEWithLogitsLoss, nn.KLDivLoss, nn.PoissonNLLLoss),
+)
+_AS_CLASSES: dict[Any, Any] = {
+    functional.cross_entropy: nn.CrossEntropyLoss,
+    functional.nll_loss: nn.NLLLoss,
+    functional.mse_loss: nn.MSELoss,
+    functional.l1_loss: nn.L1Loss,
+    functional.smooth_l1_loss: nn.SmoothL1Loss,
+    functional.huber_loss: nn.HuberLoss,
+    functional.binary_cross_entropy: nn.BCELoss,
+    functional.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+}
+
+
+def reduction_of(loss: Any) -> Reduction:
+    function, keywords = (loss.func, loss.keywords) if isinstance(loss, partial) else (loss, {})
+    if inspect.isfunction(function) and function in _AS_CLASSES:
+        loss = _AS_CLASSES[function](**keywords)
+    kind = getattr(loss, "reduction", None) if isinstance(loss, nn.modules.loss._Loss) else None
+    if kind == "mean" and isinstance(loss, _BY_CLASS):
+        return Reduction(partial(_weight_of_labels, loss))
+    if kind == "mean" and isinstance(loss, _BY_ELEMENT):
+        return Reduction(lambda target: math.prod(target.shape))
+    return Reduction(is_sum=kind == "sum")
+
+
+def _weight_of_labels(loss: nn.CrossEntropyLoss | nn.NLLLoss, target: Any) -> float:
+    values = _on_host(target)
+    if values.dtype.kind == "f":  # Probabilities, of which none is ignored.
+        return values.size
+    labels = values[values != loss.ignore_index]
+    return len(labels) if loss.weight is None else float(_on_host(loss.weight)[labels].sum())
+
+
+def _on_host(array: Any) -> NDArray[Any]:
+    if isinstance(array, torch.Tensor):
+        return TorchArrays().to_numpy(array)
+    return np.asarray(array)
+
+
+class LabelCounter:
+    """Counts the `labels` of a dict batch as transformers does."""
+
+    def __init__(self, module: nn.Module) -> None:
+        model = next((layer for layer in module.modules() if _is_from_transformers(layer)), None)
+        self._is_by_sample = type(model).__name__.endswith("ForCTC")
+        self._shifts = model is not None and _predicts_the_next_token(model)
+
+    def __call__(self, batch: Mapping[str, Any]) -> int | None:
+        labels = batch.get("shift_labels", batch.get("labels"))
+        if self._is_by_sample or not hasattr(labels, "shape"):
+            return None
+        labels = _on_host(labels)
+        if self._shifts and "shift_labels" not in batch:
+            labels = labels[..., 1:]
+        return int((labels != IGNORED_LABEL).sum())
+
+
+def _is_from_transformers(layer: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(layer).__mro__)
+
+
+def _predicts_the_next_token(model: Any) -> bool:
+    """The class's name does not tell: BartForCausalLM takes labels that are shifted already."""
+    if getattr(model.config, "is_encoder_decoder", False):
+        return False
+    kinds = [kind for kind in type(model).__mro__ if "forward" in vars(kind)]
+    codes = [inspect.unwrap(vars(kind)["forward"]).__code__ for kind in kinds]
+    if any(name.startswith("shift") for code in codes for name in code.co_varnames):
+        return True
+    is_causal = getattr(model, "loss_type", "") in (None, "ForCausalLM", "ForConditionalGeneration")
+    return is_causal and any("loss_function" in code.co_names for code in codes)

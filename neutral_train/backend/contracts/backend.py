@@ -1,0 +1,180 @@
+"""The factory of the roles, and the framework behind it."""
+
+import importlib.util
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from neutral_train.backend.contracts.arrays import Array, Arrays
+from neutral_train.backend.contracts.data import LoaderParts
+from neutral_train.backend.contracts.inspector import Inspector
+from neutral_train.backend.contracts.model import Model, Precision
+from neutral_train.backend.contracts.optimizer import Clock, Optimizer, Rates
+from neutral_train.backend.contracts.parallel import Communicator, GradSync
+from neutral_train.backend.contracts.scoring import Reduction, StatefulMetric
+from neutral_train.backend.graphs import Converter, GraphRunner
+from neutral_train.backend.transport import Engine
+from neutral_train.errors import UsageError
+
+
+class Backend(ABC):
+    """The factory of one framework's roles."""
+
+    name: str
+    arrays: Arrays
+
+    @abstractmethod
+    def is_model(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def model(self, native: Any) -> Model: ...
+
+    @abstractmethod
+    def optimizer(self, optimizer: Any, model: Model) -> Optimizer:
+        """Wrap a native optimizer, or build one from an `nt.optim` spec."""
+
+    @abstractmethod
+    def precision(self, model: Model, low_type: str | None) -> Precision:
+        """`low_type` is None, "float16", "bfloat16", or "auto" for the device's best."""
+
+    @abstractmethod
+    def named_loss(self, name: str) -> Callable[..., Array]:
+        """Return "cross_entropy", "mse", "l1" or "bce_with_logits", as PyTorch defines it."""
+
+    def reduction(self, loss: Callable[..., Any]) -> Reduction:
+        """Say what one of the framework's own losses takes its mean over."""
+        return Reduction()
+
+    def stateful_metric(self, native: Any) -> StatefulMetric | None:
+        """Wrap and empty a native metric that keeps state. For anything else return None."""
+        return None
+
+    def grad_sync(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> GradSync:
+        """Asked for only where there are several ranks."""
+        raise UsageError(f"The {self.name} backend cannot train in several processes.")
+
+    def inspector(self, model: Model) -> Inspector:
+        raise UsageError(f"The {self.name} backend cannot look inside a model.")
+
+    def rates(self, native_optimizer: Any) -> Rates:
+        raise UsageError(f"The {self.name} backend has no optimizers of its own: use nt.optim.")
+
+    def clock(self, native_scheduler: Any, rates: Rates | None) -> Clock:
+        """Wrap a native scheduler that is to drive `rates`, if there are any."""
+        raise UsageError(f"The {self.name} backend has no schedulers of its own: use nt.schedules.")
+
+    def start_pass(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """Return a native loader's batches from the start, with each sample once."""
+        return iter(loader)
+
+    def loader_parts(self, loader: object) -> LoaderParts | None:
+        """Say where a native loader takes its samples from, unless it is a stream."""
+        return None
+
+    def with_batch_sampler(self, loader: Any, sampler: Iterable[list[int]]) -> Any:
+        """Return a copy of a native loader that gives these batches of indices, or None."""
+        return None
+
+    def dataset_arrays(self, dataset: object) -> list[Array] | None:
+        """Return the arrays that a native dataset's samples are the rows of, if they are."""
+        return None
+
+    def samplers(self, loader: object) -> list[Any]:
+        """Return the parts of a native loader that may want `set_epoch`."""
+        return []
+
+    def loader_state(self, loader: object) -> Any:
+        """Return what a native loader's next pass depends on, beside the global generators."""
+        return None
+
+    def load_loader_state(self, loader: object, state: Any) -> None:  # noqa: B027
+        """Take what `loader_state` returned."""
+
+    def loader_caveat(self, loader: object) -> str | None:
+        """Say why running a native loader's pass again would not give the same batches."""
+        return None
+
+    def without_padding(self, loader: object) -> AbstractContextManager[object]:
+        """Inside, a native loader repeats no sample to make the ranks' shares equal."""
+        return nullcontext()
+
+    def layer_attributes(self, layer: Any) -> dict[str, Any]:
+        """Return what a layer holds, without its weights and its framework's bookkeeping.
+
+        "type" names its kind, if the class's name does not. "graph" stands for code that it lacks.
+        """
+        return {}
+
+    def optimizer_settings(self, native_optimizer: Any) -> dict[str, Any]:
+        """Return what decides its updates, apart from its rates and its state."""
+        return {}
+
+    def native_name(self, name: str, is_norm: bool) -> str | None:
+        """Return this framework's name for another's weight, or None if it has no use for it."""
+        return name
+
+    def save_weights(self, state: Mapping[str, Array], path: Path) -> None:
+        """Write the framework's own kind of weights file."""
+        raise UsageError(f"The {self.name} backend has no file format of its own.")
+
+    def builtin_model(self, name: str) -> Callable[..., Any] | None:
+        """Return the factory of a model that configs may name, such as "cnn"."""
+        return None
+
+    def _graph_runner(self) -> GraphRunner:
+        raise UsageError(f"A {self.name} model cannot be converted. Give a Gluon block.")
+
+    def _converter(self) -> Converter:
+        raise UsageError(f"Nothing converts to the {self.name} backend.")
+
+
+class Framework(ABC):
+    """What is known about a framework without importing it. Entry points refer to one of these.
+
+    `name` is also the framework's top-level module: that is how a model finds its backend.
+    """
+
+    name: str
+    title: str
+    _settings_type = "float64"  # What its update kernels round their settings to.
+    weights_suffixes: tuple[str, ...] = ()  # Of the files that `Backend.save_weights` writes.
+
+    @abstractmethod
+    def load(self) -> Backend:
+        """Import the framework."""
+
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(self.name) is not None
+
+    def unsupported_reason(self) -> str | None:
+        """Say why the framework cannot work on this interpreter, if so."""
+        return None
+
+    def install_hint(self) -> str:
+        return f"install {self.name}"
+
+    def checks(self) -> dict[str, Callable[[], str]]:
+        """Return what `neutral-train doctor` runs: each returns a finding, or raises."""
+        return {}
+
+    def fix_for(self, error_text: str) -> str | None:
+        """Return the remedy for a known failure of `load` or of a check."""
+        return None
+
+    def zoo_model(self, name: str) -> Any:
+        """Build a model of the framework's zoo without its weights, or return None."""
+        return None
+
+    def make_synchronous(self) -> str | None:
+        """Make errors surface in the call that causes them. If it is too late, say why."""
+        return None
+
+    def _in_common_terms(self, state: Mapping[str, Any], rate: float) -> tuple[str, dict[str, Any]]:
+        """Return a saved optimizer's kind and slots as `nt.optim` has them. `rate` was its last."""
+        return state["kind"], state["parameters"]
+
+    def _engine(self) -> Engine | None:
+        """Return the framework's own means of connecting processes, if it has one."""
+        return None

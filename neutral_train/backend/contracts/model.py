@@ -1,0 +1,140 @@
+"""The roles around a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from neutral_train.backend.contracts.arrays import Array, Device, Shape
+
+
+class Parameter(NamedTuple):
+    native: Any
+    is_trainable: bool
+    is_norm: bool  # It is the scale or the shift of a normalisation layer.
+
+
+class Statistics(ABC):
+    """The running statistics that a step changes even if its update is never made."""
+
+    @abstractmethod
+    def remember(self) -> None: ...
+
+    @abstractmethod
+    def restore(self) -> None:
+        """Go back to the values at `remember`. One that had no value then starts afresh."""
+
+    @abstractmethod
+    def watched(self) -> Mapping[str, Array]:
+        """Return the arrays that might turn non-finite without the loss showing it."""
+
+
+class Model(ABC):
+    """A native model. Names are structural, such as "features.0.weight"."""
+
+    native: Any
+
+    @property
+    def unwrapped(self) -> Any:
+        """The user's model, without wrappers for compiling or parallelism."""
+        return self.native
+
+    @property
+    @abstractmethod
+    def device(self) -> Device: ...
+
+    @property
+    @abstractmethod
+    def float_type(self) -> str:
+        """The type that NumPy floats take on their way in: "float16", "float32" or "float64"."""
+
+    def narrow(self, array: Array) -> Array:
+        """Give an input that came from NumPy the model's type, if that is one which NumPy lacks."""
+        return array
+
+    @abstractmethod
+    def move_to(self, device: Device) -> None: ...
+
+    @abstractmethod
+    def start_training(self) -> None:
+        """Make the model ready to train, or say why it cannot be."""
+
+    def run_scope(self) -> AbstractContextManager[object]:
+        """Around a whole run, for what a step of the user's own needs too."""
+        return nullcontext()
+
+    @abstractmethod
+    def evaluating(self) -> AbstractContextManager[object]:
+        """Evaluation mode. Every layer gets its own mode back afterwards."""
+
+    @abstractmethod
+    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def count_labels(self, batch: Mapping[str, Any]) -> int | None:
+        """Count the labels in a dict batch that the model's own loss is a mean over, if known.
+
+        Its arrays may still be NumPy's.
+        """
+        return None
+
+    def compile(self) -> None:  # noqa: B027
+        """Make `forward` faster if the framework can, with the same results."""
+
+    @abstractmethod
+    def parameters(self) -> dict[str, Parameter]:
+        """Return what an optimizer could train. A shared one appears under its first name."""
+
+    @abstractmethod
+    def set_frozen(self, frozen: bool) -> None:
+        """Stop or restart the gradients and the normalisation statistics, in every mode."""
+
+    def switches(self) -> dict[str, bool]:
+        """Say by name what is frozen, and whatever else a hook may switch off in mid-run."""
+        return {}
+
+    def set_switches(self, switches: Mapping[str, bool]) -> None:  # noqa: B027
+        """Take some of what `switches` returned."""
+
+    @abstractmethod
+    def statistics(self) -> Statistics: ...
+
+    @abstractmethod
+    def state(self) -> dict[str, Array]:
+        """Return every parameter and statistic that has a value, without copying."""
+
+    @abstractmethod
+    def state_shapes(self) -> dict[str, Shape | None]:
+        """Return the shape that `load_state` expects under each name, 0 for an unknown length.
+
+        None stands for an entry that takes any value.
+        """
+
+    def deferred_names(self) -> set[str]:
+        """Return the names that have no value until a forward pass reaches them."""
+        return set()
+
+    def _cast(self, float_type: str) -> None:
+        raise NotImplementedError
+
+    def exported_names(self) -> dict[str, str]:
+        """Map the structural names to those in the framework's exported graphs, if they differ."""
+        return {}
+
+    @abstractmethod
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Copy NumPy arrays into the named entries, keeping each entry's device and type."""
+
+
+class Precision(ABC):
+    """The scopes that the forward pass and the loss run in."""
+
+    low_type: str | None = None  # "float16" or "bfloat16" under mixed precision.
+    notice: str | None = None  # What a user should know about it on this device.
+
+    @abstractmethod
+    def training_scope(self) -> AbstractContextManager[object]:
+        """Training mode, with gradients recorded."""
+
+    def low_precision_scope(self) -> AbstractContextManager[object]:
+        """Convolutions and dense layers compute in `low_type`. The weights stay in float32."""
+        return nullcontext()

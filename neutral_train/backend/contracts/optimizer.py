@@ -1,0 +1,121 @@
+"""The roles around an optimizer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from neutral_train.backend.contracts.arrays import Array
+
+
+class Rates(ABC):
+    """An optimizer's learning rates, one for each group of parameters."""
+
+    native: Any
+
+    @abstractmethod
+    def get_rates(self) -> list[float]: ...
+
+    @abstractmethod
+    def set_rates(self, rates: Sequence[float]) -> None: ...
+
+    def attached_scheduler(self) -> Any:
+        """Return the native scheduler that the optimizer itself steps at each update, if any."""
+        return None
+
+    def hand_back(self) -> None:  # noqa: B027
+        """Let the attached scheduler decide again, until the next `set_rates`."""
+
+
+class Reading(NamedTuple):
+    values: list[float]  # Of the scalars.
+    norm: float  # Of all gradients together.
+    bad_gradients: list[str]  # The parameters whose gradient is not finite.
+    bad_watched: list[str]
+
+
+class Optimizer(ABC):
+    """Gradients and the update. A parameter that got no gradient is left entirely alone."""
+
+    native: Any
+    rates: Rates
+    kind: str  # The update rule's name. State is only loaded into the same kind.
+
+    @abstractmethod
+    def backward(self, loss: Array, factor: float) -> None:
+        """Compute the gradients of `factor * loss`. With 0, even a NaN must add nothing."""
+
+    @abstractmethod
+    def hold_gradients(self, scalars: Sequence[Array]) -> list[float]:
+        """Keep the gradients for the next `backward` to add to, and read `scalars`."""
+
+    @abstractmethod
+    def settle_gradients(self, factor: float) -> None:
+        """Leave `factor` times the sum of all backward passes where the framework keeps it."""
+
+    @abstractmethod
+    def read(
+        self, scalars: Sequence[Array], watched: Mapping[str, Array], clipping: bool
+    ) -> Reading:
+        """Measure everything in one transfer to the host. Errors of queued work surface here.
+
+        The norm may be rough unless `clipping`.
+        """
+
+    @abstractmethod
+    def clip_by_norm(self, max_norm: float, norm: float) -> None:
+        """Scale the gradients by min(1, max_norm / (norm + 1e-6))."""
+
+    @abstractmethod
+    def clip_by_value(self, limit: float) -> None: ...
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    @abstractmethod
+    def zero_gradients(self) -> None: ...
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """Return state, never settings. "parameters" maps each name to its slots."""
+
+    @abstractmethod
+    def state_names(self) -> set[str]:
+        """Return the names that "parameters" may hold."""
+
+    @abstractmethod
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Take what `state` returned, with NumPy arrays in place of native ones."""
+
+    @property
+    def _common_kind(self) -> str:
+        """The rule of `nt.optim` that this one's state converts to."""
+        return self.kind
+
+    def _adam_betas(self) -> Sequence[float] | None:
+        return None
+
+    def _from_common_terms(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
+        """Return what `load_state` takes, given `nt.optim`'s slots after `step` updates."""
+        return {"parameters": slots, "shared": {}, "groups": []}
+
+
+class Clock(ABC):
+    """A schedule and its position. It computes rates, and leaves setting them to the core.
+
+    A clock has no state to save: the core rewinds it and plays the same steps again.
+    """
+
+    base_rates: list[float]
+    needs_metric = False
+    _num_planned_steps = 0  # Of a schedule that is built for the whole of a run.
+
+    @abstractmethod
+    def rates(self) -> list[float]: ...
+
+    @abstractmethod
+    def advance(self, metric: float | None) -> None:
+        """Move one step on. A clock that needs a metric and gets none keeps its rates."""
+
+    @abstractmethod
+    def rewind(self) -> None:
+        """Go back to the position that the clock was made at."""

@@ -1,0 +1,126 @@
+"""Fits a checkpoint's weights to a twin of the model that saved it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from neutral_train.backend.contracts import Backend, Model
+from neutral_train.backend.weight_names import BATCH_COUNTER, common_name
+from neutral_train.checkpoint.file_format import Checkpoint
+from neutral_train.errors import CheckpointError, UsageError
+from neutral_train.utils.checks import listing
+from neutral_train.weights.carrying import carry, resolved, whole_name
+from neutral_train.weights.loading import conflict_between_tied
+from neutral_train.weights.sources import Weights
+from neutral_train.weights.weight_map import WeightMap
+
+
+class HandOver:
+    """What cannot be carried over raises, or is among the `notices`."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, model: Model, given: WeightMap
+    ) -> None:
+        self.checkpoint, self.backend, self.model = checkpoint, backend, model
+        self.saved, self._shapes = checkpoint.section("model"), model.state_shapes()
+        self.notices: list[str] = []
+        self.map = self._completed(resolved(given, self.saved, self._shapes))
+
+    def _completed(self, given: WeightMap) -> WeightMap:
+        """Pair by name what the map leaves open."""
+        taken = {*map(whole_name, given.values()), *given.filled}
+        free = [name for name in self._shapes if name not in taken]
+        respelt = {common_name(name): name for name in free} | {name: name for name in free}
+        placed = {*map(whole_name, given), *given.ignored}
+        for name in (name for name in self.saved if name not in placed):
+            if (target := respelt.get(name) or respelt.get(common_name(name))) is not None:
+                given.pairs[name] = target
+        return given
+
+    def weights(self) -> Weights:
+        saved, weight_map = self.saved, self.map
+        weights = carry(weight_map, saved, self._shapes)
+        weights |= {
+            n: np.full(self._shapes[n] or (), v)
+            for n, v in weight_map.filled.items()
+            if n in self._shapes
+        }
+        self._check_nothing_is_left(weights)
+        if ignored := [name for name in weight_map.ignored if name in saved]:
+            self.notices.append(f"The weight map leaves out {listing(ignored)}.")
+        if conflict := conflict_between_tied(self.model, weights):
+            raise CheckpointError(conflict)
+        self._check_norms(weights)
+        return weights
+
+    def _check_nothing_is_left(self, weights: Weights) -> None:
+        state, placed = self.model.state(), {*map(whole_name, self.map), *self.map.ignored}
+        filled = {id(state[name]) for name in weights if name in state}  # Tied ones need one name.
+        in_file = [name for name in self.saved if name not in placed]
+        in_model = [n for n in self._shapes if n not in weights and id(state.get(n)) not in filled]
+        in_file, in_model = (
+            [n for n in side if not n.endswith(BATCH_COUNTER)] for side in (in_file, in_model)
+        )
+        if in_file or set(in_model) - self.model.deferred_names():
+            raise CheckpointError(
+                f"some names have no partner (the file has {listing(in_file) or 'no more'}; the "
+                f"model has {listing(in_model) or 'no more'}), so pair them in weight_map= of "
+                "load_checkpoint: nt.parity.transfer makes such a map"
+            )
+        if in_model:
+            self.notices.append(
+                f"The file has nothing for {listing(in_model)}, which starts afresh."
+            )
+
+    def _check_norms(self, weights: Weights) -> None:
+        norms = {n: p for n, p in self.model.parameters().items() if p.is_norm}
+        if any(name.endswith("running_var") for name in weights) and self.changes_backend:
+            self.notices.append(
+                "BatchNorm's running variance goes on by this framework's rule: MXNet's is biased, "
+                "and PyTorch's is not. PyTorch's count of batches is not carried over."
+            )
+        if regrouped := [
+            t
+            for s, t in self.map.items()
+            if t in norms and s in self.saved and weights[t].size != self.saved[s].size
+        ]:
+            self.notices.append(
+                f"{listing(regrouped)} will train differently: Gluon's GroupNorm has a value for "
+                "each group, and PyTorch's for each channel."
+            )
+        for name in self._scales_that_are_ignored():
+            if name in weights and (weights[name] != 1).any():
+                raise CheckpointError(
+                    f"the BatchNorm of {name} has scale=False, and would ignore the file's scale"
+                )
+
+    def _scales_that_are_ignored(self) -> list[str]:
+        try:
+            inspector = self.backend.inspector(self.model)
+        except UsageError:
+            return []
+        paths = {
+            p
+            for p, layer in inspector.layers().items()
+            if inspector.describe(layer).settings.get("ignores_scale")
+        }
+        names = (name for name in self._shapes if name.rpartition(".")[0] in paths)
+        return [
+            name for name in names if common_name(name).endswith("weight") and self.changes_backend
+        ]
+
+    @property
+    def changes_backend(self) -> bool:
+        return bool(self.checkpoint.tree["backend"] != self.backend.name)
+
+    def renamed(self, arrays: Mapping[str, Any]) -> Weights:
+        """For any other dict that is keyed like the weights, such as their averages."""
+        return carry(self.map, arrays, self._shapes)
+
+    def renamed_switches(self, switches: Mapping[str, bool]) -> dict[str, bool]:
+        """Each key ends in the name of a weight or of a layer."""
+        names = {whole_name(source): whole_name(target) for source, target in self.map.items()}
+        names |= {old.rpartition(".")[0]: new.rpartition(".")[0] for old, new in names.items()}
+        parts = [(*key.rpartition(" ")[::2], is_on) for key, is_on in switches.items()]
+        return {f"{kind} {names.get(name, name)}": is_on for kind, name, is_on in parts}

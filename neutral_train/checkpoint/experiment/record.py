@@ -1,0 +1,191 @@
+"""Takes the record of a Trainer's experiment.
+
+Each part has a description under its backend's name, and under "any" what a twin on another backend
+must share. Only what two records both hold is ever compared.
+"""
+
+import copy
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from neutral_train.backend.registry import backend_of
+from neutral_train.checkpoint.experiment.code import digest_of
+from neutral_train.checkpoint.experiment.schedule import describe_schedule
+from neutral_train.checkpoint.experiment.settings import Describer
+from neutral_train.data import Loader
+from neutral_train.data.collate import stack_samples
+from neutral_train.data.description import (
+    class_names,
+    describe_data,
+    describe_samplers,
+    loader_parts,
+    seeds_of,
+    wrapped_loaders,
+)
+from neutral_train.data.splitting import may_be_whole
+from neutral_train.errors import UsageError
+from neutral_train.optim import OptimizerSpec
+from neutral_train.utils import seeds
+from neutral_train.utils.differences import Difference, differences
+
+if TYPE_CHECKING:
+    from neutral_train.trainer import Trainer
+
+Record = dict[str, Any]
+ANY = "any"
+BATCH = ("samples for an update", "batches for an update")  # On each rank, and on all together.
+_LARGEST_TYPED_SEED = 10**9  # A larger one has been drawn, or is the time.
+
+# What training itself has changed in and around a model that is still alive, by the model's id.
+_changed_by_training: dict[int, list[Difference]] = {}
+
+
+@dataclass
+class Experiment:
+    trainer: "Trainer"
+    optimizer: Any  # As it was given.
+    seed: int | None
+
+    def __post_init__(self) -> None:
+        self.declared: Record = {}  # By a recipe.
+        self._seeds: Record = {"the Trainer's": str(self.seed), **seeds.chosen}
+        seed = self.trainer._backend.arrays.initial_seed()
+        if not seeds.was_set and seed is not None and seed < _LARGEST_TYPED_SEED:
+            self._seeds["the framework's"] = seed
+        if typed := [n for n in seeds_of(self.trainer.data_loader) if n < _LARGEST_TYPED_SEED]:
+            self._seeds["the sampler's"] = typed[0]
+
+    @cached_property
+    def _first(self) -> Record:
+        """Taken once, before anything is loaded or trained."""
+        record = self._settings()
+        for path, before, now in _changed_by_training.get(id(self.trainer.model), ()):
+            with suppress(LookupError, TypeError):  # So a second Trainer finds it as the first did.
+                _replace(record, path, now, before)
+        return record | self._data() | {"config": self.declared}
+
+    def record(self) -> Record:
+        progress = self.trainer._progress
+        limit = [progress.max_epochs, progress.total_iters or 0, progress.total_updates or 0]
+        unit = "epochs" if self.trainer.lr_scheduler.by_epoch else "updates"
+        return self._first | {"limit": limit, "schedule's unit": unit}
+
+    @contextmanager
+    def watching_for_changes(self) -> Iterator[None]:
+        """Note what the run changes: a lazy layer, a hook's freezing, a scheduler's count."""
+        try:
+            yield
+        finally:
+            if "_first" in vars(self):
+                model, rates = self.trainer.model, self.trainer._optimizer.rates.get_rates()
+                if id(model) not in _changed_by_training:
+                    weakref.finalize(model, _changed_by_training.pop, id(model), None)
+                last = self._settings()
+                moved = {"learning rate": self._rates(rates)}
+                changes = differences(self._first, last) + differences(self._first, moved)
+                _changed_by_training[id(model)] = changes
+
+    def _rates(self, rates: list[float]) -> Record:
+        groups = {f"group {n}": rate for n, rate in enumerate(rates) if n}
+        return {ANY: rates[0], self.trainer._backend.name: groups}
+
+    def _settings(self) -> Record:
+        trainer, describer = self.trainer, Describer([self.trainer.model])
+        name, step, scheduler = trainer._backend.name, trainer._step, trainer.lr_scheduler
+        record = {"model": self._model(describer), "seed": self._seeds}
+        loss = step.objective.loss_fn
+        if loss is None or isinstance(loss, str):
+            record["loss"] = {name: {"type": str(loss)}} | ({ANY: loss} if loss else {})
+        else:
+            record["loss"] = {name: describer.call(loss)}
+        if (weigh := step._weigh.given) is not None:
+            record["batch_weight"] = {name: describer.call(weigh)}
+        if (parts := loader_parts(trainer.data_loader)) is not None:
+            record["collate function"] = {name: describer.call(parts.collate or stack_samples)}
+        own_step = describer.call(trainer.train_one_iter) if trainer._has_own_step else {}
+        record["step"] = {name: own_step | {"type": "your own" if own_step else "the Trainer's"}}
+        native = trainer._backend.optimizer_settings(trainer.optimizer)
+        record["optimizer"] = {
+            name: Describer().whole(native),
+            "clip_grad_norm": step.clipping.norm,
+            "clip_grad_value": step.clipping.value,
+        }
+        if isinstance(self.optimizer, OptimizerSpec):
+            groups = digest_of([(k, sorted(v.items())) for k, v in self.optimizer.groups.items()])
+            record["optimizer"][ANY] = Describer().whole(self.optimizer, ["lr"]) | {
+                "groups": groups
+            }
+        record["learning rate"] = self._rates(scheduler._clock.base_rates)
+        schedule = scheduler._wrapped_schedule()
+        is_neutral = backend_of(getattr(schedule, "after_scheduler", schedule)) is None
+        keys = (name, ANY) if is_neutral and schedule is not None else (name,)
+        record["schedule"] = dict.fromkeys(keys, describe_schedule(schedule))
+        warmup = ("warmup_t", "warmup_by_epoch", "warmup_mode", "warmup_init_lr", "warmup_factor")
+        used = warmup if getattr(scheduler, "warmup_t", 0) else warmup[:1]
+        record["warmup"] = {key: getattr(scheduler, key, 0) for key in used}
+        return copy.deepcopy(record)
+
+    def _model(self, describer: Describer) -> Record:
+        backend, model = self.trainer._backend, self.trainer._model
+        try:
+            inspector = backend.inspector(backend.model(model.unwrapped))
+            layers = inspector.layers()
+        except UsageError:
+            layers = {}
+        frozen = [name for name, each in model.parameters().items() if not each.is_trainable]
+        own = describer.layers(layers) | {
+            "type": model.float_type,
+            "frozen weights": digest_of(frozen),
+        }
+        modes = {key: on for key, on in model.switches().items() if key.startswith("evaluating")}
+        if modes:
+            own["layers in evaluation mode"] = digest_of([key for key in modes if modes[key]])
+        shared = {}
+        for path, layer in layers.items():
+            kind, settings = inspector.describe(layer)
+            if kind in ("activation", "dropout"):
+                shared[f"layer {path}"] = {
+                    n: settings[n] for n in {"function", "rate"} & {*settings}
+                }
+        return {backend.name: own, ANY: shared}
+
+    def _data(self) -> Record:
+        trainer, stream = self.trainer, self.trainer._loop.stream
+        parts, num_ranks = loader_parts(stream.loader), trainer._ranks.world_size
+        size = parts.batch_size if parts else None
+        each = (size or 1) * trainer._progress.accumulate
+        record: Record = {BATCH[size is None]: [each, each * num_ranks]}
+        name = trainer._backend.name
+        if parts is None or parts.shuffle is None:
+            inner = {} if parts else wrapped_loaders(stream.loader)
+            found = {path: describe_data(each) for path, each in inner.items()}
+            record["loader"] = {
+                f"{name} {num_ranks}": found | {"subset": describe_samplers(stream.loader)}
+            }
+        if parts is None:
+            return record
+        data = describe_data(parts)
+        # A dataset may be one rank's share, and the frameworks' own transforms differ a little.
+        is_whole = num_ranks == 1 or not may_be_whole(stream.source)
+        owner = name if backend_of(stream.loader) else ANY
+        keys = dict.fromkeys((name, owner) if is_whole else (f"{owner} {num_ranks}",), data)
+        record["data"] = keys | ({"length": data["length"]} if is_whole else {})
+        if (names := class_names(parts.dataset)) is not None:
+            record["class names"] = names
+        if parts.shuffle is not None and size:
+            record["shuffling"] = parts.shuffle
+        if isinstance(stream.loader, Loader) and stream.loader._own_seed is not None:
+            record["Loader's seed"] = stream.loader._own_seed
+        return record
+
+
+def _replace(record: Any, path: tuple[str, ...], old: Any, new: Any) -> None:
+    for key in path:
+        holder, place = record, int(key) if isinstance(record, list) else key
+        record = holder[place]
+    if not differences(old, record):
+        holder[place] = new

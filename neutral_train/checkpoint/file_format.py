@@ -1,0 +1,164 @@
+"""The checkpoint file: safetensors, with the rest of the state as JSON in its metadata."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from neutral_train._version import __version__
+from neutral_train.checkpoint import nested_state
+from neutral_train.errors import CheckpointError
+from neutral_train.utils.files import atomic_write
+
+FORMAT = "neutral_train.checkpoint"
+VERSION = 1
+_HEADER_KEYS = ("sequence", "saved_as", "periodic", "auto_resume", "writer")
+_MOST_HEADER_BYTES = 95_000_000
+
+
+class DamagedCheckpoint(CheckpointError):
+    """The bytes are not those that were written. An older file may still be good."""
+
+
+class NotACheckpoint(CheckpointError):
+    """A sound safetensors file that some other program wrote."""
+
+
+class WriteFailed(CheckpointError):
+    _exit_status = 1
+
+
+@dataclass(frozen=True)
+class Header:
+    sequence: int  # The order of saving within a folder, which file times do not survive.
+    saved_as: str  # Under any other name the file is a user's copy: neither resumed nor deleted.
+    is_periodic: bool  # Retention may delete it.
+    auto_resumes: bool
+    writer: str = ""  # Tells one Trainer's files from another's.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    tree: dict[str, Any]
+    arrays: nested_state.FlatArrays
+    metadata: dict[str, str]
+
+    @property
+    def header(self) -> Header:
+        return _header(self.metadata)
+
+    def section(self, name: str, to_native: nested_state.ToNative | None = None) -> Any:
+        return nested_state.join(self.tree[name], self.arrays, to_native)
+
+
+def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
+    tree, arrays = nested_state.split(state)
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(VERSION),
+        "written_by": f"neutral_train {__version__}",
+        "sequence": str(header.sequence),
+        "saved_as": header.saved_as,
+        "periodic": json.dumps(header.is_periodic),
+        "auto_resume": json.dumps(header.auto_resumes),
+        "writer": header.writer,
+        "state": json.dumps(tree, separators=(",", ":"), allow_nan=False),
+    }
+    if len(json.dumps(metadata["state"])) + 200 * len(arrays) > _MOST_HEADER_BYTES:
+        largest = max(tree, key=lambda part: len(json.dumps(tree[part])))
+        raise CheckpointError(
+            f"Cannot write {path}: the text, numbers and lists in its {largest} take over 95 MB, "
+            "and safetensors allows little more. Keep long series in NumPy arrays."
+        )
+    metadata["header_crc32"] = _header_checksum(metadata)
+    try:
+        write_with_checksum(path, metadata, arrays)
+    except OSError as error:
+        raise WriteFailed(
+            f"Cannot write {path}: {error}. Earlier checkpoints are untouched. Check the disk's "
+            "free space and the folder's permissions."
+        ) from error
+
+
+def write_with_checksum(
+    path: Path, metadata: dict[str, str], arrays: nested_state.FlatArrays
+) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    try:
+        with atomic_write(path) as partial:
+            save_file(arrays, partial, {**metadata, "crc32": checksum(metadata, arrays)})
+    except SafetensorError as error:  # Its form of a full disk.
+        raise OSError(str(error)) from error
+
+
+def read_header(path: Path) -> Header:
+    with _opened(path) as (_, metadata):
+        return _header(metadata)
+
+
+def _header_checksum(metadata: Mapping[str, str]) -> str:
+    """These decide which file is resumed, and are read without the rest."""
+    return checksum({key: metadata[key] for key in _HEADER_KEYS}, {})
+
+
+def _header(metadata: Mapping[str, str]) -> Header:
+    if "writer" in metadata and metadata["header_crc32"] != _header_checksum(metadata):
+        raise ValueError("its header's checksum does not match")
+    is_periodic, auto_resumes = (metadata[key] == "true" for key in ("periodic", "auto_resume"))
+    sequence, name = int(metadata["sequence"]), metadata["saved_as"]
+    return Header(sequence, name, is_periodic, auto_resumes, metadata.get("writer", ""))
+
+
+def read(path: Path) -> Checkpoint:
+    with _opened(path) as (file, metadata):
+        arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        if checksum(metadata, arrays) != metadata["crc32"]:
+            raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match.")
+        return Checkpoint(path, json.loads(metadata.pop("state")), arrays, metadata)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
+    from safetensors import SafetensorError, safe_open
+
+    if not path.is_file():
+        raise CheckpointError(f"There is no checkpoint file at {path}.")
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise NotACheckpoint(
+                    f"{path} is a safetensors file, but not a checkpoint. For weights alone, use "
+                    "nt.load_weights."
+                )
+            if int(metadata["format_version"]) > VERSION:
+                raise CheckpointError(
+                    f"{path} has format version {metadata['format_version']}, and this "
+                    f"neutral_train ({__version__}) reads up to {VERSION}. Upgrade neutral_train."
+                )
+            yield file, metadata
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error}.") from error
+    except (SafetensorError, KeyError, ValueError, TypeError) as error:
+        message = f"{path} is cut short, damaged or not a checkpoint ({error})."
+        if path.suffix in (".pth", ".pt", ".params"):
+            message += " For a framework's own weights file, use nt.load_weights."
+        raise DamagedCheckpoint(message) from error
+
+
+def checksum(metadata: Mapping[str, str], arrays: nested_state.FlatArrays) -> str:
+    crc = 0
+    for key in sorted(metadata.keys() - {"crc32"}):
+        crc = zlib.crc32(f"{key}={metadata[key]}\n".encode(), crc)
+    for key, array in sorted(arrays.items()):
+        crc = zlib.crc32(f"{key} {array.dtype.name} {list(array.shape)}\n".encode(), crc)
+        crc = zlib.crc32(array.reshape(-1).view("uint8").data, crc)
+    return f"{crc:08x}"

@@ -1,0 +1,100 @@
+"""Convert an MXNet model into PyTorch source code, with its weights and a test."""
+
+import argparse
+import glob
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from neutral_train.backend.registry import backend_of_model, get_backend
+from neutral_train.cli.models import MODEL_HELP, build_model, parse_input
+from neutral_train.errors import UsageError
+from neutral_train.recipes.user_code import run_file
+from neutral_train.weights import load_weights
+
+if TYPE_CHECKING:
+    from neutral_train.backend.graphs import Export
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=f"NAME-symbol.json; or {MODEL_HELP}")
+    parser.add_argument(
+        "shapes",
+        nargs="*",
+        metavar="INPUT",
+        help="a shape such as 2x3x224x224, or a .npy file, for each input (default: a guess)",
+    )
+    parser.add_argument(
+        "--weights",
+        metavar="FILE",
+        help="a .params file or a checkpoint (default: the one beside the symbol file)",
+    )
+    parser.add_argument(
+        "-o", "--output", type=Path, default="converted", metavar="DIR", help="default: converted"
+    )
+    parser.add_argument(
+        "--rules", metavar="FILE", help="run this Python file of your own rules first"
+    )
+    parser.add_argument(
+        "--force", action="store_true", help="replace an earlier conversion's files"
+    )
+    parser.add_argument("--no-verify", action="store_true", help="do not compare with MXNet")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.shapes and args.shapes[0].endswith(".params") and not args.weights:
+        args.weights = args.shapes.pop(0)
+    inputs = [parse_input(text) for text in args.shapes]
+    converter = get_backend("torch")._converter()
+    if not args.force:
+        converter.check_is_free(args.output)
+    if args.rules:
+        if not Path(args.rules).is_file():
+            raise UsageError(f"There is no file of rules at {args.rules}.")
+        run_file(Path(args.rules).resolve())  # As a module, whose layers' source can be read.
+    if symbol_file := _symbol_file(args.model):
+        export = converter.read(symbol_file, Path(args.weights or _params_beside(symbol_file)))
+    else:
+        export, inputs = _traced(args, inputs)
+    print(converter.write(export, inputs, args.output, not args.no_verify))
+    return 0
+
+
+def _symbol_file(name: str) -> Path | None:
+    if name.endswith(".params"):
+        raise UsageError(
+            "Name the model first, as a symbol file or a block, then its .params file."
+        )
+    if name.endswith(".json"):
+        return Path(name)
+    by_prefix = Path(f"{name}-symbol.json")
+    return by_prefix if by_prefix.is_file() else None
+
+
+def _params_beside(symbol_file: Path) -> Path:
+    prefix = symbol_file.stem.removesuffix("-symbol")
+    found = sorted(symbol_file.parent.glob(f"{glob.escape(prefix)}-[0-9][0-9][0-9][0-9].params"))
+    if len(found) != 1 and symbol_file.is_file():
+        seen = f"{len(found)} files like" if found else "no file like"
+        raise UsageError(
+            f"Beside {symbol_file} there is {seen} {prefix}-0000.params. Give --weights."
+        )
+    return found[0] if found else symbol_file
+
+
+def _traced(args: argparse.Namespace, inputs: list[Any]) -> tuple["Export", list[Any]]:
+    model = build_model(args.model)
+    runner = backend_of_model(model)._graph_runner()
+    if args.weights:
+        try:
+            load_weights(model, args.weights, strict=True)
+        except UsageError as error:
+            if ":" in args.model or not Path(args.weights).is_file():
+                raise
+            raise UsageError(
+                f"{error} If the model had other classes or settings than the zoo's, build it in "
+                "a function, and convert FILE.py:FUNCTION."
+            ) from None
+    export, shapes = runner.export(model, args.model, [getattr(x, "shape", x) for x in inputs])
+    if not args.weights and ":" not in args.model:
+        export.notes.append("The weights are untrained: a zoo model needs --weights for its own.")
+    return export, inputs or shapes

@@ -1,0 +1,49 @@
+"""Check a checkpoint and say what it holds. Needs no framework."""
+
+import argparse
+from pathlib import Path
+
+from neutral_train.checkpoint import file_format
+from neutral_train.engine.metric_storage import MetricStorage
+from neutral_train.utils.text import table
+
+_UNITS = {"epochs": "epochs", "iters": "iterations", "updates": "updates"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT")
+    parser.add_argument("--arrays", action="store_true", help="list every array as well")
+
+
+def run(args: argparse.Namespace) -> int:
+    checkpoint = file_format.read(Path(args.checkpoint))
+    tree, arrays, about = checkpoint.tree, checkpoint.arrays, checkpoint.metadata
+    progress, metrics = tree["progress"], MetricStorage()
+    metrics.load_state_dict(checkpoint.section("metrics"))
+    weights = [array for key, array in arrays.items() if key.startswith("model/")]
+    counts = (f"{progress[f'num_{unit}_completed']} {label}" for unit, label in _UNITS.items())
+    rows = [
+        (
+            "File",
+            f"{checkpoint.path} ({checkpoint.path.stat().st_size / 1e6:.2f} MB, checksum good)",
+        ),
+        ("Format", f"{about['format_version']}, written by {about['written_by']}"),
+        ("Backend", tree["backend"]),
+        ("Ranks", str(tree.get("launch", {}).get("ranks", 1))),
+        ("Completed", ", ".join(counts)),
+        ("Model", f"{sum(array.size for array in weights):,} values in {len(weights)} arrays"),
+        ("Optimizer", f"{tree['optimizer']['kind']}, with state for {_num_stateful(checkpoint)}"),
+        ("Hooks", ", ".join(checkpoint.section("hooks"))),
+        ("Metrics", "" if metrics else "none"),
+    ]
+    for name, (iteration, value) in metrics.values_maybe_smooth.items():
+        rows.append((f"  {name}", f"{value:.5g} at iteration {iteration}"))
+    print(table(rows))
+    if args.arrays:
+        print()
+        print(table((key, f"{a.dtype} {list(a.shape)}") for key, a in arrays.items()))
+    return 0
+
+
+def _num_stateful(checkpoint: file_format.Checkpoint) -> str:
+    return f"{len(checkpoint.section('optimizer')['parameters'])} parameters"

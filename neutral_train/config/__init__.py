@@ -1,0 +1,1 @@
+"""Reads YAML files and the values in them."""

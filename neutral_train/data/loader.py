@@ -1,0 +1,164 @@
+"""The Loader."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from neutral_train.backend import random_state
+from neutral_train.backend.registry import imported_backends
+from neutral_train.data.array_dataset import ArrayDataset
+from neutral_train.data.collate import stack_samples
+from neutral_train.distributed.connection import place
+from neutral_train.distributed.shares import note_share
+from neutral_train.errors import DataError
+from neutral_train.utils.checks import check_bool, check_int, type_name
+from neutral_train.utils.launchers import Launch
+from neutral_train.utils.seeds import derive_seed
+
+__all__ = ["Loader"]
+
+
+class Loader:
+    """NumPy batches from anything with `__len__` and `__getitem__`.
+
+    A batch depends only on `seed`, the epoch and its position: the global generators are seeded for
+    each sample and put back afterwards. So random augmentation gives the same batches on every
+    backend, with any number of `workers`, and after a resume.
+
+    With `seed=None` it takes the seed of the Trainer that it is given to, else 0.
+
+    Each pass is a new epoch. `collate` takes a list of samples and returns the batch.
+
+    Several ranks share each batch of `batch_size` times their number, unless `split` is false. No
+    sample is repeated, so a rank may get nothing of the last one. `len` is the same on all.
+
+    >>> [batch.tolist() for batch in Loader(range(5), batch_size=2)]
+    [[0, 1], [2, 3], [4]]
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        shuffle: bool = False,
+        *,
+        seed: int | None = None,
+        drop_last: bool = False,
+        workers: int = 0,
+        collate: Callable[[list[Any]], Any] | None = None,
+        split: bool = True,
+    ) -> None:
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise DataError(
+                f"A Loader needs a dataset with __len__ and __getitem__, not {type_name(dataset)}. "
+                "A stream of batches can go to the Trainer as it is."
+            )
+        self.dataset = dataset
+        self.batch_size = check_int("batch_size", batch_size, 1)
+        self.shuffle = check_bool("shuffle", shuffle)
+        self._own_seed = None if seed is None else check_int("seed", seed)
+        self._run_seed = 0
+        self.drop_last = check_bool("drop_last", drop_last)
+        self.workers = check_int("workers", workers)
+        self.split = check_bool("split", split)
+        self._collate = collate
+        self._fills_next_pass = False
+        self._epoch = 0
+        self._first_batch = 0
+
+    @property
+    def seed(self) -> int:
+        return self._run_seed if self._own_seed is None else self._own_seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._own_seed = check_int("seed", seed)
+
+    def __len__(self) -> int:
+        full, left_over = divmod(len(self.dataset), self.batch_size * self._ranks()[1])
+        return full + (left_over > 0 and not self.drop_last)
+
+    def _ranks(self) -> tuple[int, int]:
+        launch = place() if self.split else Launch()
+        return launch.rank, launch.world_size
+
+    def _share_of(self, position: int) -> range:
+        return _share(position, len(self.dataset), self.batch_size, *self._ranks())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order and the augmentation of the next pass."""
+        self._epoch = check_int("epoch", epoch)
+
+    def seek(self, batch: int) -> None:
+        """Start the next pass at batch number `batch`, without loading those before it."""
+        self._first_batch = check_int("batch", batch)
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, positions = self._epoch, range(self._first_batch, len(self))
+        self._epoch, self._first_batch = epoch + 1, 0
+        order = np.arange(len(self.dataset))
+        if self.shuffle:
+            # RandomState, because NumPy promises to keep its stream across versions.
+            np.random.RandomState(derive_seed(self.seed, "order", epoch)).shuffle(order)
+        fills, self._fills_next_pass = self._fills_next_pass, False
+        if not fills and positions and not self._share_of(positions[-1]):
+            positions = positions[:-1]
+        if self._ranks()[1] > 1:
+            note_share(self)
+        load = _BatchLoader(self, epoch, order)
+        if not self.workers:
+            return map(load, positions)
+        from neutral_train.data.workers import map_in_workers
+
+        return map_in_workers(load, positions, self.workers)
+
+
+def _share(position: int, num_samples: int, batch_size: int, rank: int, num_ranks: int) -> range:
+    """Return one rank's places in the epoch's order.
+
+    A short last batch goes to fewer ranks rather than a sample to each: BatchNorm needs two.
+    """
+    first = position * batch_size * num_ranks
+    count = max(0, min(batch_size * num_ranks, num_samples - first))
+    num_busy = max(1, math.ceil(count / batch_size), min(num_ranks, count // 2))
+    each, extra = divmod(count, num_busy)
+    start = first + rank * each + min(rank, extra)
+    return range(start, start + each + (rank < extra)) if rank < num_busy else range(0)
+
+
+class _BatchLoader:
+    """Loads one epoch's batches by position. A class, so that it can be sent to a worker."""
+
+    def __init__(self, loader: Loader, epoch: int, order: NDArray[Any]) -> None:
+        self._loader = loader
+        self._epoch = epoch
+        self._order = order
+        self._ranks = loader._ranks()
+        self._draws_nothing = loader._collate is None and (
+            type(loader.dataset) in (ArrayDataset, np.ndarray, list, tuple, range)
+        )
+
+    def __call__(self, position: int) -> Any:
+        dataset, size = self._loader.dataset, self._loader.batch_size
+        share = _share(position, len(self._order), size, *self._ranks)
+        indices = self._order[share.start : share.stop] if share else self._order[-min(size, 2) :]
+        if self._draws_nothing:
+            if isinstance(dataset, (ArrayDataset, np.ndarray)):
+                return dataset[indices]
+            return stack_samples([dataset[index] for index in indices.tolist()])
+        backends = imported_backends()
+        with random_state.preserved(backends):
+            samples = []
+            for index in indices.tolist():
+                seed = derive_seed(self._loader.seed, self._epoch, index)
+                random_state.seed_python_and_numpy(seed)
+                for backend in backends:
+                    backend.arrays.seed_host(seed)
+                try:
+                    samples.append(dataset[index])
+                except StopIteration as error:  # It would pass for the end of the epoch.
+                    raise DataError(f"dataset[{index}] raised StopIteration.") from error
+            return (self._loader._collate or stack_samples)(samples)

@@ -1,0 +1,99 @@
+"""Curvature of the loss, from Hessian-vector products."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from neutral_train.debug.look import Look, on_host
+from neutral_train.debug.spectrum import Product, estimate_trace, top_eigenpairs
+from neutral_train.engine.objective import TOTAL_LOSS, LossFunction
+from neutral_train.errors import NonFiniteError, UsageError
+from neutral_train.utils.checks import check_choice, check_int
+
+_log = logging.getLogger("neutral_train")
+
+# In float64 a step can be so short that it seldom crosses a ReLU's kink.
+_STEP = 1e-7
+
+
+class Curvature(NamedTuple):
+    eigenvalues: list[float]  # The largest first.
+    trace: float
+    trace_error: float  # The standard error. 0 where the trace is exact.
+
+
+def hessian(
+    model: Any,
+    batch: Any,
+    loss_fn: LossFunction,
+    top: int = 1,
+    *,
+    mode: str = "eval",
+    trace_samples: int = 100,
+    unpack_batch_dict: bool = False,
+) -> Curvature:
+    """Return the `top` eigenvalues and the trace of the loss's Hessian in the trainable weights.
+
+    `batch` and `loss_fn` are as for the Trainer. The work is done in float64, by finite differences
+    where the framework has no second derivatives. The trace is exact for up to ten times
+    `trace_samples` weights, and else estimated from that many random vectors.
+    """
+    top, samples = check_int("top", top, 1), check_int("trace_samples", trace_samples, 2)
+    training = check_choice("mode", mode, ("eval", "train")) == "train"
+    look = Look(model)
+
+    def work() -> Curvature:
+        placed, objective = look.place(on_host(batch)), look.objective(loss_fn, unpack_batch_dict)
+
+        def loss() -> Any:
+            look.seed(0)  # The same dropout each time.
+            return objective.losses_in_present_mode(placed)[TOTAL_LOSS]
+
+        with look.inspector.mode(training, True):
+            product, size = _product_of(look, loss)
+            if top > size:
+                raise UsageError(f"top is {top}, but the model has {size} trainable weights.")
+            values, has_converged, basis, images = top_eigenpairs(product, size, top)
+            if not has_converged:
+                _log.warning("The eigenvalues have not settled, so they may be too small.")
+            return Curvature(values, *estimate_trace(product, basis, images, samples))
+
+    return look.aside(work, "float64", also=loss_fn)
+
+
+def _product_of(look: Look, loss: Callable[[], Any]) -> tuple[Product, int]:
+    first = loss()  # Deferred weights exist from here on.
+    if not np.isfinite(on_host(first)).all():
+        raise NonFiniteError("The loss is not finite. nt.debug.find_nonfinite tells why.")
+    trainable = {name for name, each in look.model.parameters().items() if each.is_trainable}
+    weights = {name: values for name, values in look.weights().items() if name in trainable}
+    if not weights:
+        raise UsageError("The model has no trainable weights, so its loss has no Hessian.")
+    ends = np.cumsum([values.size for values in weights.values()])
+
+    def flat(named: Mapping[str, Any]) -> NDArray[np.float64]:
+        parts = [on_host(named[n]) if n in named else np.zeros_like(w) for n, w in weights.items()]
+        return np.concatenate([part.ravel() for part in parts])
+
+    def by_name(vector: NDArray[np.float64]) -> Any:
+        parts = zip(weights.items(), np.split(vector, ends[:-1]), strict=True)
+        return look.place({name: part.reshape(values.shape) for (name, values), part in parts})
+
+    if (exact := look.inspector.hessian_product(first)) is not None:
+        return lambda vector: flat(exact(by_name(vector))), int(ends[-1])
+    centre, state = flat(weights), look.model.state()
+
+    def gradient_at(point: NDArray[np.float64]) -> NDArray[np.float64]:
+        look.arrays.assign([state[name] for name in weights], list(by_name(point).values()))
+        return flat(look.inspector.gradients(loss())[0])
+
+    def by_differences(vector: NDArray[np.float64]) -> NDArray[np.float64]:
+        step = _STEP / max(float(np.linalg.norm(vector)), 1e-300)
+        return (gradient_at(centre + step * vector) - gradient_at(centre - step * vector)) / (
+            2 * step
+        )
+
+    return by_differences, int(ends[-1])

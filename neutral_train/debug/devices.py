@@ -1,0 +1,57 @@
+"""Finds what is on the wrong device."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from neutral_train.debug.look import Look
+from neutral_train.errors import UsageError
+from neutral_train.utils.checks import listing
+from neutral_train.utils.nested import leaves_with_paths
+
+_SIGNS = re.compile(r"device|context|\bctx\b|meta tensor|should be the same", re.I)
+
+
+def check_devices(model: Any, batch: Any = None) -> None:
+    """Raise an error that names any part of `model`, or array in `batch`, on another device."""
+    if mismatch := device_mismatch(Look(model), batch):
+        raise UsageError(mismatch)
+
+
+def is_about_devices(error: Exception) -> bool:
+    return _SIGNS.search(str(error)) is not None
+
+
+def device_mismatch(look: Look, batch: Any, loss_fn: Any = None) -> str | None:
+    devices = look.inspector.devices()
+    counts = Counter(devices.values())
+    home = max(counts, key=counts.__getitem__, default=look.model.device)
+    if strays := [name for name, device in devices.items() if device != home]:
+        return (
+            f"The model's {listing(strays)} is on {devices[strays[0]]}, but the rest of it is on "
+            f"{home}. Move the whole model, or pass device= to the Trainer. An array that a layer "
+            "holds moves only if it is registered as a parameter, a buffer or a constant."
+        )
+    for path, array in _arrays(look, batch, "batch"):
+        if (device := look.arrays.device_of(array)) != home:
+            return (
+                f"{path} is on {device}, but the model is on {home}. Move it with nt.to_device. "
+                "The Trainer moves what is in dicts, lists, tuples and dataclasses, and any "
+                "object that has a to(device) method."
+            )
+    if look.backend.is_model(loss_fn):
+        for name, device in Look(loss_fn).inspector.devices().items():
+            if device != home:
+                return f"The loss's {name} is on {device}, but the model is on {home}. Move it."
+    return None
+
+
+def _arrays(look: Look, node: Any, path: str, depth: int = 3) -> Iterator[tuple[str, Any]]:
+    """Look into objects of any class too: those are what placement passes over."""
+    for leaf_path, leaf in leaves_with_paths(node, path):
+        if look.arrays.is_array(leaf):
+            yield leaf_path, leaf
+        elif depth and not isinstance(leaf, type):
+            for name, value in getattr(leaf, "__dict__", {}).items():
+                yield from _arrays(look, value, f"{leaf_path}.{name}", depth - 1)

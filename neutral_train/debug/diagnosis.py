@@ -1,0 +1,99 @@
+"""A check-up before a long run."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from neutral_train.backend import random_state
+from neutral_train.backend.registry import imported_backends
+from neutral_train.debug import data_checks, parameter_checks
+from neutral_train.debug.finding import ERROR, Finding
+from neutral_train.debug.look import Look, on_host
+from neutral_train.debug.loss_checks import check_loss
+from neutral_train.debug.overfit import check_overfitting
+from neutral_train.debug.patient import Patient
+from neutral_train.debug.post_mortem import cause_of_failure
+from neutral_train.errors import UsageError
+from neutral_train.utils.checks import check_int, type_name
+from neutral_train.utils.text import cause_line, printable
+
+if TYPE_CHECKING:
+    from neutral_train.trainer import Trainer
+
+
+@dataclass(repr=False)
+class Diagnosis:
+    findings: list[Finding] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # The checks that were not made, and why.
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def __repr__(self) -> str:
+        lines = [f"{each.severity} [{each.check}] {each.message}" for each in self.findings]
+        lines = (lines or ["No findings."]) + [f"Not checked: {each}" for each in self.skipped]
+        return "\n".join(map(printable, lines))
+
+
+def diagnose(trainer: "Trainer", *, num_batches: int = 20, overfit_steps: int = 100) -> Diagnosis:
+    """Check the data, the loss and the parameters, then try to overfit a few samples.
+
+    It reads the first `num_batches` batches and works on copies, so the run stays as it was.
+    `overfit_steps=0` leaves the last check out.
+    """
+    if not hasattr(trainer, "_step"):
+        raise UsageError(f"diagnose needs a Trainer, not {type_name(trainer)}.")
+    if trainer._is_training and trainer._progress.num_iters_in_window:
+        raise UsageError(
+            "diagnose cannot run inside an accumulation window. Call it before train()."
+        )
+    count, steps = (
+        check_int("num_batches", num_batches, 1),
+        check_int("overfit_steps", overfit_steps),
+    )
+    look, report = Look(trainer.model), Diagnosis()
+
+    if any("bfloat16" in str(getattr(a, "dtype", "")) for a in look.model.state().values()):
+        look.float_type = "float32"  # The batches pass through NumPy, which lacks that type.
+
+    def read_batches() -> list[object]:
+        unpack = look.arrays.unpack_batch
+        return [on_host(unpack(batch) or batch) for batch in trainer._loop.stream.peek(count)]
+
+    with random_state.preserved(imported_backends()):
+        batches = look.inspector.aside(read_batches)
+    objective = trainer._step.objective
+    patient = Patient(look, objective.loss_fn, objective.unpack, batches)
+    report.findings += data_checks.check_data(patient)
+    if trainer._has_own_step:
+        report.findings += parameter_checks.check_initialisation(patient, look.weights())
+        report.skipped.append("the loss, gradients and overfitting: train_one_iter is your own.")
+        return report
+    report.findings += parameter_checks.check_optimizer(patient, trainer._optimizer)
+    try:
+        report.findings += check_loss(patient)
+        if not _has_errors(report):
+            report.findings += _check_the_step(patient)
+    except Exception as error:
+        cause = cause_of_failure(patient.replay(), error, batches[0], None) or ""
+        said = cause_line(error)
+        report.findings.append(Finding("step", ERROR, f"A step fails with {said} {cause}".strip()))
+    if _has_errors(report):
+        report.skipped.append("gradients and overfitting: mend the errors first.")
+    elif trainer._progress.num_iters_completed:
+        report.skipped.append("overfitting: the model is trained already.")
+    elif steps:
+        report.findings += check_overfitting(patient, steps)
+    return report
+
+
+def _check_the_step(patient: Patient) -> list[Finding]:
+    if fault := patient.replay().first_fault(patient.batches[0]):
+        return [Finding("nonfinite_step", ERROR, f"The first step gives NaN or infinity. {fault}")]
+    return parameter_checks.check_weights_and_gradients(patient)
+
+
+def _has_errors(report: Diagnosis) -> bool:
+    return any(
+        finding.severity == ERROR and finding.check != "optimizer" for finding in report.findings
+    )

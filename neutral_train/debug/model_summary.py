@@ -1,0 +1,116 @@
+"""A table of a model's layers."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from neutral_train.backend.contracts import Form, Shape
+from neutral_train.debug.look import Look
+from neutral_train.debug.shapes import follow
+from neutral_train.debug.trace import Call
+from neutral_train.utils.checks import check_int
+from neutral_train.utils.text import bytes_text, shapes_text, table
+
+
+@dataclass
+class LayerSummary:
+    name: str
+    type: str
+    output_shapes: list[Shape]  # Empty for a layer that was not called.
+    output_bytes: int
+    num_params: int = 0  # A shared parameter counts once, in its first row.
+    num_trainable: int = 0
+
+    @property
+    def trainable(self) -> bool:
+        return self.num_trainable > 0
+
+
+@dataclass(repr=False)
+class Summary:
+    layers: list[LayerSummary]
+    output_shapes: list[Shape]
+    parameter_bytes: int
+
+    @property
+    def num_params(self) -> int:
+        return sum(layer.num_params for layer in self.layers)
+
+    @property
+    def num_trainable(self) -> int:
+        return sum(layer.num_trainable for layer in self.layers)
+
+    def __repr__(self) -> str:
+        heading = ("Layer", "Type", "Output", "Memory", "Parameters", "Trainable")
+        in_layers = sum(layer.output_bytes for layer in self.layers)
+        totals = [
+            ("Outputs", shapes_text(self.output_shapes)),
+            ("Parameters", f"{self.num_params:,}, of which {self.num_trainable:,} are trainable"),
+            (
+                "Memory",
+                f"{bytes_text(self.parameter_bytes)} of parameters, {bytes_text(in_layers)} of "
+                "layer outputs",
+            ),
+        ]
+        return f"{table([heading, *map(_row, self.layers)], right=(3, 4))}\n\n{table(totals)}"
+
+
+def _row(layer: LayerSummary) -> tuple[str, ...]:
+    trainable = {0: "no", layer.num_params: "yes"}.get(layer.num_trainable, "partly")
+    return (
+        layer.name or "(model)",
+        layer.type,
+        shapes_text(layer.output_shapes) or "not called",
+        bytes_text(layer.output_bytes) if layer.output_bytes else "",
+        f"{layer.num_params:,}" if layer.num_params else "",
+        trainable if layer.num_params else "",
+    )
+
+
+def summary(model: Any, *inputs: Any, mode: str = "eval", depth: int | None = None) -> Summary:
+    """List the layers of a model, or of any block in one, in the order that they are called.
+
+    Each input is an array or a shape. `mode` is "eval" or "train". `depth` joins deeper layers
+    into their block's row. Running statistics do not count as parameters.
+    """
+    depth = None if depth is None else check_int("depth", depth, 1)
+    look = Look(model)
+    found = follow(look, list(inputs), mode)
+    parameters = look.model.parameters()
+    owners = {name: look.owner(name) for name in parameters}
+    calls = list(found.trace.calls)
+    has_been_called = {call.path for call in calls}
+    rows: list[LayerSummary] = []
+    for call in calls:
+        is_end = not call.children or _level(call) == depth
+        if (depth is None or _level(call) <= depth) and (is_end or call.path in owners.values()):
+            size = sum(map(_num_bytes, call.outputs or ())) if is_end else 0
+            shapes = [form.shape for form in call.outputs or ()]
+            rows.append(LayerSummary(call.path, look.type_of(call.path), shapes, size))
+    ends = {call.path for call in calls if not call.children or _level(call) == depth}
+    first_rows = {row.name: row for row in reversed(rows)}
+    for name, path in owners.items():
+        # Attention uses the weights of its projection without calling it.
+        if path not in first_rows and (depth or path not in has_been_called):
+            path = next((end for end in _ancestors(path) if end in ends), path)
+        if path not in first_rows:
+            rows.append(first_rows.setdefault(path, LayerSummary(path, look.type_of(path), [], 0)))
+        count = math.prod(found.parameters.get(name) or (int(name in look.model.state()),))
+        first_rows[path].num_params += count
+        first_rows[path].num_trainable += count * parameters[name].is_trainable
+    values = Form((sum(row.num_params for row in rows),), look.model.float_type)
+    return Summary(rows, [form.shape for form in found.outputs], _num_bytes(values))
+
+
+def _level(call: Call) -> int:
+    return 0 if call.parent is None else _level(call.parent) + 1
+
+
+def _ancestors(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts) - 1, -1, -1)]
+
+
+def _num_bytes(form: Form) -> int:
+    bits = "".join(filter(str.isdigit, form.dtype.partition("_")[0])) or "8"
+    return math.prod(form.shape) * int(bits) // 8

@@ -1,0 +1,20 @@
+"""A batch in a file of its own."""
+
+from pathlib import Path
+from typing import Any
+
+from neutral_train.checkpoint import container
+from neutral_train.debug.look import on_host
+from neutral_train.utils.files import StrPath
+
+_HINT = "Look for work_dir/nonfinite/*/batch.safetensors."
+_FORMAT = container.Format("neutral_train.batch", 1, "a saved batch", _HINT)
+
+
+def save_batch(batch: Any, path: Path) -> None:
+    container.write(_FORMAT, path, {"batch": container.plain(on_host(batch))})
+
+
+def load_batch(path: StrPath) -> Any:
+    """Read the batch that a failed run saved, as NumPy arrays in dicts, lists and tuples."""
+    return container.read(_FORMAT, path)["batch"]

@@ -1,0 +1,126 @@
+"""Follows shapes through a model, without computing where the framework allows."""
+
+import logging
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from neutral_train.backend.contracts import Form, Shape
+from neutral_train.debug.devices import device_mismatch, is_about_devices
+from neutral_train.debug.look import Look
+from neutral_train.debug.shape_errors import explain_failure, forms_in, is_about_shapes
+from neutral_train.debug.trace import Trace
+from neutral_train.errors import NeutralTrainError, ShapeError, UsageError
+from neutral_train.utils.checks import check_choice, check_int, type_name
+from neutral_train.utils.nested import leaves
+
+_log = logging.getLogger("neutral_train")
+
+
+@dataclass
+class Shapes:
+    trace: Trace
+    outputs: list[Form]
+    parameters: dict[str, Shape | None]
+
+
+def infer_shapes(model: Any, *shapes: Any, mode: str = "eval") -> list[Shape]:
+    """Return the shape of each output, for inputs of these shapes, in "eval" or "train" mode.
+
+    Nothing is computed, unless the model needs values. Then it runs on zeros, with a warning.
+    """
+    given = [getattr(shape, "shape", shape) for shape in shapes]
+    if wrong := [shape for shape in given if not _is_shape(shape)]:
+        raise UsageError(f"A shape is a tuple such as (1, 3, 224, 224), not {type_name(wrong[0])}.")
+    return [form.shape for form in follow(Look(model), given, mode, warns=True).outputs]
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) and all(
+        length is None or isinstance(length, numbers.Integral) for length in value
+    )
+
+
+def follow(look: Look, inputs: list[Any], mode: str, warns: bool = False) -> Shapes:
+    training = check_choice("mode", mode, ("eval", "train")) == "train"
+    if not inputs or any(isinstance(each, numbers.Integral) for each in inputs[:1]):
+        raise UsageError("Give each input as an array or as a shape, such as (1, 3, 224, 224).")
+    inputs = [
+        Form(tuple(check_int("Each length of a shape", n, 1) for n in each), look.model.float_type)
+        if _is_shape(each)
+        else each
+        for each in inputs
+    ]
+    if all(isinstance(each, Form) for each in inputs):
+        attempt = _Attempt(look, inputs, training, computes=False)
+        try:
+            return attempt.run()
+        except Exception as error:
+            # Only a standard layer is sure to fail in the same way on real arrays.
+            if attempt.failed_kind not in (None, "other", "embedding") and is_about_shapes(error):
+                raise attempt.explained(error) from error
+            if warns:
+                _log.warning("The shapes cannot be inferred, so the model runs on zeros.")
+    return _compute(look, inputs, training)
+
+
+def _compute(look: Look, inputs: list[Any], training: bool) -> Shapes:
+    attempt = _Attempt(look, inputs, training, computes=True)
+    try:
+        return attempt.run()
+    except NeutralTrainError:
+        raise
+    except Exception as error:
+        floats = [n for n, x in enumerate(inputs) if isinstance(x, Form) and x.dtype != "int64"]
+        if attempt.failed_kind == "embedding" and floats:  # A shape does not say "indices".
+            inputs[floats[0]] = inputs[floats[0]]._replace(dtype="int64")
+            return _compute(look, inputs, training)
+        if is_about_devices(error) and (mismatch := device_mismatch(look, inputs)):
+            raise UsageError(mismatch) from error
+        if not is_about_shapes(error):
+            raise
+        raise attempt.explained(error) from error
+
+
+class _Attempt:
+    def __init__(self, look: Look, inputs: list[Any], training: bool, computes: bool) -> None:
+        self._look, self._inputs, self._training, self._computes = look, inputs, training, computes
+        self._trace = Trace(forms_in)
+
+    @property
+    def failed_kind(self) -> str | None:
+        return self._look.describe(self._trace.failed.path).kind if self._trace.failed else None
+
+    def explained(self, error: Exception) -> ShapeError:
+        return ShapeError(explain_failure(self._look, self._trace, error))
+
+    def run(self) -> Shapes:
+        return self._look.aside(self._with_values if self._computes else self._without_values)
+
+    def _with_values(self) -> Shapes:
+        look = self._look
+        inputs = [np.zeros(*each) if isinstance(each, Form) else each for each in self._inputs]
+        outputs = forms_in(self._forward(look.place(inputs)))
+        return Shapes(self._trace, outputs, look.model.state_shapes())
+
+    def _without_values(self) -> Shapes:
+        look = self._look
+        with look.inspector.abstracted(self._inputs) as abstraction:
+
+            def read(tree: Any) -> list[Form]:
+                return [form for leaf in leaves(tree) for form in abstraction.forms(leaf)]
+
+            self._trace = Trace(read)
+            outputs = read(self._forward(abstraction.inputs))
+            shapes = look.model.state_shapes() | abstraction.parameter_shapes()
+        return Shapes(self._trace, outputs, shapes)
+
+    def _forward(self, inputs: list[Any]) -> Any:
+        inspector = self._look.inspector
+        with (
+            inspector.mode(self._training, False),
+            inspector.intercepting(self._trace.around),
+        ):
+            return self._look.model.forward(*inputs)

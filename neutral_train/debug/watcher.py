@@ -1,0 +1,176 @@
+"""Outputs, parameters and gradients of chosen layers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from neutral_train.debug.finding import WARNING, Finding
+from neutral_train.debug.look import Look, arrays_in, on_host
+from neutral_train.errors import UsageError
+from neutral_train.utils.checks import listing, suggestion
+from neutral_train.utils.text import table
+
+Patterns = str | Iterable[str]
+
+_DEAD_SHARE = 0.99  # Of a layer's outputs that are zero.
+_LARGEST_OUTPUT = 1e5
+_LARGEST_GRADIENT = 1e3
+_SMALLEST_GRADIENT = 1e-10
+_SMALLEST_SHARE = 1e-6  # Of the largest layer's gradient.
+
+
+@contextmanager
+def watch(model: Any, layers: Patterns = "*") -> Iterator["Watch"]:
+    """Keep the latest outputs of the layers whose path or class matches a pattern.
+
+    On leaving, their parameters and stored gradients are read too. A hybridized net runs
+    layer by layer inside, and keeps its traces.
+    """
+    watched = Watch(model, layers)
+    with watched._listening():
+        yield watched
+    watched._read_parameters()
+
+
+class Watch:
+    """NumPy copies: `outputs` by layer, `parameters` and `gradients` by parameter name."""
+
+    def __init__(self, model: Any, layers: Patterns) -> None:
+        self._look = look = Look(model)
+        self._paths: set[str] = set()
+        for pattern in [layers] if isinstance(layers, str) else layers:
+            matches = [
+                path
+                for path in look.layers
+                if (path or len(look.layers) == 1)
+                and any(fnmatchcase(name, pattern) for name in (path, look.type_of(path)))
+            ]
+            if not matches:
+                names = [*filter(None, look.layers), *map(look.type_of, look.layers)]
+                raise UsageError(
+                    f"The pattern {pattern!r} matches no layer.{suggestion(pattern, names)} The "
+                    f"layers are {listing([path for path in look.layers if path], 8)}."
+                )
+            self._paths.update(matches)
+        self.outputs: dict[str, Any] = {}
+        self.parameters: dict[str, NDArray[Any]] = {}
+        self.gradients: dict[str, NDArray[Any]] = {}
+
+    def _listening(self) -> AbstractContextManager[object]:
+        def around(path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            output = forward(*args, **kwargs)
+            if path in self._paths:
+                self.outputs[path] = on_host(
+                    output
+                )  # Now, because the next layer may work in place.
+            return output
+
+        return self._look.inspector.intercepting(around)
+
+    def _read_parameters(self) -> None:
+        look, state = self._look, self._look.model.state()
+        prefixes = tuple(f"{path}." if path else "" for path in self._paths)
+        names = [n for n in look.model.parameters() if n.startswith(prefixes) and n in state]
+        gradients = look.inspector.stored_gradients()
+        self.parameters = {name: on_host(state[name]) for name in names}
+        self.gradients = {name: on_host(gradients[name]) for name in names if name in gradients}
+
+    def _arrays(self) -> Iterator[tuple[str, str, NDArray[Any]]]:
+        outputs = {path: next(iter(arrays_in(each)), None) for path, each in self.outputs.items()}
+        for kind, named in (
+            ("output", outputs),
+            ("parameter", self.parameters),
+            ("gradient", self.gradients),
+        ):
+            for name, values in named.items():
+                if values is not None and values.size:
+                    yield kind, name or "model", values
+
+    def statistics(self) -> dict[tuple[str, str], dict[str, float]]:
+        """Map ("output", layer), ("parameter", name) and ("gradient", name) to their figures."""
+        with np.errstate(all="ignore"):
+            return {
+                (kind, name): {
+                    "mean": float(values.mean(dtype=np.float64)),
+                    "std": float(values.std(dtype=np.float64)),
+                    "largest": float(np.abs(values.astype(np.float64)).max()),
+                    "zeros": float(np.mean(values == 0)),
+                }
+                for kind, name, values in self._arrays()
+            }
+
+    @property
+    def findings(self) -> list[Finding]:
+        """At most one of each check: the layer where the trouble begins."""
+        figures = self.statistics()
+        outputs = {name: each for (kind, name), each in figures.items() if kind == "output"}
+        sizes = {
+            name: each["largest"]
+            for (kind, name), each in figures.items()
+            if kind == "gradient" and self.gradients[name].ndim > 1  # A bias may have none.
+        }
+        # Upwards only: a mask is a large negative number.
+        peaks = {name: float(a.max()) for kind, name, a in self._arrays() if kind == "output"}
+        found = (self._dead(outputs), _exploding(peaks, sizes), _vanishing(sizes))
+        return [finding for finding in found if finding is not None]
+
+    def _dead(self, outputs: dict[str, dict[str, float]]) -> Finding | None:
+        for path, figures in outputs.items():
+            is_activation = path in self._paths and self._look.describe(path).kind == "activation"
+            if figures["zeros"] >= _DEAD_SHARE and (is_activation or figures["zeros"] == 1):
+                name = self._look.name(path if path in self._paths else "")
+                return Finding(
+                    "dead",
+                    WARNING,
+                    f"T{name[1:]} is dead: {figures['zeros']:.0%} of its outputs "
+                    "are zero. Lower the learning rate, check the bias before it, or use a leaky "
+                    "activation.",
+                )
+        return None
+
+    def __repr__(self) -> str:
+        rows = [
+            (
+                kind,
+                name,
+                *(f"{each[key]:.3g}" for key in ("mean", "std", "largest")),
+                f"{each['zeros']:.0%}",
+            )
+            for (kind, name), each in self.statistics().items()
+        ]
+        text = table([("", "", "Mean", "Std", "Largest", "Zeros"), *rows], right=range(2, 6))
+        return "\n".join([text, *(finding.message for finding in self.findings)])
+
+
+def _exploding(outputs: dict[str, float], gradients: dict[str, float]) -> Finding | None:
+    sizes = [(f"output of {path!r}", each, _LARGEST_OUTPUT) for path, each in outputs.items()]
+    sizes += [
+        (f"gradient of {name}", size, _LARGEST_GRADIENT)
+        for name, size in reversed(gradients.items())
+    ]
+    for what, size, limit in sizes:
+        if limit < size < np.inf:  # What is not finite is a mask, or the guard's to report.
+            message = f"The {what} is exploding: it reaches {size:.3g}."
+            fix = (
+                "Lower the learning rate or the initial weights, normalise, or pass clip_grad_norm."
+            )
+            return Finding("exploding", WARNING, f"{message} {fix}")
+    return None
+
+
+def _vanishing(gradients: dict[str, float]) -> Finding | None:
+    largest = max(filter(np.isfinite, gradients.values()), default=0.0)
+    limit = max(_SMALLEST_GRADIENT, _SMALLEST_SHARE * min(largest, 1.0))
+    if not (names := [name for name, size in gradients.items() if 0 < size < limit]):
+        return None
+    return Finding(
+        "vanishing",
+        WARNING,
+        f"The gradient of {listing(names)} is vanishing: it reaches {gradients[names[0]]:.3g}, and "
+        f"the largest {largest:.3g}. Use ReLU in place of saturating activations, normalisation or "
+        "residual connections.",
+    )

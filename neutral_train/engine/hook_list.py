@@ -1,0 +1,158 @@
+"""A Trainer's hooks: their order, their dispatch and their state."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from neutral_train.backend import random_state
+from neutral_train.backend.registry import imported_backends
+from neutral_train.errors import UsageError
+from neutral_train.hooks.base import HookBase
+from neutral_train.utils.checks import listing, type_name
+
+_log = logging.getLogger("neutral_train")
+
+Hook = TypeVar("Hook", bound=HookBase)
+
+
+class HookList:
+    def __init__(self) -> None:
+        self._registered: list[HookBase] = []
+        self._replaceable: list[HookBase] = []
+        self._listeners: dict[str, list[tuple[HookBase, Callable[..., None]]]] = {}
+        self._unclaimed: dict[str, Any] | None = None  # Loaded state whose hook may yet come.
+        self.evaluation_owners: dict[str, str] = {}  # The key of the hook that logs each name.
+        self.running: tuple[str, HookBase] | None = None  # The stage and hook being called.
+
+    def __iter__(self) -> Iterator[HookBase]:
+        return iter(sorted(self._registered, key=lambda hook: hook.priority))
+
+    def first(self, kind: type[Hook]) -> Hook:
+        """For a default hook's class: such a hook can be replaced, but not removed."""
+        return self.of_kind(kind)[0]
+
+    def of_kind(self, kind: type[Hook]) -> list[Hook]:
+        return [hook for hook in self._registered if isinstance(hook, kind)]
+
+    def add(self, hook: HookBase, trainer: Any, is_default: bool = False) -> None:
+        """A hook of a default hook's class takes its place, so that nothing is done twice."""
+        _check(hook)
+        if any(hook is other for other in self._registered):
+            raise UsageError(f"This {hook.class_name} is already registered.")
+        hook.trainer = trainer
+        replaced = [default for default in self._replaceable if isinstance(hook, type(default))]
+        for default in replaced:
+            self._replaceable.remove(default)
+            self._registered = [other for other in self._registered if other is not default]
+        self._registered.append(hook)
+        if is_default:
+            self._replaceable.append(hook)
+        self._listeners = {}
+        if self._unclaimed is not None and hook.checkpointable:
+            key = self._keys()[id(hook)]
+            if key in self._unclaimed:
+                hook.load_state_dict(self._unclaimed[key])  # type: ignore[attr-defined]
+
+    def start(self) -> None:
+        """Settle the list for a run, and report loaded state that found no hook."""
+        self._listeners, self.running = {}, None
+        if self._unclaimed is None:
+            return
+        saved, stateful = self._unclaimed, self._stateful()
+        self._unclaimed = None
+        if unused := [key for key in saved if key not in stateful]:
+            _log.warning("The checkpoint has state for %s, not registered now.", listing(unused))
+        if fresh := [key for key in stateful if key not in saved]:
+            _log.warning("The checkpoint has no state for %s: it starts afresh.", listing(fresh))
+
+    def _listening(self, stage: str) -> list[tuple[HookBase, Callable[..., None]]]:
+        """Only overridden stages are called: a step should not pay for empty methods."""
+        if stage not in self._listeners:
+            methods = [(hook, getattr(hook, stage)) for hook in self]
+            empty, is_redone = getattr(HookBase, stage), stage in ("after_iter", "after_epoch")
+            self._listeners[stage] = [
+                (hook, _undoing_draws(method) if hook._is_users and is_redone else method)
+                for hook, method in methods
+                if getattr(method, "__func__", None) is not empty
+            ]
+        return self._listeners[stage]
+
+    def listening_to(self, *stages: str) -> list[HookBase]:
+        return list({id(h): h for stage in stages for h, _ in self._listening(stage)}.values())
+
+    def has_ended_run(self, states: Mapping[str, Any]) -> bool:
+        stateful = self._stateful().items()
+        return any(key in states and hook._has_ended_run(states[key]) for key, hook in stateful)
+
+    def key_of(self, hook: HookBase) -> str:
+        return self._keys()[id(hook)]
+
+    def call(self, stage: str, skip: Collection[str] = ()) -> None:
+        outer, listeners = self.running, self._listeners.get(stage)
+        for hook, method in self._listening(stage) if listeners is None else listeners:
+            if not skip or self._keys()[id(hook)] not in skip:
+                self.running = (stage, hook)
+                method()
+        self.running = outer
+
+    def report(self, error: BaseException) -> None:
+        """Call `on_exception` on every hook. A failure in one must not hide `error`."""
+        for hook, method in self._listening("on_exception"):
+            try:
+                method(error)
+            except Exception:
+                _log.exception("%s.on_exception failed as well.", hook.class_name)
+
+    def keys_through(self, last: HookBase) -> list[str]:
+        """Return the keys of the hooks that run no later than `last`."""
+        order = [id(hook) for hook in self]
+        return [self._keys()[identity] for identity in order[: order.index(id(last)) + 1]]
+
+    def keys(self) -> list[str]:
+        return list(self._keys().values())
+
+    def _keys(self) -> dict[int, str]:
+        """Name the hooks "Name", "Name#2" and so on, by class and order of registration."""
+        seen: Counter[str] = Counter()
+        keys = {}
+        for hook in self._registered:
+            name = hook.class_name
+            seen[name] += 1
+            keys[id(hook)] = name if seen[name] == 1 else f"{name}#{seen[name]}"
+        return keys
+
+    def _stateful(self) -> dict[str, Any]:
+        keys = self._keys()
+        return {keys[id(hook)]: hook for hook in self._registered if hook.checkpointable}
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {key: hook.state_dict() for key, hook in self._stateful().items()}
+        return {**(self._unclaimed or {}), **states}
+
+    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        for key, hook in self._stateful().items():
+            if key in states:
+                hook.load_state_dict(states[key])
+        self._unclaimed = dict(states)
+
+
+def _undoing_draws(method: Callable[[], None]) -> Callable[[], None]:
+    """A resume calls the hook that failed again, and it must find the same random numbers."""
+    return partial(random_state.undone_on_failure, imported_backends(), method)
+
+
+def _check(hook: object) -> None:
+    if not isinstance(hook, HookBase):
+        got = f"the class {hook.__name__} itself" if isinstance(hook, type) else type_name(hook)
+        raise UsageError(f"A hook must be an instance of a HookBase subclass, not {got}.")
+    if hook.priority not in range(1, 11):
+        raise UsageError(
+            f"{hook.class_name}.priority must be from 1 (first) to 10, not {hook.priority!r}."
+        )
+    if hook.checkpointable and not callable(getattr(hook, "load_state_dict", None)):
+        raise UsageError(
+            f"{hook.class_name} has state_dict but no load_state_dict, so it could not resume. "
+            "Add load_state_dict(self, state)."
+        )

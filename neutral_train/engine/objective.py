@@ -1,0 +1,175 @@
+"""From a batch to the loss terms."""
+
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from neutral_train.backend.contracts import Array, Backend, Model, Precision
+from neutral_train.backend.loss_shapes import LOSS_NAMES, squeezed
+from neutral_train.errors import DataError, UsageError
+from neutral_train.utils.checks import BadArgument, check_bool, check_choice, type_name
+from neutral_train.utils.nested import map_leaves
+
+TOTAL_LOSS = "total_loss"
+RESERVED_NAMES = (
+    "iter",
+    "lr",
+    "data_time",
+    "iter_time",
+    "grad_norm",
+    "loss_scale",
+    "skipped_updates",
+)
+
+LossFunction = str | Callable[..., Any] | None
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    if not isinstance(batch, (list, tuple)) or not batch:
+        raise DataError(
+            "With a loss or metric function, a batch must be a tuple or list (inputs, *targets), "
+            f"not {type_name(batch)}. Or leave the function out, and let the model compute it."
+        )
+    return batch[0], batch[1:]
+
+
+def call_model(model: Model, inputs: Any, unpack: bool) -> Any:
+    if not unpack:
+        return model.forward(inputs)
+    if not isinstance(inputs, Mapping):
+        raise DataError(f"unpack_batch_dict needs a dict, but got {type_name(inputs)}.")
+    return model.forward(**inputs)
+
+
+def loss_field(output: Any) -> Any:
+    """Return the `loss` of an output that also holds predictions, as transformers' do."""
+    if hasattr(output, "loss") and output.loss is None:
+        raise DataError(
+            f"The model's output, {type_name(output)}, has no loss. Put the labels in the batch, "
+            "under the name that the model expects, or pass loss_fn."
+        )
+    if isinstance(output, Mapping) and not hasattr(output, "loss") and "loss" in output:
+        forms = {_form(value) for value in output.values()} - {()}
+        return output if forms <= {_form(output["loss"])} else output["loss"]
+    return getattr(output, "loss", output)
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, numbers.Real):
+        return ()
+    if not hasattr(value, "shape"):
+        return None
+    return tuple(value.shape) if squeezed(tuple(value.shape)) else ()
+
+
+class Objective:
+    """Calls the model and the loss function in the way that the Trainer's arguments describe."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: Model,
+        precision: Precision,
+        loss_fn: LossFunction,
+        unpack_batch_dict: bool,
+    ) -> None:
+        self._precision = precision
+        self.arrays = backend.arrays
+        self._model = model
+        self.unpack = check_bool("unpack_batch_dict", unpack_batch_dict)
+        self.loss_fn = loss_fn  # As it was given.
+        if isinstance(loss_fn, str):
+            loss_fn = with_one_target(
+                backend.named_loss(check_choice("loss_fn", loss_fn, LOSS_NAMES))
+            )
+        elif isinstance(loss_fn, type) or not (loss_fn is None or callable(loss_fn)):
+            message = f"loss_fn must be a name, a function or a loss object, not {loss_fn!r}."
+            raise BadArgument(message, "loss_fn")
+        self._loss_fn = loss_fn
+        self.num_values: int | None = None  # Of the last loss, if it had one for each sample.
+        self._is_added: dict[str, bool] = {}
+
+    def losses(self, batch: Any) -> dict[str, Array]:
+        """Return scalars by name, `TOTAL_LOSS` first. A term may also be a plain number."""
+        with self._precision.training_scope():
+            return self.losses_in_present_mode(batch)
+
+    def losses_in_present_mode(self, batch: Any) -> dict[str, Array]:
+        if self._loss_fn is None:
+            return self._reduce(self._forward(batch))
+        inputs, targets = split_batch(batch)
+        return self.losses_of(self._forward(inputs), targets)
+
+    def losses_of(self, output: Any, targets: Any) -> dict[str, Array]:
+        return self._reduce(output if self._loss_fn is None else self._loss_fn(output, *targets))
+
+    def _forward(self, inputs: Any) -> Any:
+        if self._precision.low_type is None:
+            return call_model(self._model, inputs, self.unpack)
+        with self._precision.low_precision_scope():
+            output = call_model(self._model, inputs, self.unpack)
+        return map_leaves(self._widen, output)  # The loss is computed in float32.
+
+    def _widen(self, leaf: Any) -> Any:
+        is_float = self.arrays.is_array(leaf) and self.arrays.is_float(leaf)
+        return self.arrays.widen(leaf) if is_float else leaf
+
+    def _reduce(self, loss: Any) -> dict[str, Array]:
+        self.num_values = None
+        if not self.arrays.is_array(loss):
+            loss = loss_field(loss)
+        if self.arrays.is_array(loss) or not isinstance(loss, Mapping):
+            total = self._scalar("The loss", loss)
+            if loss.shape:
+                self.num_values = loss.shape[0]
+            return {TOTAL_LOSS: total}
+        for name in loss:
+            if name in RESERVED_NAMES or (name == TOTAL_LOSS and len(loss) > 1):
+                raise UsageError(
+                    f"A loss term cannot be named {name!r}: the Trainer adds up the terms and "
+                    "records that name itself. Rename the term or leave it out."
+                )
+        terms = {
+            str(name): float(term)
+            if isinstance(term, numbers.Real)
+            else self._scalar(f"The loss term {name!r}", term)
+            for name, term in loss.items()
+        }
+        if all(isinstance(term, float) for term in terms.values()):
+            raise UsageError(f"The dict of losses holds no array to differentiate: {terms}.")
+        first, *others = (term for name, term in terms.items() if self._adds(name, loss))
+        return {TOTAL_LOSS: sum(others, first), **terms}
+
+    def _adds(self, name: str, terms: Mapping[str, Any]) -> bool:
+        """Beside a term named "loss", its own parts and mere readings are only logged."""
+        if name == "loss" or not self.arrays.is_array(terms.get("loss")):
+            return True
+        if not self._is_added.get(name):
+            term = terms[name]
+            is_array = self.arrays.is_array(term)
+            self._is_added[name] = is_array and self.arrays.is_further_term(term, terms["loss"])
+        return self._is_added[name]
+
+    def _scalar(self, what: str, loss: Any) -> Array:
+        is_array = self.arrays.is_array(loss)
+        if is_array and all(length == 1 for length in loss.shape[1:]):
+            return self.arrays.mean(loss)
+        got = f"has shape {tuple(loss.shape)}" if is_array else f"is {type_name(loss)}"
+        fix = "If the model returns predictions, pass loss_fn." if self._loss_fn is None else ""
+        raise UsageError(
+            f"{what} {got}. It must be a scalar array, one value per sample, or a dict of "
+            f"those. {fix}".strip()
+        )
+
+
+def with_one_target(loss: Callable[..., Array]) -> Callable[..., Array]:
+    def checked(output: Any, *targets: Any) -> Array:
+        if len(targets) != 1 or not hasattr(targets[0], "shape") or not hasattr(output, "shape"):
+            raise DataError(
+                "A named loss or metric needs one output array and batches of (inputs, target), "
+                f"but the output is {type_name(output)} and the targets are "
+                f"{[type_name(target) for target in targets]}. Pass a function of your own."
+            )
+        return loss(output, targets[0])
+
+    return checked

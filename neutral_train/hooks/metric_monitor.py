@@ -1,0 +1,60 @@
+"""The base of hooks that follow whether a metric improves."""
+
+import math
+from typing import Any
+
+from neutral_train.hooks.base import HookBase
+from neutral_train.hooks.metric_reader import Readings
+from neutral_train.utils.checks import check_choice, check_number
+
+
+class BestSoFar(HookBase):
+    """Judges each new value of `metric`: after an epoch, or with `max_iters` an iteration."""
+
+    priority = 9  # After the hooks that log the metric.
+
+    def __init__(self, metric: str, mode: str, min_delta: float = 0.0) -> None:
+        self._sign = 1.0 if check_choice("mode", mode, ("min", "max")) == "max" else -1.0
+        self._min_delta = check_number("min_delta", min_delta)
+        self._readings = Readings(metric, self.class_name)
+        self.best: float | None = None
+        self._num_worse = 0  # Readings since the best one.
+
+    def _on_reading(self, improved: bool) -> None:
+        raise NotImplementedError
+
+    def after_iter(self) -> None:
+        if not self.trainer._progress.by_epoch:
+            self._judge()
+
+    def after_epoch(self) -> None:
+        self._judge()
+
+    def after_train(self) -> None:
+        if self.trainer._progress.is_finished:
+            self._readings.warn_if_never_logged(self.metric_storage)
+
+    def _judge(self) -> None:
+        if self.trainer._ranks.rank:  # Rank 0 decides for all.
+            return
+        value = self._readings.take(self.trainer)
+        if value is None:
+            return
+        improved = not math.isnan(value) and (
+            self.best is None or self._sign * (value - self.best) > self._min_delta
+        )
+        self.best, self._num_worse = (value, 0) if improved else (self.best, self._num_worse + 1)
+        self._on_reading(improved)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "metric": self._readings.metric,
+            "best": self.best,
+            "num_worse": self._num_worse,
+            "num_readings": self._readings.num_seen,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["metric"] == self._readings.metric:  # Another metric's best means nothing here.
+            self.best, self._num_worse = state["best"], state["num_worse"]
+            self._readings.num_seen = state["num_readings"]

@@ -1,0 +1,124 @@
+"""Checks an annotation against its image, and mends what has only one sensible reading."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags
+
+from neutral_train.errors import DataError
+from neutral_train.recipes.detection.annotations import Annotation, Findings
+from neutral_train.recipes.detection.boxes import Array, LabelledImage, area, clipped
+from neutral_train.recipes.images import opened
+
+# The EXIF orientations that swap the sides, and whether each then mirrors x and y.
+_MIRRORS = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
+_SLACK = 1.5  # Pixels. VOC counts from 1, and tools round.
+
+TURNED = "Labelled without its EXIF rotation, so the boxes were turned"
+UNDECIDED = "Turned upright by its EXIF tag; the boxes fit either way, and are taken as upright"
+
+
+def clean(
+    annotation: Annotation, path: Path, labels: Mapping[str, int], decode: bool, findings: Findings
+) -> LabelledImage:
+    """Objects whose names are not among `labels` are left out."""
+    size, orientation = _measure(path, decode)
+    boxes = np.array([each.box for each in annotation.objects], np.float64).reshape(-1, 4)
+    if (boxes[:, 2:] < boxes[:, :2]).any():
+        findings.note("Corners in the wrong order were swapped", annotation.place)
+        boxes = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+    if len(boxes) and 0 < boxes.max() < 1.05 and (boxes % 1).any():
+        raise DataError("its coordinates are all between 0 and 1. Give them in pixels.")
+    if (degrees := np.array([each.degrees for each in annotation.objects])).any():
+        findings.note("A rotated box became the upright one around it", annotation.place)
+        boxes = _enclosing(boxes, np.radians(degrees))
+    boxes = _on_upright_image(boxes, annotation, size, orientation, findings)
+    inside = clipped(boxes, size)
+    is_kept = area(inside) > 0
+    for what, which in {
+        "A box with no area was left out": area(boxes) == 0,
+        "A box outside the image was left out": (area(boxes) > 0) & ~is_kept,
+        "A box over the edge was cut to the image": is_kept & (abs(inside - boxes) > _SLACK).any(1),
+    }.items():
+        if which.any():
+            findings.note(what, annotation.place)
+    seen = set()
+    for index, each in enumerate(annotation.objects):
+        if is_kept[index] and (each.name, each.box) in seen:
+            findings.note("A box that stands twice was kept once", annotation.place)
+        is_kept[index] &= each.name in labels and (each.name, each.box) not in seen
+        seen.add((each.name, each.box))
+    kept = [each for each, keep in zip(annotation.objects, is_kept, strict=True) if keep]
+    areas = (each.area or own for each, own in zip(kept, area(inside[is_kept]), strict=True))
+    return LabelledImage(
+        path,
+        size,
+        inside[is_kept],
+        labels=np.array([labels[each.name] for each in kept], np.int64),
+        difficult=np.array([each.difficult for each in kept], bool),
+        crowd=np.array([each.crowd for each in kept], bool),
+        areas=np.fromiter(areas, np.float64),
+    )
+
+
+def _enclosing(boxes: Array, angles: Array) -> Array:
+    centres, halves = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
+    halves = abs(np.cos(angles))[:, None] * halves + abs(np.sin(angles))[:, None] * halves[:, ::-1]
+    return np.asarray(np.hstack([centres - halves, centres + halves]).round(6))
+
+
+def _measure(path: Path, decode: bool) -> tuple[tuple[int, int], int]:
+    """Return the upright height and width, and the EXIF orientation."""
+    with opened(path) as image:
+        (width, height), tag = image.size, image.getexif().get(ExifTags.Base.Orientation, 1)
+        is_turned_already = image.format == "TIFF"  # Pillow gives a TIFF's upright size.
+        if decode:
+            image.draft("L", (8, 8))  # A JPEG then shows its damage at a fraction of the cost.
+            image.load()
+    return (width, height) if tag in _MIRRORS and not is_turned_already else (height, width), tag
+
+
+def _fits(boxes: Array, size: tuple[float, float]) -> bool:
+    """A box that is a little over the edge is no evidence of anything."""
+    return bool((boxes[:, 2:] <= np.add(size[::-1], 0.1 * min(size))).all())
+
+
+def _on_upright_image(
+    boxes: Array,
+    annotation: Annotation,
+    size: tuple[int, int],
+    orientation: int,
+    findings: Findings,
+) -> Array:
+    claimed, place, stored = annotation.size, annotation.place, size[::-1]
+    is_decided = False
+    if orientation in _MIRRORS and size != stored:
+        # Some tools ignore the tag. The boxes are better evidence of that than the stated size.
+        fits_upright, fits_stored = _fits(boxes, size), _fits(boxes, stored)
+        if fits_stored if fits_upright != fits_stored else claimed == stored:
+            findings.note(TURNED, place)
+            return _turned(boxes, size, orientation)
+        is_decided = fits_upright != fits_stored or claimed == size
+    if orientation in range(2, 9) and len(boxes):
+        decided = "Turned upright by its EXIF tag, as it was labelled"
+        findings.note(decided if is_decided else UNDECIDED, place)
+    if claimed is not None and claimed != size and len(boxes):
+        sizes = f"{claimed[1]:g}x{claimed[0]:g} stated, {size[1]}x{size[0]} real"
+        # Tools swap the sides, and round them. Any other size may be the one that was labelled.
+        is_slip = claimed == stored or np.allclose(claimed, size, 0, _SLACK)
+        if _fits(boxes, claimed) and not (is_slip and _fits(boxes, size)):
+            raise DataError(
+                f"the image seems to have been resized or turned after it was labelled ({sizes}). "
+                "Restore it, or scale the boxes. If only the stated sizes are wrong, give "
+                "data.ignore_stated_size=true."
+            )
+        what = "The stated size is wrong; the boxes are taken as they stand"
+        findings.note(what, f"{place} ({sizes})")
+    return boxes
+
+
+def _turned(boxes: Array, size: tuple[int, int], orientation: int) -> Array:
+    corners = boxes.reshape(-1, 2, 2)[:, :, ::-1]
+    corners = np.where(_MIRRORS[orientation], np.subtract(size[::-1], corners), corners)
+    return np.sort(corners, axis=1).reshape(-1, 4)

@@ -1,0 +1,93 @@
+"""Reads the sections of a config that describe a detector and its data."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from neutral_train.recipes.centernet import _short_name
+from neutral_train.recipes.config import Config
+from neutral_train.recipes.detection.boxes import DetectionData
+from neutral_train.recipes.detection.inputs import Augmentation, check_size
+from neutral_train.recipes.detection.reading import read_folder
+from neutral_train.recipes.detection.shapes import generate_shapes
+from neutral_train.recipes.parts import pop_name
+from neutral_train.utils.checks import BadArgument, check_bool, check_int, check_number
+
+_FORMATS = dict.fromkeys(("auto", "voc", "coco", "shapes"))
+
+
+@dataclass
+class ModelSettings:
+    name: str = "resnet18_v1b"
+    backbone: str | None = None
+    weights: str | None = None
+    top_k: int = 100
+    nms: float = 0.5
+    flip_test: bool = False
+
+    def __post_init__(self) -> None:
+        self.name = _short_name(self.name)
+        self.top_k = check_int("top_k", self.top_k, 1)
+        self.nms = check_number("nms", self.nms)
+        self.flip_test = check_bool("flip_test", self.flip_test)
+
+
+@dataclass
+class InputSettings:
+    size: Any = 512
+    batch_size: int = 4
+    workers: int = 0
+
+    def __post_init__(self) -> None:
+        self.size = check_size(self.size)
+        self.batch_size = check_int("batch_size", self.batch_size, 1)
+        self.workers = check_int("workers", self.workers)
+
+
+def _field_names(*kinds: Any) -> list[str]:
+    return [field.name for kind in kinds for field in dataclasses.fields(kind)]
+
+
+def _from_data_section(config: Config, kind: Any) -> Any:
+    own = {key: value for key, value in config.section("data").items() if key in _field_names(kind)}
+    return config.build("data", kind, own)
+
+
+def read_model_settings(config: Config, trains_on_flips: bool = False) -> ModelSettings:
+    settings = {"flip_test": trains_on_flips, **config.section("model")}
+    for key in settings.keys() & {"backbone", "weights"}:
+        source = str(settings[key])
+        settings[key] = source if source.startswith("hf:") else _absolute(source)
+    return config.build("model", ModelSettings, settings, also_known=())
+
+
+def read_input_settings(config: Config) -> InputSettings:
+    settings: InputSettings = _from_data_section(config, InputSettings)
+    return settings
+
+
+def read_augmentation(config: Config) -> Augmentation:
+    augmentation: Augmentation = _from_data_section(config, Augmentation)
+    return augmentation
+
+
+def read_data(config: Config, by_name: bool) -> DetectionData:
+    others = _field_names(InputSettings, Augmentation)
+    settings = {key: value for key, value in config.section("data").items() if key not in others}
+    with config.blaming("data"):
+        name = pop_name(settings, "auto", _FORMATS)
+        config.resolved.setdefault("data", {})["name"] = name
+        if name == "shapes" or (name == "auto" and "root" not in settings):
+            config.check_keys(("data",), settings, ["name", "root", "count", *others])
+            return config.build("data", generate_shapes, settings)
+        if settings.get("root") == "":
+            raise BadArgument("root is empty. Give the folder of labelled images.", "root")
+    if "root" in settings:
+        settings["root"] = _absolute(settings["root"])
+    fixed = {"kind": name, "by_name": by_name}
+    return config.build("data", read_folder, settings, also_known=["name", *others], fixed=fixed)
+
+
+def _absolute(path: object) -> str:
+    return os.path.abspath(os.path.expanduser(str(path)))

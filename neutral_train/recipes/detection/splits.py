@@ -1,0 +1,132 @@
+"""Which images are for training, and which for scoring."""
+
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from neutral_train.recipes.detection.annotations import Findings, clean_name, key_parts
+from neutral_train.recipes.detection.parsing import decode, read_bytes
+from neutral_train.utils.checks import BadArgument, check_choice
+
+ALL = "all"
+AGAIN = ", again"  # Ends the name of a training split that is scored on purpose.
+_SPELLINGS = {
+    **{name: name for name in ("train", "trainval", "val", "test")},
+    "training": "train",
+    "valid": "val",
+    "validation": "val",
+    "testing": "test",
+}
+_USUAL_PAIRS = (("trainval", "test"), ("train", "val"), ("train", "test"))
+Splits = dict[str, list[Path]]
+
+
+def _split_named(text: str) -> str | None:
+    words = {_SPELLINGS.get(word) for word in re.findall(r"[^\W\d_]+", text.lower())} - {None}
+    return "trainval" if words == {"train", "val"} else words.pop() if len(words) == 1 else None
+
+
+def splits_in_path(path: Path) -> set[str]:
+    """The deepest folder that names a split counts, or the name of a file of many images."""
+    parts = path.parts if path.suffix.lower() == ".json" else path.parent.parts
+    return set(list(filter(None, map(_split_named, parts)))[-1:])
+
+
+def find_splits(
+    labelled: Mapping[Path, list[Path]], files: Sequence[Path], root: Path, findings: Findings
+) -> Splits:
+    """`labelled` maps each image to the files that annotate it."""
+    splits: Splits = defaultdict(list)
+    for file in _split_files(files, root):
+        with findings.reading(file.relative_to(root)):
+            splits[_split_named(file.stem) or file.stem] += _listed(file, labelled, root, findings)
+    if not any(splits.values()):
+        for image, sources in labelled.items():
+            names = set().union(*(splits_in_path(file.relative_to(root)) for file in sources))
+            for name in names or splits_in_path(image.relative_to(root)):
+                splits[name].append(image)
+    return {name: list(dict.fromkeys(images)) for name, images in sorted(splits.items()) if images}
+
+
+def _split_files(files: Iterable[Path], root: Path) -> list[Path]:
+    lists = [file for file in files if file.suffix.lower() == ".txt"]
+    main = [file for file in lists if file.parent.name.lower() == "main"]
+    # VOC also has a list for each class, such as cat_train.txt. VoTT writes only those.
+    whole = [file for file in main if not re.search(r"_(train|val|test)", file.stem)]
+    near = (file for file in lists if root in (file.parent, file.parent.parent))
+    return whole or main or [file for file in near if file.stem.lower() in _SPELLINGS]
+
+
+def _listed(
+    file: Path, labelled: Mapping[Path, list[Path]], root: Path, findings: Findings
+) -> list[Path]:
+    # With several years of VOC under one root, a list speaks of its own year.
+    home = next(
+        (folder for folder in file.parents if any(p.is_relative_to(folder) for p in labelled)), root
+    )
+    by_ending = defaultdict(list)
+    for image, sources in labelled.items():
+        if image.is_relative_to(home):
+            names = [image, *(s.with_suffix("") for s in sources if s.suffix.lower() == ".xml")]
+            for ending in {e for name in names for e in _endings(str(name.relative_to(root)))}:
+                by_ending[ending].append(image)
+    images = []
+    for line in filter(None, map(clean_name, decode(read_bytes(file)).splitlines())):
+        # A class's list has a second column, which says whether the image shows the class.
+        entries = (line.removesuffix(".xml"), re.sub(r"\s+(-?1|0)$", "", line))
+        found = next((by_ending[e] for n in entries for e in _endings(n) if e in by_ending), [])
+        if not found:
+            what = "Listed for a split, but there is no such labelled image"
+            findings.note(what, f"{file.relative_to(root)}: {line}")
+        images += found
+    return images
+
+
+def _endings(path: str) -> list[tuple[str, ...]]:
+    """The longest first."""
+    parts = key_parts(path)
+    return [tuple(parts[start:]) for start in range(len(parts))]
+
+
+def choose(
+    splits: Splits,
+    everything: list[Path],
+    train: str | None,
+    val: str | None,
+    hold_out: Callable[[list[Path]], set[Path]],
+) -> Splits:
+    """Return the two splits to use under their names, the one to train on first."""
+    known = {**splits, ALL: everything}
+    train, val = (
+        None if name is None else check_choice(key, _SPELLINGS.get(name, name), known)
+        for key, name in (("train", train), ("val", val))
+    )
+    if val is None and all(len(images) == len(everything) for images in splits.values()):
+        splits = {}  # A name such as "blood-test.json" that divides nothing.
+    for first, second in _USUAL_PAIRS:
+        if {first, second} <= splits.keys() and train in (None, first) and val in (None, second):
+            return {first: splits[first], second: splits[second]}
+    train = train or next((name for name in ("train", "trainval") if name in splits), None)
+    if train is None:
+        val = val or next((name for name in ("val", "test") if name in splits), None)
+        apart = {image for name in ("val", "test") for image in splits.get(name, ())}
+        apart.update(known[val] if val else ())
+        rest = [image for image in everything if image not in apart]
+        train, known["the rest"] = "the rest" if apart else ALL, rest
+    apart_from_it = (
+        n for n in ("val", "test") if n in splits and set(splits[n]).isdisjoint(known[train])
+    )
+    if (val := val or next(apart_from_it, None)) is not None:
+        return {train: known[train], val + AGAIN if val == train else val: known[val]}
+    if not known[train]:
+        raise BadArgument("no labelled image is left to train on.", "root")
+    held = hold_out(known[train])
+    return {train: sorted(set(known[train]) - held), "held out": sorted(held)}
+
+
+def held_out_by_count(paths: list[Path], holdout: float) -> set[Path]:
+    """The split of runs whose checkpoints lack the mark `SplitByName`."""
+    order = sorted(paths, key=lambda path: zlib.crc32(path.name.encode(errors="replace")))
+    return set(order[: min(round(len(order) * holdout), len(order) - 1)])

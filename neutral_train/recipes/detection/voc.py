@@ -1,0 +1,85 @@
+"""Pascal VOC: one XML file for each image, and lists of names for the splits."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from xml.etree.ElementTree import Element, ParseError
+
+from neutral_train.errors import DataError
+from neutral_train.recipes.detection.annotations import Annotation, Findings, Object, clean_name
+from neutral_train.recipes.detection.parsing import claimed_size, decode, flag, number, read_bytes
+from neutral_train.utils.imports import require
+
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+# A declaration that can be read as ASCII is wrong if it says UTF-16, as .NET's often does.
+_ENCODING = re.compile(rb"\s*<\?xml[^>]*encoding=[\"'](?!utf-16)([\w.-]+)", re.IGNORECASE)
+
+
+def read_voc(files: Iterable[Path], root: Path, findings: Findings) -> list[Annotation]:
+    annotations = []
+    for file in files:
+        place = str(file.relative_to(root))
+        with findings.reading(place):
+            tree = _parse(read_bytes(file))
+            if _tag(tree) == "annotation":
+                annotations.append(_annotation(tree, file, place))
+            elif any(_tag(element) == "bndbox" for element in tree.iter()):
+                raise DataError(f"starts with <{_tag(tree)}>. VOC has one <annotation> in a file.")
+            else:
+                findings.note("Not used, as it is no VOC annotation", place)
+    return annotations
+
+
+def _parse(raw: bytes) -> Element:
+    parser = require("defusedxml.ElementTree", "recipes", "Reading Pascal VOC")
+    declared = _ENCODING.match(raw)
+    text = decode(raw, declared[1].decode() if declared else "utf-8")
+    try:
+        tree: Element = parser.fromstring(text.lstrip())
+    except ParseError as error:
+        raise DataError(f"is not well-formed XML ({error}).") from None
+    except ValueError:
+        raise DataError("declares XML entities, which are unsafe. Remove its DOCTYPE.") from None
+    return tree
+
+
+def _tag(element: Element) -> str:
+    return element.tag.rpartition("}")[2].lower()
+
+
+def _only(parent: Element | None, tag: str) -> Element | None:
+    """Look at children alone: a person's <part> has a name and a box of its own."""
+    found = [child for child in (() if parent is None else parent) if _tag(child) == tag]
+    if len(found) > 1:
+        raise DataError(f"has <{tag}> {len(found)} times where one belongs.")
+    return found[0] if found else None
+
+
+def _text(parent: Element | None, tag: str) -> str:
+    child = _only(parent, tag)
+    return "" if child is None else clean_name("".join(child.itertext()))
+
+
+def _annotation(tree: Element, file: Path, place: str) -> Annotation:
+    size = _only(tree, "size")
+    elements = [element for element in tree.iter() if _tag(element) == "object"]
+    objects = [_object(element, count) for count, element in enumerate(elements, 1)]
+    holders = (each for each in tree.iter() if _tag(each) not in ("object", "part"))
+    for holder in holders:
+        if any(_tag(child) == "bndbox" for child in holder):
+            raise DataError(f"has a <bndbox> in <{_tag(holder)}>. VOC puts each in an <object>.")
+    claimed = claimed_size(_text(size, "height"), _text(size, "width"))
+    return Annotation(file, place, _text(tree, "filename"), claimed, objects)
+
+
+def _object(element: Element, count: int) -> Object:
+    name, box = _text(element, "name"), _only(element, "bndbox")
+    if not name:
+        raise DataError(f"object {count} has no <name>.")
+    if box is None:
+        raise DataError(f"object {count} ({name}) has no <bndbox>. Export upright boxes.")
+    corners = tuple(number(_text(box, tag), f"<{tag}> of object {count}") for tag in _CORNERS)
+    attributes = (each for each in element.iter() if _tag(each) == "attribute")
+    rotation = next((_text(a, "value") for a in attributes if _text(a, "name") == "rotation"), 0)
+    difficult = flag(_text(element, "difficult"), f"<difficult> of object {count}")
+    return Object(name, corners, difficult, degrees=number(rotation, f"object {count}'s rotation"))

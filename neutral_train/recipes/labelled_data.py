@@ -1,0 +1,78 @@
+"""What every classification reader returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from neutral_train.backend.values import to_numpy
+from neutral_train.errors import DataError
+from neutral_train.utils.checks import listing, type_name
+from neutral_train.utils.text import printable
+
+
+@dataclass
+class LabelledData:
+    """Datasets of (input, class index). Images are (channels, height, width), from 0 to 1."""
+
+    train: Any
+    val: Any
+    num_classes: int
+
+    def __post_init__(self) -> None:
+        if not len(self.train):
+            raise DataError("No sample is left to train on. Add data, or lower data.holdout.")
+        if self.val is not None and not len(self.val):
+            self.val = None
+        self.input_shape = tuple(to_numpy(self.train[0][0]).shape) or (1,)
+
+    def describe(self) -> str:
+        classes = _class_names(self.train)
+        names = f" ({listing(classes, 10)})" if classes else ""
+        return (
+            f"{len(self.train)} training and {len(self.val or ())} held-out samples of shape "
+            f"{'x'.join(map(str, self.input_shape))}, {self.num_classes} classes{names}"
+        )
+
+
+def _class_names(dataset: Any) -> list[str]:
+    return [printable(str(name)) for name in getattr(dataset, "classes", ())]
+
+
+def split_each_class(labels: NDArray[Any], holdout: float) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the indices to train on and to hold out: the same random share of each class.
+
+    The choice does not depend on the run's seed, so that runs can be compared.
+    """
+    held = np.zeros(len(labels), bool)
+    generator = np.random.RandomState(0)
+    for label in np.unique(labels):
+        members = generator.permutation(np.flatnonzero(labels == label))
+        held[members[: min(round(len(members) * holdout), len(members) - 1)]] = True
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def from_user(result: Any, name: str) -> LabelledData:
+    """Accept a dataset, or a pair (train, validation), from a user's function."""
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    train, val = result if is_pair else (result, None)
+    for dataset in (train, val) if val is not None else (train,):
+        is_dataset = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        sample = dataset[0] if is_dataset and len(dataset) else None
+        if not isinstance(sample, (tuple, list)) or len(sample) != 2:
+            raise DataError(
+                f"{name} must return a dataset of (input, label) samples, or a tuple of two such "
+                f"datasets, but gave {type_name(dataset)} with a first sample of "
+                f"{type_name(sample)}."
+            )
+    if hasattr(train, "classes"):
+        classes, held_out = _class_names(train), _class_names(val)
+        if held_out != classes[: len(held_out)]:
+            raise DataError(
+                f"The datasets of {name} number their classes differently: {listing(classes)} for "
+                f"training, and {listing(held_out)} held out. Give both the same classes."
+            )
+        return LabelledData(train, val, len(train.classes))
+    labels = (each[index][1] for each in (train, val or ()) for index in range(len(each)))
+    return LabelledData(train, val, 1 + max(int(to_numpy(label).max()) for label in labels))

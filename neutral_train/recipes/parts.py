@@ -1,0 +1,158 @@
+"""Builds the parts that every task shares from a config: optimizer, schedule and Trainer."""
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from neutral_train import optim, schedules
+from neutral_train.backend.registry import frameworks, unavailable_reason
+from neutral_train.distributed import get_world_size
+from neutral_train.errors import MissingDependencyError
+from neutral_train.hooks import EvalHook, LRUpdateHook
+from neutral_train.recipes.config import Config
+from neutral_train.recipes.config_saver import ConfigSaver
+from neutral_train.trainer import Trainer
+from neutral_train.utils.checks import BadArgument, check_choice, check_int
+
+_OPTIMIZERS = {
+    name.lower(): getattr(optim, name) for name in optim.__all__ if name != "OptimizerSpec"
+}
+_SCHEDULES = {
+    name.lower(): getattr(schedules, name) for name in schedules.__all__ if name != "Schedule"
+}
+# The Trainer's arguments that other parts of the config supply.
+_SUPPLIED = ("model", "optimizer", "lr_scheduler", "data_loader", "work_dir", "loss_fn", "seed")
+_NOT_FOR_TRAINING = ("name", "top_k", "nms", "flip_test")
+_LENGTH_KEYS = {"cosine": "t_max", "polynomial": "total_iters"}
+
+
+@dataclass(frozen=True)
+class TaskDefaults:
+    """What a task supplies where its config is silent."""
+
+    plateau_metric: str
+    scores: tuple[str, ...] = ()  # How the names of metrics begin that are better when higher.
+    groups: Mapping[str, Any] = field(default_factory=dict)
+
+
+def pop_name(settings: dict[str, Any], default: str, known: Mapping[str, Any]) -> str:
+    """Names are read leniently: "MultiStep" and "multi_step" are both "multistep"."""
+    name = str(settings.pop("name", default))
+    simplified = name.lower().replace("_", "").replace("-", "")
+    return check_choice("name", simplified if simplified in known else name, known)
+
+
+def choose_backend(named: Any, preferred: Sequence[str]) -> str:
+    """Return the backend that the user named, else the first of `preferred` that is installed."""
+    if named is not None:
+        return check_choice("backend", named, frameworks())
+    reasons = {name: unavailable_reason(frameworks()[name]) for name in preferred}
+    for name, reason in reasons.items():
+        if reason is None:
+            return name
+    raise MissingDependencyError(" ".join(map(str, reasons.values())) or "No backend is named.")
+
+
+def resolve_work_dir(config: Config, default_name: str) -> None:
+    default = Path("work_dir", f"{default_name}-{config.resolved['backend']}")
+    config.resolved["work_dir"] = os.path.expanduser(str(config.get("work_dir", default)))
+
+
+def where(trainer: Trainer, backend: str) -> str:
+    ranks = f" in {get_world_size()} processes" if get_world_size() > 1 else ""
+    return f"{frameworks()[backend].title} on {trainer.device}{ranks}"
+
+
+def build_trainer(
+    config: Config,
+    model: Any,
+    loader: Any,
+    loss_fn: Any,
+    evaluate: Callable[[], Mapping[str, float]] | None,
+    defaults: TaskDefaults,
+) -> Trainer:
+    settings = config.section("trainer")
+    parameters = inspect.signature(Trainer).parameters
+    known = [name for name in parameters if name not in _SUPPLIED]
+    config.check_keys(("trainer",), settings, [*known, "eval_period"])
+    with config.blaming("trainer"):
+        eval_period = settings.pop("eval_period", None)
+        _settle_length(settings, len(loader))
+        every_epoch = 1 if settings["max_epochs"] else len(loader)
+        eval_period = check_int("eval_period", every_epoch if eval_period is None else eval_period)
+    optimizer = _build_optimizer(config, defaults)
+    schedule, metric = _build_schedule(config, settings, len(loader), defaults)
+    supplied = (model, optimizer, schedule, loader, config.resolved["work_dir"], loss_fn)
+    offered = dict(zip(_SUPPLIED, (*supplied, config.resolved["seed"]), strict=True))
+    trainer = config.build("trainer", Trainer, settings, offered)
+    config.resolved["trainer"]["eval_period"] = eval_period
+    trainer._checkpointer.experiment.declared = _settings_of_model(config.resolved)
+    trainer.register_hooks([LRUpdateHook(metric), ConfigSaver(config.resolved)])
+    if evaluate is not None:
+        trainer.register_hook(EvalHook(eval_period, evaluate))
+    return trainer
+
+
+def _settings_of_model(resolved: Mapping[str, Any]) -> dict[str, Any]:
+    """What the built model and loss may not show, such as the weights that it starts from."""
+    sections = {name: resolved.get(name) for name in ("model", "loss")}
+    return {
+        f"{name}.{key}": os.path.basename(str(value))  # Checkpoints hold no path.
+        for name, section in sections.items()
+        if isinstance(section, Mapping)
+        for key, value in section.items()
+        if key not in _NOT_FOR_TRAINING
+    }
+
+
+def _settle_length(settings: dict[str, Any], epoch_len: int) -> None:
+    iters = check_int("max_iters", settings.get("max_iters", 0))
+    epochs = check_int("max_epochs", settings.get("max_epochs", 0 if iters else 10))
+    if bool(iters) == bool(epochs):
+        raise BadArgument("set exactly one of max_epochs and max_iters.", "max_epochs")
+    settings.update(max_epochs=epochs, max_iters=iters)
+    if iters:  # The Trainer's defaults suit epochs.
+        settings.setdefault("by_epoch", False)
+        settings.setdefault("checkpoint_period", epoch_len)
+
+
+def _build_optimizer(config: Config, defaults: TaskDefaults) -> optim.OptimizerSpec:
+    settings = config.section("optimizer")
+    if defaults.groups and isinstance(groups := settings.get("groups", {}), dict):
+        settings["groups"] = {**defaults.groups, **groups}
+    with config.blaming("optimizer"):
+        name = pop_name(settings, "adam", _OPTIMIZERS)
+    config.resolved["optimizer"] = {"name": name}
+    spec: optim.OptimizerSpec = config.build("optimizer", _OPTIMIZERS[name], settings)
+    return spec
+
+
+def _build_schedule(
+    config: Config, trainer_settings: Mapping[str, Any], epoch_len: int, defaults: TaskDefaults
+) -> tuple[Any, str]:
+    settings, metric = config.section("schedule"), defaults.plateau_metric
+    with config.blaming("schedule"):
+        name = pop_name(settings, "constant", _SCHEDULES)
+    config.resolved["schedule"] = {"name": name}
+    if name == "plateau":
+        metric = config.resolved["schedule"]["metric"] = str(settings.pop("metric", metric))
+        if metric.startswith(defaults.scores):
+            settings.setdefault("mode", "max")
+    if name in _LENGTH_KEYS:
+        with config.blaming("trainer"):
+            settings.setdefault(
+                _LENGTH_KEYS[name], _num_schedule_steps(trainer_settings, epoch_len)
+            )
+    return config.build("schedule", _SCHEDULES[name], settings), metric
+
+
+def _num_schedule_steps(settings: Mapping[str, Any], epoch_len: int) -> int:
+    epochs, iters = settings["max_epochs"], settings["max_iters"]
+    accumulate = check_int("accumulate", settings.get("accumulate", 1), 1)
+    if settings.get("by_epoch", True):
+        return int(epochs or math.ceil(iters / epoch_len))
+    return int(math.ceil(iters / accumulate) or epochs * math.ceil(epoch_len / accumulate))

@@ -1,0 +1,1 @@
+"""What the warmup schedulers of `nt.lr_scheduler` are built from."""

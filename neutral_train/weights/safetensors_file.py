@@ -1,0 +1,54 @@
+"""Reads a safetensors file, with the element types that NumPy lacks."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from neutral_train.errors import CheckpointError
+from neutral_train.weights.dtypes import Unsupported, decode, stored_as
+
+_IN_NUMPY = {"BOOL", "F16", "F32", "F64", "C64"} | {
+    f"{s}{n}" for s in "IU" for n in (8, 16, 32, 64)
+}
+_WIDENED = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            return file.metadata() or {}
+    except safetensors.SafetensorError as error:
+        if "unknown variant" not in str(error):
+            raise
+        raise CheckpointError(
+            f"{path} has an element type that safetensors {safetensors.__version__} does not "
+            f"know ({error}). Upgrade safetensors."
+        ) from error
+
+
+def read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
+    import safetensors
+
+    with safetensors.safe_open(path, framework="numpy") as file:
+        types = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+        weights = {name: file.get_tensor(name) for name in types if types[name] in _IN_NUMPY}
+    for name, entry in safetensors.deserialize(path.read_bytes()) if types.keys() - weights else ():
+        if name not in weights:
+            dtype = _WIDENED.get(types[name], types[name])
+            try:
+                bits = np.frombuffer(entry["data"], stored_as(dtype))
+            except Unsupported as error:
+                raise Unsupported(f"{name} {error}") from None
+            weights[name] = decode(bits, dtype).reshape(entry["shape"])
+    return {name: weights[name] for name in types}

@@ -1,0 +1,97 @@
+"""Reads named arrays from wherever weights are kept. A file is recognised by its content."""
+
+import os
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from neutral_train.checkpoint import file_format
+from neutral_train.checkpoint.validate import holds_averages
+from neutral_train.errors import CheckpointError, NeutralTrainError, UsageError
+from neutral_train.utils.checks import type_name
+from neutral_train.weights import params_file, pth_file, safetensors_file
+from neutral_train.weights.dtypes import Unsupported
+from neutral_train.weights.hub import download
+from neutral_train.weights.nesting import Weights as Weights
+from neutral_train.weights.nesting import find_weights
+
+
+def read_weights(source: Any, averaged: bool | None, wanted: Collection[str] = ()) -> Weights:
+    """`wanted` holds the model's names, which help to find its weights in a nested source."""
+    if isinstance(source, Mapping):
+        _refuse_averaged(averaged, "A dict")
+        try:
+            return find_weights(source, wanted)
+        except Unsupported as error:
+            raise CheckpointError(f"In the dict, {error}") from error
+    if not isinstance(source, (str, os.PathLike)):
+        raise UsageError(
+            f"source must be a path, 'hf:repo/name' or a dict of arrays, not {type_name(source)}."
+        )
+    is_remote = isinstance(source, str) and source.startswith("hf:")
+    paths = download(str(source)) if is_remote else [Path(source).expanduser()]
+    return {name: a for path in paths for name, a in _read_file(path, averaged, wanted).items()}
+
+
+def _read_file(path: Path, averaged: bool | None, wanted: Collection[str]) -> Weights:
+    if not path.is_file():
+        raise CheckpointError(f"There is no weights file at {path}.")
+    try:
+        with path.open("rb") as file:
+            start = file.read(512)
+        is_safetensors = start[8:9] == b"{"
+        if (
+            is_safetensors
+            and safetensors_file.read_metadata(path).get("format") == file_format.FORMAT
+        ):
+            return _from_checkpoint(file_format.read(path), averaged)
+        _refuse_averaged(averaged, str(path))
+        if is_safetensors:
+            return safetensors_file.read_safetensors(path)
+        if start.startswith(params_file.MAGIC):
+            return params_file.read_params(path)
+        if read_pth := pth_file.reader_for(start):
+            return find_weights(read_pth(path), wanted)
+    except NeutralTrainError:
+        raise
+    except Unsupported as error:
+        raise CheckpointError(f"In {path}, {error}") from error
+    except PermissionError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+    except MemoryError as error:
+        raise CheckpointError(f"{path} asks for more memory than is free.") from error
+    except Exception as error:  # Damaged input can make pickle raise nearly anything.
+        raise CheckpointError(
+            f"{path} is cut short or damaged: {error}. Fetch it again."
+        ) from error
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    raise CheckpointError(
+        f"{path} is no safetensors, PyTorch or MXNet .params file: it starts with {start[:16]!r}."
+    )
+
+
+def _refuse_averaged(averaged: bool | None, what: str) -> None:
+    if averaged:
+        raise CheckpointError(
+            f"{what} holds no averaged weights. Only the checkpoint of a run with an EMAHook does."
+        )
+
+
+def _from_checkpoint(checkpoint: file_format.Checkpoint, averaged: bool | None) -> Weights:
+    weights = find_weights({"model": checkpoint.section("model")})
+    states = checkpoint.section("hooks").values()
+    averages = [state["averages"] for state in states if holds_averages(state, weights)]
+    if not averages:
+        _refuse_averaged(averaged, str(checkpoint.path))
+    elif _is_best(checkpoint) if averaged is None else averaged:
+        weights.update(averages[-1])  # Of several, an evaluation sees the last.
+    return weights
+
+
+def _is_best(checkpoint: file_format.Checkpoint) -> bool:
+    """Files that do not say so themselves are known by the name that they were saved under."""
+    name = checkpoint.header.saved_as
+    by_name = name == "best.safetensors" or fnmatchcase(name, "best_*.safetensors")
+    return bool(checkpoint.tree.get("is_best", by_name))

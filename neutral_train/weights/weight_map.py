@@ -1,0 +1,124 @@
+"""Which weight of one model is which of another."""
+
+import numbers
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from neutral_train.config.yaml_file import Document, dump, read_document
+from neutral_train.errors import ConfigError, UsageError
+from neutral_train.utils.checks import suggestion, type_name
+from neutral_train.utils.files import StrPath, write_text, writing
+
+VERSION = 1
+_KEYS = ("format_version", "pairs", "filled", "ignored", "notes")
+_HEADER = """\
+# A neutral_train weight map. Edit it freely.
+# pairs: a name in the first model, and its name in the second. Whole layers may be paired too.
+# filled: weights of the second that get a constant. ignored: weights of the first that go nowhere.
+"""
+
+
+@dataclass(eq=True, repr=False)
+class WeightMap(Mapping[str, str]):
+    """Maps names in one model to names in another. "name#0/3" is the first third of an array."""
+
+    pairs: dict[str, str] = field(default_factory=dict)
+    filled: dict[str, float] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list, compare=False)
+
+    def __getitem__(self, name: str) -> str:
+        return self.pairs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.pairs)
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __repr__(self) -> str:
+        return dump(
+            {
+                "format_version": VERSION,
+                **{k: v for k, v in vars(self).items() if v or k == "pairs"},
+            }
+        )
+
+    def save(self, path: StrPath) -> None:
+        with writing(Path(path)):
+            write_text(Path(path), _HEADER + repr(self))
+
+    @classmethod
+    def load(cls, path: StrPath) -> "WeightMap":
+        if not Path(path).is_file():
+            raise ConfigError(f"There is no weight map at {path}. WeightMap.save writes one.")
+        document = read_document(path)
+        data = document.data
+        if "pairs" not in data:
+            raise ConfigError(f"{path} is no weight map: it has no `pairs:` section.")
+        for key in data:
+            _require(
+                document, (key,), key in _KEYS, f"unknown key {key!r}.{suggestion(key, _KEYS)}"
+            )
+        problem = f"this neutral_train reads format_version {VERSION}. Upgrade neutral_train."
+        _require(
+            document,
+            ("format_version",),
+            str(data.get("format_version", 1)) == str(VERSION),
+            problem,
+        )
+        pairs, filled = _section(document, "pairs", dict), _section(document, "filled", dict)
+        for name, value in pairs.items():
+            is_name = isinstance(value, (str, int, float))
+            _require(
+                document,
+                ("pairs", name),
+                is_name,
+                f"{name} needs one name. Or list it under `ignored:`.",
+            )
+        for name, value in filled.items():
+            _require(
+                document,
+                ("filled", name),
+                isinstance(value, numbers.Real),
+                f"{name} needs a number.",
+            )
+        # As typed: the layer 1.10 is not the number 1.1.
+        typed = [
+            (keys[1], text)
+            for keys, text in document.spellings.items()
+            if keys[0] == "pairs" and keys[1:]
+        ]
+        ignored, notes = (
+            [str(each) for each in _section(document, key, list)] for key in _KEYS[3:]
+        )
+        return cls(dict(typed), {str(k): float(v) for k, v in filled.items()}, ignored, notes)
+
+
+def _require(document: Document, keys: tuple[Any, ...], holds: bool, problem: str) -> None:
+    if not holds:
+        raise ConfigError(f"{document.where(tuple(map(str, keys)))}: {problem}")
+
+
+def _section(document: Document, key: str, kind: type) -> Any:
+    value = document.data.get(key) or kind()
+    form = "`name: value` lines" if kind is dict else "a list"
+    _require(document, (key,), isinstance(value, kind), f"{key} must hold {form}.")
+    return value
+
+
+def as_weight_map(given: Any) -> WeightMap:
+    if isinstance(given, (str, os.PathLike)):
+        return WeightMap.load(given)
+    if not (given is None or isinstance(given, Mapping)):
+        raise UsageError(
+            f"weight_map must be a WeightMap, its file or a dict, not {type_name(given)}."
+        )
+    return (
+        given
+        if isinstance(given, WeightMap)
+        else WeightMap({str(k): str(v) for k, v in (given or {}).items()})
+    )
