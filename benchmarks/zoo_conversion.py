@@ -67,8 +67,8 @@ def traced(name):
     from gluoncv.nn.dropblock import set_drop_prob
     from mxnet import sym
 
-    from neutral_train_mxnet.graphs.shapes import inferred
-    from neutral_train_mxnet.graphs.tracing import export, trace
+    from neutral_train_convert.mxnet_graphs.shapes import inferred
+    from neutral_train_convert.mxnet_graphs.tracing import export, trace
     from neutral_train_mxnet.zoo import build
 
     try:
@@ -94,7 +94,7 @@ def randomise(export):
 
 
 def check(name):
-    from neutral_train_torch.convert.proving import convert_and_verify
+    from neutral_train_convert.proving import convert_and_verify
 
     warnings.simplefilter("ignore")
     started, result = time.perf_counter(), {"name": name, "status": "not traced"}

@@ -12,11 +12,11 @@ from typing import Any
 from neutral_train.backend.registry import backend_of, backend_of_model
 from neutral_train.checkpoint.experiment.record import Experiment
 from neutral_train.checkpoint.manager import Checkpointer
-from neutral_train.checkpoint.restore import Misfit, Restorer
+from neutral_train.checkpoint.restore import IncompatibleCheckpoint, Restorer
 from neutral_train.data.splitting import common_seed, share_of
 from neutral_train.distributed.connection import place, world
 from neutral_train.engine.batch_weight import BatchWeight, WeightFunction
-from neutral_train.engine.frozen_state import Switches
+from neutral_train.engine.frozen_state import FrozenState
 from neutral_train.engine.guard import Guard
 from neutral_train.engine.hook_list import HookList
 from neutral_train.engine.loop import Loop
@@ -37,7 +37,7 @@ from neutral_train.loggers.images import to_pixels
 from neutral_train.lr_scheduler import LRWarmupScheduler
 from neutral_train.utils.checks import check_bool, check_int
 from neutral_train.utils.files import StrPath
-from neutral_train.utils.fixed_attribute import Wired
+from neutral_train.utils.fixed_attribute import FixedAttribute
 
 __all__ = ["MetricStorage", "Trainer"]
 
@@ -82,10 +82,10 @@ class Trainer:
             way the weights and statistics stay as they were.
     """
 
-    model = Wired[Any](lambda trainer: trainer._model.native)
-    optimizer = Wired[Any](lambda trainer: trainer._optimizer.native)
-    data_loader = Wired[Any](lambda trainer: trainer._loop.stream.loader)
-    metric_storage = Wired[MetricStorage](
+    model = FixedAttribute[Any](lambda trainer: trainer._model.native)
+    optimizer = FixedAttribute[Any](lambda trainer: trainer._optimizer.native)
+    data_loader = FixedAttribute[Any](lambda trainer: trainer._loop.stream.loader)
+    metric_storage = FixedAttribute[MetricStorage](
         lambda trainer: trainer._metric_storage,
         "Change it in place, with `clear` or `load_state_dict`.",
     )
@@ -184,7 +184,7 @@ class Trainer:
             self._hooks,
             self._launch,
             Experiment(self, optimizer, seed),
-            Switches(self._model),
+            FrozenState(self._model),
         )
         if is_parallel:
             self._connect(self._loop, self._step, self._checkpointer)
@@ -393,7 +393,9 @@ class Trainer:
             return
         try:
             Restorer(saver, checkpoint).load(weight_map)
-        except Misfit:  # The record cannot tell that of a model on the other backend.
+        except (
+            IncompatibleCheckpoint
+        ):  # The record cannot tell that of a model on the other backend.
             was_found = path is None and saver.is_starting and "experiment" in checkpoint.tree
             if not was_found or saver.has_work_left(checkpoint):
                 raise

@@ -18,10 +18,10 @@ from neutral_train.backend.contracts import (
 )
 from neutral_train.backend.weight_names import BATCH_COUNTER
 from neutral_train.optim import OptimizerSpec
+from neutral_train_convert.mxnet_graphs import MXNetGraphs
 from neutral_train_mxnet import data_iters, loaders, settings
 from neutral_train_mxnet.arrays import MXNetArrays
 from neutral_train_mxnet.grad_sync import MXNetGradSync
-from neutral_train_mxnet.graphs import MXNetGraphs
 from neutral_train_mxnet.inspector import MXNetInspector
 from neutral_train_mxnet.losses import LOSSES
 from neutral_train_mxnet.metrics import MXNetMetric

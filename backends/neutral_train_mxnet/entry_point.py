@@ -34,7 +34,7 @@ _FIXES = {
 class MXNetFramework(Framework):
     name = "mxnet"
     title = "MXNet/Gluon"
-    _settings_type = "float32"
+    hyperparameter_dtype = "float32"
     weights_suffixes = (".params",)
 
     def load(self) -> Backend:
@@ -68,7 +68,9 @@ class MXNetFramework(Framework):
             return "MXNet is imported already, and chooses its engine only once."
         return None
 
-    def _in_common_terms(self, state: Mapping[str, Any], rate: float) -> tuple[str, dict[str, Any]]:
+    def portable_optimizer_state(
+        self, state: Mapping[str, Any], rate: float
+    ) -> tuple[str, dict[str, Any]]:
         kind, saved = state["kind"], state["parameters"]
         if kind not in COMMON_KINDS:
             return kind, saved

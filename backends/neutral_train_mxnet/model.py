@@ -64,7 +64,7 @@ class MXNetModel(Model):
             if _is_initialised(parameter) and parameter.list_ctx() != [device]:
                 parameter.reset_ctx(device)
 
-    def _cast(self, float_type: str) -> None:
+    def cast(self, float_type: str) -> None:
         self.native.cast(float_type)
 
     def start_training(self) -> None:

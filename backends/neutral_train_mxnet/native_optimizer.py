@@ -96,10 +96,10 @@ class NativeOptimizer(MXNetOptimizer):
         }
 
     @property
-    def _common_kind(self) -> str:
+    def portable_kind(self) -> str:
         return COMMON_KINDS.get(self.kind, self.kind)
 
-    def _from_common_terms(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
+    def from_portable_state(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
         own = {
             name: from_common(self.kind, each, rate * self._parameters[name].lr_mult, step)
             for name, each in slots.items()

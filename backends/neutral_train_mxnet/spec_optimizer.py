@@ -76,7 +76,7 @@ class SpecOptimizer(MXNetOptimizer):
         ]
         self._rule(self._spec, updates)
 
-    def _adam_betas(self) -> Sequence[float] | None:
+    def adam_betas(self) -> Sequence[float] | None:
         return getattr(self._spec, "betas", None)
 
     def state(self) -> dict[str, Any]:

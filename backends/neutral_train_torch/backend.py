@@ -19,8 +19,8 @@ from neutral_train.backend.contracts import (
     Rates,
     Reduction,
 )
-from neutral_train.backend.graphs import Converter
 from neutral_train.optim import OptimizerSpec
+from neutral_train_convert.export import Converter
 from neutral_train_torch import loaders, settings
 from neutral_train_torch.arrays import TorchArrays
 from neutral_train_torch.grad_sync import TorchGradSync
@@ -121,6 +121,6 @@ class TorchBackend(Backend):
         return {**classification.MODELS, **centernet.MODELS}.get(name)
 
     def _converter(self) -> Converter:
-        from neutral_train_torch.convert.entry import TorchConverter
+        from neutral_train_convert.entry import TorchConverter
 
         return TorchConverter()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from neutral_train.backend.contracts import Backend, Framework
 from neutral_train.utils.imports import install_command
-from neutral_train_torch.engine import TorchEngine
+from neutral_train_torch.connector import TorchConnector
 
 
 class TorchFramework(Framework):
@@ -35,8 +35,8 @@ class TorchFramework(Framework):
             return "CUDA has started already, and reads CUDA_LAUNCH_BLOCKING only then."
         return None
 
-    def _engine(self) -> TorchEngine:
-        return TorchEngine()
+    def connector(self) -> TorchConnector:
+        return TorchConnector()
 
     def fix_for(self, error_text: str) -> str | None:
         if "_ARRAY_API" in error_text or "Numpy is not available" in error_text:

@@ -71,7 +71,7 @@ class TorchModel(Model):
     def move_to(self, device: torch.device) -> None:
         self.native.to(device)
 
-    def _cast(self, float_type: str) -> None:
+    def cast(self, float_type: str) -> None:
         self.native.to(getattr(torch, float_type))
 
     def start_training(self) -> None:

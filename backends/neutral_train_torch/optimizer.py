@@ -158,15 +158,15 @@ class TorchOptimizer(Optimizer):
             "outside": self._outside,
         }
 
-    def _adam_betas(self) -> Sequence[float] | None:
+    def adam_betas(self) -> Sequence[float] | None:
         return self.native.defaults.get("betas")
 
-    def _from_common_terms(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
+    def from_portable_state(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
         counted = {
             name: own | ({"step": np.array(own["step"], np.float32)} if "step" in own else {})
             for name, own in slots.items()
         }
-        return super()._from_common_terms(counted, rate, step)
+        return super().from_portable_state(counted, rate, step)
 
     def state_names(self) -> set[str]:
         return set(self._parameters())

@@ -49,7 +49,7 @@ class TorchClock(Clock):
         self._optimizer = rates
         self.needs_metric = isinstance(scheduler, ReduceLROnPlateau)
         if isinstance(scheduler, OneCycleLR):
-            self._num_planned_steps = scheduler.total_steps
+            self.total_steps = scheduler.total_steps
         self._rates = self._first_rates = rates.get_rates()
         groups = scheduler.optimizer.param_groups
         self.base_rates = [float(group.get("initial_lr", group["lr"])) for group in groups]

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions
 from torch.utils.dlpack import from_dlpack
 
-from neutral_train.backend.transport import Bytes, Transport
+from neutral_train.backend.contracts.transport import Bytes, Transport
 from neutral_train.errors import DistributedError, NeutralTrainError
 from neutral_train.utils.cores import cores_for_this_rank
 from neutral_train.utils.launchers import Launch

@@ -16,7 +16,7 @@ from neutral_train.weights.sources import Weights
 from neutral_train.weights.weight_map import WeightMap
 
 
-class HandOver:
+class CrossBackendWeights:
     """What cannot be carried over raises, or is among the `notices`."""
 
     def __init__(

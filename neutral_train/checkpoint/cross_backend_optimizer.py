@@ -7,7 +7,7 @@ import numpy as np
 
 from neutral_train.backend.contracts import Optimizer
 from neutral_train.backend.registry import frameworks
-from neutral_train.checkpoint.cross_backend import HandOver
+from neutral_train.checkpoint.cross_backend import CrossBackendWeights
 from neutral_train.errors import CheckpointError
 from neutral_train.utils.checks import listing
 from neutral_train.weights.carrying import whole_name
@@ -20,7 +20,7 @@ _SLOTS = {
 }
 
 
-def optimizer_state(hand_over: HandOver, optimizer: Optimizer) -> dict[str, Any]:
+def optimizer_state(hand_over: CrossBackendWeights, optimizer: Optimizer) -> dict[str, Any]:
     checkpoint, saved = hand_over.checkpoint, hand_over.checkpoint.section("optimizer")
     if not hand_over.changes_backend:
         return {**saved, "parameters": _renamed_slots(hand_over, saved["parameters"], optimizer)}
@@ -30,11 +30,13 @@ def optimizer_state(hand_over: HandOver, optimizer: Optimizer) -> dict[str, Any]
         rate = logged[-1] if logged else optimizer.rates.get_rates()[0]
     source = frameworks().get(checkpoint.tree["backend"])
     kind, slots = (
-        source._in_common_terms(saved, rate) if source else (saved["kind"], saved["parameters"])
+        source.portable_optimizer_state(saved, rate)
+        if source
+        else (saved["kind"], saved["parameters"])
     )
     slots = {name: {k: v for k, v in own.items() if v is not None} for name, own in slots.items()}
     extra = sorted({key for own in slots.values() for key in own} - _SLOTS.get(kind, set()))
-    if kind != optimizer._common_kind or kind not in _SLOTS or extra:
+    if kind != optimizer.portable_kind or kind not in _SLOTS or extra:
         holds = f"{saved['kind']}{f' with {listing(extra)}' if extra and kind in _SLOTS else ''}"
         raise CheckpointError(
             f"the state of {holds} cannot become that of {optimizer.kind}: what converts is "
@@ -54,16 +56,19 @@ def optimizer_state(hand_over: HandOver, optimizer: Optimizer) -> dict[str, Any]
         for n, own in slots.items()
         if own
     }
-    if source is not None and (betas := optimizer._adam_betas()):
-        types = source._settings_type, frameworks()[hand_over.backend.name]._settings_type
+    if source is not None and (betas := optimizer.adam_betas()):
+        types = (
+            source.hyperparameter_dtype,
+            frameworks()[hand_over.backend.name].hyperparameter_dtype,
+        )
         slots = {name: _for_rounded_betas(own, betas, *types) for name, own in slots.items()}
     step = checkpoint.tree["progress"]["num_updates_completed"]
-    state = optimizer._from_common_terms(_renamed_slots(hand_over, slots, optimizer), rate, step)
+    state = optimizer.from_portable_state(_renamed_slots(hand_over, slots, optimizer), rate, step)
     return {**state, "kind": optimizer.kind, "outside": saved.get("outside", {})}
 
 
 def _renamed_slots(
-    hand_over: HandOver, slots: dict[str, Any], optimizer: Optimizer
+    hand_over: CrossBackendWeights, slots: dict[str, Any], optimizer: Optimizer
 ) -> dict[str, Any]:
     state, held = hand_over.model.state(), optimizer.state_names()
     first_names = {id(state[name]): name for name in held if name in state}
@@ -82,7 +87,7 @@ def _renamed_slots(
     return renamed
 
 
-def _note_who_trains(hand_over: HandOver, slots: dict[str, Any]) -> None:
+def _note_who_trains(hand_over: CrossBackendWeights, slots: dict[str, Any]) -> None:
     parameters = hand_over.model.parameters()
     if frozen := [name for name, p in parameters.items() if name in slots and not p.is_trainable]:
         hand_over.notices.append(f"{listing(frozen)} was trained in that run, and is frozen here.")

@@ -18,7 +18,7 @@ from neutral_train.checkpoint.experiment.record import Experiment
 from neutral_train.checkpoint.file_format import Checkpoint, Header
 from neutral_train.checkpoint.folder import CheckpointFolder, read_file_or_run
 from neutral_train.checkpoint.validate import model_problems, optimizer_problems
-from neutral_train.engine.frozen_state import Switches
+from neutral_train.engine.frozen_state import FrozenState
 from neutral_train.engine.hook_list import HookList
 from neutral_train.engine.loop import Loop
 from neutral_train.engine.metric_storage import MetricStorage
@@ -43,7 +43,7 @@ class Checkpointer:
     hooks: HookList
     launch: Launch
     experiment: Experiment
-    switches: Switches
+    switches: FrozenState
     _folder: CheckpointFolder | None = None
     wrote_the_newest: bool = False  # Or resumed from it.
     is_starting: bool = False  # `train` is looking for its checkpoint, on every rank.

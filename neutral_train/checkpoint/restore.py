@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from neutral_train.backend import random_state
 from neutral_train.backend.registry import imported_backends
 from neutral_train.checkpoint import cross_backend_optimizer, nested_state
-from neutral_train.checkpoint.cross_backend import HandOver
+from neutral_train.checkpoint.cross_backend import CrossBackendWeights
 from neutral_train.checkpoint.file_format import Checkpoint
 from neutral_train.checkpoint.manager import Checkpointer
 from neutral_train.checkpoint.validate import (
@@ -24,7 +24,7 @@ from neutral_train.weights.weight_map import as_weight_map
 _log = logging.getLogger("neutral_train")
 
 
-class Misfit(CheckpointError):
+class IncompatibleCheckpoint(CheckpointError):
     """The file is of another model or optimizer."""
 
 
@@ -136,7 +136,7 @@ class Restorer:
 
     def _hand_over(self, weight_map: Any, own: dict[str, Any]) -> tuple[Any, Any, list[str]]:
         try:
-            hand_over = HandOver(
+            hand_over = CrossBackendWeights(
                 self._checkpoint, self._run.backend, self._run.model, as_weight_map(weight_map)
             )
             weights = hand_over.weights()
@@ -162,7 +162,7 @@ class Restorer:
                 )
         return weights, optimizer_state, notices
 
-    def _rename_averages(self, hand_over: HandOver, hooks: dict[str, Any]) -> None:
+    def _rename_averages(self, hand_over: CrossBackendWeights, hooks: dict[str, Any]) -> None:
         model, arrays = self._run.model, self._run.backend.arrays
         wide_type = "float64" if model.float_type == "float64" else "float32"
         for key, state in self._checkpoint.section("hooks").items():
@@ -174,7 +174,7 @@ class Restorer:
 
     def _refuse_if(self, problems: list[str]) -> None:
         if problems:
-            raise Misfit(
+            raise IncompatibleCheckpoint(
                 f"{self._checkpoint.path} does not fit this run: {'; '.join(problems)}. Nothing "
                 "was changed. For a new run, choose another work_dir; to take only the weights, "
                 "use nt.load_weights."

@@ -12,7 +12,7 @@ from neutral_train.recipes.user_code import run_file
 from neutral_train.weights import load_weights
 
 if TYPE_CHECKING:
-    from neutral_train.backend.graphs import Export
+    from neutral_train_convert.export import Export
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from neutral_train import optim, schedules
 from neutral_train.backend.registry import frameworks, get_backend, wrap_model
 from neutral_train.data import Loader
-from neutral_train.debug.look import Look
+from neutral_train.debug.model_probe import ModelProbe
 from neutral_train.hooks import HookBase
 from neutral_train.misc import set_random_seed
 from neutral_train.parity import transfer
@@ -30,7 +30,7 @@ def show_hand_over(first: str, second: str, work_dir: Path) -> None:
     def new_model(backend: str) -> Any:
         build: Any = get_backend(backend).builtin_model("mlp")
         model = build(data.input_shape, data.num_classes, hidden=64, dropout=0.0)
-        wrap_model(model)._cast("float64")
+        wrap_model(model).cast("float64")
         return model
 
     def trainer_for(model: Any, name: str) -> Trainer:
@@ -59,7 +59,7 @@ def show_hand_over(first: str, second: str, work_dir: Path) -> None:
         resumed.train()
     finally:
         log.setLevel(level)
-    expected, actual = Look(whole).weights(), Look(finished).weights()
+    expected, actual = ModelProbe(whole).weights(), ModelProbe(finished).weights()
     worst = max(error(expected[name], actual[twin]) for name, twin in weight_map.items())
     titles = [frameworks()[name].title for name in (first, second)]
     print(

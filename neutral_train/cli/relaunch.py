@@ -12,7 +12,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import IO, NoReturn
 
-from neutral_train.distributed.connection import engines
+from neutral_train.distributed.connection import connectors
 from neutral_train.errors import MissingDependencyError, UsageError
 from neutral_train.utils.cores import usable_cores
 from neutral_train.utils.imports import install_command
@@ -25,7 +25,7 @@ _PR_SET_PDEATHSIG = 1
 def relaunch(num_processes: int, argv: Sequence[str]) -> NoReturn:
     if os.environ.get(SWITCH) == "0":
         raise UsageError(f"--nproc needs the ranks to connect, but {SWITCH} is 0. Unset it.")
-    engine = next((each for each in engines() if each.is_installed()), None)
+    engine = next((each for each in connectors() if each.is_installed()), None)
     if engine is None:
         raise MissingDependencyError(f"--nproc needs PyTorch or mpi4py: {install_command('mpi')}.")
     command = [*engine.launcher(num_processes, "neutral_train"), *argv]

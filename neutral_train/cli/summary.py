@@ -19,12 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from neutral_train.debug import summary
-    from neutral_train.debug.look import Look
+    from neutral_train.debug.model_probe import ModelProbe
 
     shapes = [parse_shape(text) for text in args.shapes or ["1x3x224x224"]]
     model = build_model(args.model)
     if args.block:
-        layers = Look(model).layers
+        layers = ModelProbe(model).layers
         if args.block not in layers:
             tops = listing([path for path in layers if path and "." not in path], 8)
             hint = suggestion(args.block, layers) or f" The top ones are {tops}."

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neutral_train.debug.look import arrays_in
+from neutral_train.debug.model_probe import arrays_in
 
 
 class Census(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from neutral_train.debug.look import Look, on_host
+from neutral_train.debug.model_probe import ModelProbe, on_host
 from neutral_train.debug.spectrum import Product, estimate_trace, top_eigenpairs
 from neutral_train.engine.objective import TOTAL_LOSS, LossFunction
 from neutral_train.errors import NonFiniteError, UsageError
@@ -43,7 +43,7 @@ def hessian(
     """
     top, samples = check_int("top", top, 1), check_int("trace_samples", trace_samples, 2)
     training = check_choice("mode", mode, ("eval", "train")) == "train"
-    look = Look(model)
+    look = ModelProbe(model)
 
     def work() -> Curvature:
         placed, objective = look.place(on_host(batch)), look.objective(loss_fn, unpack_batch_dict)
@@ -64,7 +64,7 @@ def hessian(
     return look.aside(work, "float64", also=loss_fn)
 
 
-def _product_of(look: Look, loss: Callable[[], Any]) -> tuple[Product, int]:
+def _product_of(look: ModelProbe, loss: Callable[[], Any]) -> tuple[Product, int]:
     first = loss()  # Deferred weights exist from here on.
     if not np.isfinite(on_host(first)).all():
         raise NonFiniteError("The loss is not finite. nt.debug.find_nonfinite tells why.")

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.debug.census import census
+from neutral_train.debug.check_inputs import CheckInputs
 from neutral_train.debug.finding import ERROR, WARNING, Finding
-from neutral_train.debug.look import arrays_in
-from neutral_train.debug.patient import Patient
+from neutral_train.debug.model_probe import arrays_in
 from neutral_train.utils.nested import leaves_with_paths
 
 
-def check_data(patient: Patient) -> Iterator[Finding]:
+def check_data(patient: CheckInputs) -> Iterator[Finding]:
     by_path: dict[str, list[NDArray[Any]]] = defaultdict(list)
     for batch in patient.batches:
         for path, values in leaves_with_paths(batch, "batch"):

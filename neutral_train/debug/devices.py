@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from neutral_train.debug.look import Look
+from neutral_train.debug.model_probe import ModelProbe
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import listing
 from neutral_train.utils.nested import leaves_with_paths
@@ -15,7 +15,7 @@ _SIGNS = re.compile(r"device|context|\bctx\b|meta tensor|should be the same", re
 
 def check_devices(model: Any, batch: Any = None) -> None:
     """Raise an error that names any part of `model`, or array in `batch`, on another device."""
-    if mismatch := device_mismatch(Look(model), batch):
+    if mismatch := device_mismatch(ModelProbe(model), batch):
         raise UsageError(mismatch)
 
 
@@ -23,7 +23,7 @@ def is_about_devices(error: Exception) -> bool:
     return _SIGNS.search(str(error)) is not None
 
 
-def device_mismatch(look: Look, batch: Any, loss_fn: Any = None) -> str | None:
+def device_mismatch(look: ModelProbe, batch: Any, loss_fn: Any = None) -> str | None:
     devices = look.inspector.devices()
     counts = Counter(devices.values())
     home = max(counts, key=counts.__getitem__, default=look.model.device)
@@ -41,13 +41,13 @@ def device_mismatch(look: Look, batch: Any, loss_fn: Any = None) -> str | None:
                 "object that has a to(device) method."
             )
     if look.backend.is_model(loss_fn):
-        for name, device in Look(loss_fn).inspector.devices().items():
+        for name, device in ModelProbe(loss_fn).inspector.devices().items():
             if device != home:
                 return f"The loss's {name} is on {device}, but the model is on {home}. Move it."
     return None
 
 
-def _arrays(look: Look, node: Any, path: str, depth: int = 3) -> Iterator[tuple[str, Any]]:
+def _arrays(look: ModelProbe, node: Any, path: str, depth: int = 3) -> Iterator[tuple[str, Any]]:
     """Look into objects of any class too: those are what placement passes over."""
     for leaf_path, leaf in leaves_with_paths(node, path):
         if look.arrays.is_array(leaf):

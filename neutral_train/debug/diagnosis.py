@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from neutral_train.backend import random_state
 from neutral_train.backend.registry import imported_backends
 from neutral_train.debug import data_checks, parameter_checks
+from neutral_train.debug.check_inputs import CheckInputs
 from neutral_train.debug.finding import ERROR, Finding
-from neutral_train.debug.look import Look, on_host
 from neutral_train.debug.loss_checks import check_loss
+from neutral_train.debug.model_probe import ModelProbe, on_host
 from neutral_train.debug.overfit import check_overfitting
-from neutral_train.debug.patient import Patient
 from neutral_train.debug.post_mortem import cause_of_failure
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import check_int, type_name
@@ -51,7 +51,7 @@ def diagnose(trainer: "Trainer", *, num_batches: int = 20, overfit_steps: int = 
         check_int("num_batches", num_batches, 1),
         check_int("overfit_steps", overfit_steps),
     )
-    look, report = Look(trainer.model), Diagnosis()
+    look, report = ModelProbe(trainer.model), Diagnosis()
 
     if any("bfloat16" in str(getattr(a, "dtype", "")) for a in look.model.state().values()):
         look.float_type = "float32"  # The batches pass through NumPy, which lacks that type.
@@ -63,7 +63,7 @@ def diagnose(trainer: "Trainer", *, num_batches: int = 20, overfit_steps: int = 
     with random_state.preserved(imported_backends()):
         batches = look.inspector.aside(read_batches)
     objective = trainer._step.objective
-    patient = Patient(look, objective.loss_fn, objective.unpack, batches)
+    patient = CheckInputs(look, objective.loss_fn, objective.unpack, batches)
     report.findings += data_checks.check_data(patient)
     if trainer._has_own_step:
         report.findings += parameter_checks.check_initialisation(patient, look.weights())
@@ -87,7 +87,7 @@ def diagnose(trainer: "Trainer", *, num_batches: int = 20, overfit_steps: int = 
     return report
 
 
-def _check_the_step(patient: Patient) -> list[Finding]:
+def _check_the_step(patient: CheckInputs) -> list[Finding]:
     if fault := patient.replay().first_fault(patient.batches[0]):
         return [Finding("nonfinite_step", ERROR, f"The first step gives NaN or infinity. {fault}")]
     return parameter_checks.check_weights_and_gradients(patient)

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.backend.loss_shapes import IGNORED_LABEL
+from neutral_train.debug.check_inputs import CheckInputs
 from neutral_train.debug.finding import ERROR, WARNING, Finding
-from neutral_train.debug.look import on_host
-from neutral_train.debug.patient import Patient
+from neutral_train.debug.model_probe import on_host
 from neutral_train.engine.objective import TOTAL_LOSS, call_model, split_batch
 from neutral_train.utils.nested import leaves, map_leaves
 
@@ -40,7 +40,7 @@ class _Case:
         return float(np.mean(on_host(self.function(outputs.astype(self.outputs.dtype), targets))))
 
 
-def check_loss(patient: Patient) -> list[Finding]:
+def check_loss(patient: CheckInputs) -> list[Finding]:
     def work() -> list[Finding]:
         cases = _inner_cases(patient) if patient.loss_fn is None else _outer_case(patient)
         return [
@@ -53,7 +53,7 @@ def check_loss(patient: Patient) -> list[Finding]:
     return list(dict.fromkeys(patient.in_training(work)))
 
 
-def _outer_case(patient: Patient) -> list[_Case]:
+def _outer_case(patient: CheckInputs) -> list[_Case]:
     look = patient.look
     inputs, targets = split_batch(patient.batches[0])
     outputs = on_host(call_model(look.model, look.place(inputs), patient.unpack))
@@ -70,7 +70,7 @@ def _outer_case(patient: Patient) -> list[_Case]:
     ]
 
 
-def _inner_cases(patient: Patient) -> list[_Case]:
+def _inner_cases(patient: CheckInputs) -> list[_Case]:
     """A model that returns its loss may compute it in a layer."""
     look, cases = patient.look, []
 
@@ -93,7 +93,7 @@ def _inner_cases(patient: Patient) -> list[_Case]:
     return cases
 
 
-def _check(patient: Patient, case: _Case, number: int) -> Iterator[Finding]:
+def _check(patient: CheckInputs, case: _Case, number: int) -> Iterator[Finding]:
     outputs, labels = case.outputs, next(iter(case.targets), None)
     if not (isinstance(labels, np.ndarray) and outputs.size and np.isfinite(outputs).all()):
         return
@@ -203,7 +203,7 @@ def _mismatch(given: str, wanted: str) -> Finding | None:
     return None
 
 
-def _stay_within_0_and_1(patient: Patient, number: int) -> bool:
+def _stay_within_0_and_1(patient: CheckInputs, number: int) -> bool:
     """Small logits lie there by chance. They leave it when the weights grow or change sign."""
 
     def work() -> bool:
@@ -232,7 +232,7 @@ def _when_sure_and_wrong(case: _Case, wanted: str, labels: NDArray[Any]) -> floa
     return sum(case(probe, labels) for probe in probes)
 
 
-def _check_labels(patient: Patient, case: _Case, num_classes: int) -> Iterator[Finding]:
+def _check_labels(patient: CheckInputs, case: _Case, num_classes: int) -> Iterator[Finding]:
     ignored = (
         IGNORED_LABEL
         if isinstance(case.native, str)

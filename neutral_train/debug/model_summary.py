@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from neutral_train.backend.contracts import Form, Shape
-from neutral_train.debug.look import Look
+from neutral_train.debug.model_probe import ModelProbe
 from neutral_train.debug.shapes import follow
 from neutral_train.debug.trace import Call
 from neutral_train.utils.checks import check_int
@@ -74,7 +74,7 @@ def summary(model: Any, *inputs: Any, mode: str = "eval", depth: int | None = No
     into their block's row. Running statistics do not count as parameters.
     """
     depth = None if depth is None else check_int("depth", depth, 1)
-    look = Look(model)
+    look = ModelProbe(model)
     found = follow(look, list(inputs), mode)
     parameters = look.model.parameters()
     owners = {name: look.owner(name) for name in parameters}

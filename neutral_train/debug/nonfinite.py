@@ -7,7 +7,7 @@ import numpy as np
 
 from neutral_train.backend.contracts import Precision
 from neutral_train.debug.census import Census, census
-from neutral_train.debug.look import Look, on_host
+from neutral_train.debug.model_probe import ModelProbe, on_host
 from neutral_train.debug.trace import Trace, between
 from neutral_train.engine.objective import TOTAL_LOSS, LossFunction
 from neutral_train.utils.checks import listing
@@ -18,12 +18,16 @@ def find_nonfinite(
     model: Any, batch: Any, loss_fn: LossFunction = None, *, unpack_batch_dict: bool = False
 ) -> str | None:
     """Say where a training step on `batch` first gives NaN or infinity. None if nowhere."""
-    return Replay(Look(model), loss_fn, unpack_batch_dict).first_fault(batch)
+    return Replay(ModelProbe(model), loss_fn, unpack_batch_dict).first_fault(batch)
 
 
 class Replay:
     def __init__(
-        self, look: Look, loss_fn: LossFunction, unpack: bool, precision: Precision | None = None
+        self,
+        look: ModelProbe,
+        loss_fn: LossFunction,
+        unpack: bool,
+        precision: Precision | None = None,
     ) -> None:
         self.look, self.loss_fn = look, loss_fn
         self._precision = precision or look.backend.precision(look.model, None)

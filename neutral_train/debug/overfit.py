@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from neutral_train import optim
+from neutral_train.debug.check_inputs import CheckInputs
 from neutral_train.debug.finding import WARNING, Finding
-from neutral_train.debug.look import arrays_in, on_host
-from neutral_train.debug.patient import Patient
+from neutral_train.debug.model_probe import arrays_in, on_host
 from neutral_train.engine.batch_weight import count_samples
 from neutral_train.utils.nested import map_leaves
 
@@ -18,7 +18,7 @@ from neutral_train.utils.nested import map_leaves
 _ATTEMPTS = ((16, 1e-2, 0.5), (16, 1e-3, 0.5), (4, 1e-1, 0.9))
 
 
-def check_overfitting(patient: Patient, steps: int) -> Iterator[Finding]:
+def check_overfitting(patient: CheckInputs, steps: int) -> Iterator[Finding]:
     results = []
     for count, rate, share in _ATTEMPTS:
         batch = _first_samples(patient, count)
@@ -36,7 +36,7 @@ def check_overfitting(patient: Patient, steps: int) -> Iterator[Finding]:
     )
 
 
-def _first_samples(patient: Patient, count: int) -> Any:
+def _first_samples(patient: CheckInputs, count: int) -> Any:
     whole = patient.batches[0]
     length = count_samples(whole)
 
@@ -54,7 +54,7 @@ def _first_samples(patient: Patient, count: int) -> Any:
 
 
 def _fit(
-    patient: Patient, batch: Any, rate: float, share: float, steps: int
+    patient: CheckInputs, batch: Any, rate: float, share: float, steps: int
 ) -> tuple[float, float, bool]:
     look = patient.look
 
@@ -80,7 +80,7 @@ def _fit(
     return patient.in_training(work)
 
 
-def _slope(patient: Patient, batch: Any) -> float:
+def _slope(patient: CheckInputs, batch: Any) -> float:
     """Return the size of the loss's gradient in the model's outputs."""
     look = patient.look
     taps: list[Any] = []

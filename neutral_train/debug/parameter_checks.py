@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.backend.contracts import Optimizer
+from neutral_train.debug.check_inputs import CheckInputs
 from neutral_train.debug.finding import ERROR, WARNING, Finding
-from neutral_train.debug.look import on_host
-from neutral_train.debug.patient import Patient
+from neutral_train.debug.model_probe import on_host
 from neutral_train.utils.checks import listing
 
 # How much a layer scales its input: the deviation of its weights, times the root of its fan-in.
@@ -18,7 +18,7 @@ _SMALLEST_GAIN, _LARGEST_GAIN = 2e-3, 5.0
 _NUM_BATCHES = 4
 
 
-def check_optimizer(patient: Patient, optimizer: Optimizer) -> Iterator[Finding]:
+def check_optimizer(patient: CheckInputs, optimizer: Optimizer) -> Iterator[Finding]:
     parameters, held = patient.look.model.parameters(), optimizer.state_names()
     if left_out := [n for n, each in parameters.items() if each.is_trainable and n not in held]:
         yield Finding(
@@ -41,7 +41,7 @@ def check_optimizer(patient: Patient, optimizer: Optimizer) -> Iterator[Finding]
 
 
 def check_initialisation(
-    patient: Patient, weights: Mapping[str, NDArray[Any]]
+    patient: CheckInputs, weights: Mapping[str, NDArray[Any]]
 ) -> Iterator[Finding]:
     look, constant, scaled = patient.look, [], []
     for name, parameter in look.model.parameters().items():
@@ -80,7 +80,7 @@ def check_initialisation(
         )
 
 
-def check_weights_and_gradients(patient: Patient) -> list[Finding]:
+def check_weights_and_gradients(patient: CheckInputs) -> list[Finding]:
     look = patient.look
 
     def work() -> list[Finding]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from neutral_train.debug.devices import device_mismatch, is_about_devices
-from neutral_train.debug.look import Look
+from neutral_train.debug.model_probe import ModelProbe
 from neutral_train.debug.nonfinite import Replay
 from neutral_train.debug.saved_batch import save_batch
 from neutral_train.debug.shape_errors import describe_failed_call, forms_in, is_about_shapes
@@ -46,7 +46,7 @@ def _cause(trainer: "Trainer", error: Exception, window: Window) -> str | None:
     is_foreign = not isinstance(error, NeutralTrainError)
     if not (is_nonfinite or (is_foreign and (is_about_devices(error) or is_about_shapes(error)))):
         return None
-    look, objective = Look(trainer.model), trainer._step.objective
+    look, objective = ModelProbe(trainer.model), trainer._step.objective
     replay = Replay(look, objective.loss_fn, objective.unpack, trainer._precision)
     if is_nonfinite:
         return _nonfinite(trainer, replay, window)

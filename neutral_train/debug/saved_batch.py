@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.checkpoint import container
-from neutral_train.debug.look import on_host
+from neutral_train.debug.model_probe import on_host
 from neutral_train.utils.files import StrPath
 
 _HINT = "Look for work_dir/nonfinite/*/batch.safetensors."

@@ -7,7 +7,7 @@ import numpy as np
 
 from neutral_train.backend.contracts import Description, Form
 from neutral_train.backend.registry import backend_of_array
-from neutral_train.debug.look import Look
+from neutral_train.debug.model_probe import ModelProbe
 from neutral_train.debug.trace import Call, Trace
 from neutral_train.utils.nested import leaves
 from neutral_train.utils.text import cause_line, shapes_text
@@ -29,12 +29,12 @@ def forms_in(tree: Any) -> list[Form]:
     return [Form(tuple(shape), dtype) for shape, dtype in names]
 
 
-def explain_failure(look: Look, trace: Trace, error: Exception) -> str:
+def explain_failure(look: ModelProbe, trace: Trace, error: Exception) -> str:
     cause = f"The framework says: {cause_line(error)}"
     return cause if trace.failed is None else f"{describe_failed_call(look, trace.failed)} {cause}"
 
 
-def describe_failed_call(look: Look, call: Call) -> str:
+def describe_failed_call(look: ModelProbe, call: Call) -> str:
     got = shapes_text(form.shape for form in call.inputs) or "no array"
     name = look.name(call.path)
     if returned := [child for child in call.children if child.has_returned]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from neutral_train.backend.contracts import Form, Shape
 from neutral_train.debug.devices import device_mismatch, is_about_devices
-from neutral_train.debug.look import Look
+from neutral_train.debug.model_probe import ModelProbe
 from neutral_train.debug.shape_errors import explain_failure, forms_in, is_about_shapes
 from neutral_train.debug.trace import Trace
 from neutral_train.errors import NeutralTrainError, ShapeError, UsageError
@@ -34,7 +34,7 @@ def infer_shapes(model: Any, *shapes: Any, mode: str = "eval") -> list[Shape]:
     given = [getattr(shape, "shape", shape) for shape in shapes]
     if wrong := [shape for shape in given if not _is_shape(shape)]:
         raise UsageError(f"A shape is a tuple such as (1, 3, 224, 224), not {type_name(wrong[0])}.")
-    return [form.shape for form in follow(Look(model), given, mode, warns=True).outputs]
+    return [form.shape for form in follow(ModelProbe(model), given, mode, warns=True).outputs]
 
 
 def _is_shape(value: Any) -> bool:
@@ -43,7 +43,7 @@ def _is_shape(value: Any) -> bool:
     )
 
 
-def follow(look: Look, inputs: list[Any], mode: str, warns: bool = False) -> Shapes:
+def follow(look: ModelProbe, inputs: list[Any], mode: str, warns: bool = False) -> Shapes:
     training = check_choice("mode", mode, ("eval", "train")) == "train"
     if not inputs or any(isinstance(each, numbers.Integral) for each in inputs[:1]):
         raise UsageError("Give each input as an array or as a shape, such as (1, 3, 224, 224).")
@@ -66,7 +66,7 @@ def follow(look: Look, inputs: list[Any], mode: str, warns: bool = False) -> Sha
     return _compute(look, inputs, training)
 
 
-def _compute(look: Look, inputs: list[Any], training: bool) -> Shapes:
+def _compute(look: ModelProbe, inputs: list[Any], training: bool) -> Shapes:
     attempt = _Attempt(look, inputs, training, computes=True)
     try:
         return attempt.run()
@@ -85,7 +85,7 @@ def _compute(look: Look, inputs: list[Any], training: bool) -> Shapes:
 
 
 class _Attempt:
-    def __init__(self, look: Look, inputs: list[Any], training: bool, computes: bool) -> None:
+    def __init__(self, look: ModelProbe, inputs: list[Any], training: bool, computes: bool) -> None:
         self._look, self._inputs, self._training, self._computes = look, inputs, training, computes
         self._trace = Trace(forms_in)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from neutral_train.debug.look import Look
+from neutral_train.debug.model_probe import ModelProbe
 
 
 @dataclass(eq=False)
@@ -59,7 +59,7 @@ class Trace:
         return output
 
 
-def between(look: Look, events: list[Event], index: int) -> str:
+def between(look: ModelProbe, events: list[Event], index: int) -> str:
     """Name the code that runs between the event at `index` and the one before it."""
     before, after = events[index - 1], events[index]
     owner = after.call if after.is_return else after.call.parent

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.debug.finding import WARNING, Finding
-from neutral_train.debug.look import Look, arrays_in, on_host
+from neutral_train.debug.model_probe import ModelProbe, arrays_in, on_host
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import listing, suggestion
 from neutral_train.utils.text import table
@@ -40,7 +40,7 @@ class Watch:
     """NumPy copies: `outputs` by layer, `parameters` and `gradients` by parameter name."""
 
     def __init__(self, model: Any, layers: Patterns) -> None:
-        self._look = look = Look(model)
+        self._look = look = ModelProbe(model)
         self._paths: set[str] = set()
         for pattern in [layers] if isinstance(layers, str) else layers:
             matches = [

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.backend.contracts import Communicator
-from neutral_train.backend.transport import Bytes, Transport
+from neutral_train.backend.contracts.transport import Bytes, Transport
 from neutral_train.errors import DistributedError, TrainingInterrupted
 from neutral_train.utils.launchers import enrol
 
@@ -49,7 +49,7 @@ class LostRankError(DistributedError):
     """Its process has ended, which is no fault if nothing is needed from it."""
 
 
-class Serial(Communicator):
+class LocalCommunicator(Communicator):
     """A world of one, and the base that says what the core may ask of any world."""
 
     rank, world_size = 0, 1
@@ -85,7 +85,7 @@ class Serial(Communicator):
         return nullcontext()
 
 
-class Connected(Serial):
+class GroupCommunicator(LocalCommunicator):
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.rank, self.world_size = transport.rank, transport.world_size

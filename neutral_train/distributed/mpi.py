@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from neutral_train.backend.transport import Bytes, Engine, Transport
+from neutral_train.backend.contracts.transport import Bytes, Connector, Transport
 from neutral_train.errors import DistributedError, MissingDependencyError
 from neutral_train.utils.imports import install_command
 from neutral_train.utils.launchers import Launch
@@ -23,7 +23,7 @@ _MOST_BYTES = 2**30  # MPI counts in 32 bits.
 _SECONDS_OF_SPINNING = 0.2
 
 
-class MPIEngine(Engine):
+class MPIConnector(Connector):
     name = "mpi"
 
     def is_installed(self) -> bool:

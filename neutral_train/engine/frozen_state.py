@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from neutral_train.backend.contracts import Model
 
 
-class Switches:
+class FrozenState:
     """Only changes are state. What the script itself freezes is a setting, and stays its own."""
 
     def __init__(self, model: Model) -> None:

@@ -9,9 +9,9 @@ from neutral_train.backend.contracts import Rates
 from neutral_train.engine.hook_list import HookList
 from neutral_train.engine.metric_storage import MetricStorage
 from neutral_train.engine.progress import Progress
-from neutral_train.engine.rollback import Rewinder
+from neutral_train.engine.rollback import Rollback
 from neutral_train.engine.seeding import Seeding
-from neutral_train.engine.signals import Overdue, StopSignals
+from neutral_train.engine.signals import StopSignals, StopTimeout
 from neutral_train.engine.step import Step
 from neutral_train.engine.stream import BatchStream
 from neutral_train.hooks import EvalHook
@@ -42,7 +42,7 @@ class Loop:
         self.progress = Progress(max_epochs, max_iters, self.stream.length, accumulate)
         self._hooks = hooks
         self._metrics = metrics
-        self.rewinder = Rewinder(self.progress, self.stream, metrics, hooks, scheduler)
+        self.rewinder = Rollback(self.progress, self.stream, metrics, hooks, scheduler)
         self._signals: StopSignals | None = None
         self.is_stopping = False
         self.last_rate: float | None = None  # Of the last update.
@@ -120,7 +120,7 @@ class Loop:
         """Leave a state that can be saved, and that `train` can go on from."""
         stream, (stage, _) = self.stream, self._hooks.running or (None, None)
         was_signalled = self._signals is not None and self._signals.received is not None
-        is_part_of_stop = isinstance(error, Overdue) or (was_signalled and stream.is_fetching)
+        is_part_of_stop = isinstance(error, StopTimeout) or (was_signalled and stream.is_fetching)
         is_whole = False
         if self._is_before_update:
             # A step of the user's own may have changed anything, once it has had a batch.

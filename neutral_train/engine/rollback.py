@@ -7,7 +7,7 @@ from typing import Any
 
 from neutral_train.backend import random_state
 from neutral_train.backend.registry import imported_backends
-from neutral_train.engine.frozen_state import Switches
+from neutral_train.engine.frozen_state import FrozenState
 from neutral_train.engine.hook_list import HookList
 from neutral_train.engine.metric_storage import MetricStorage
 from neutral_train.engine.progress import Progress
@@ -16,7 +16,7 @@ from neutral_train.engine.stream import BatchStream
 _BEFORE_THE_UPDATE = ("before_epoch", "before_iter", "after_backward", "_after_restart")
 
 
-class Rewinder:
+class Rollback:
     """`remember` runs before each update, so it keeps only what can change before the next."""
 
     def __init__(
@@ -30,7 +30,7 @@ class Rewinder:
         self._progress, self._stream, self._metrics = progress, stream, metrics
         self._hooks, self._scheduler = hooks, scheduler
 
-    def start(self, switches: Switches) -> None:
+    def start(self, switches: FrozenState) -> None:
         self._backends = imported_backends()
         self._parts: list[Any] = []
         has_windows = self._progress.accumulate > 1

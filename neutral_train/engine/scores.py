@@ -9,7 +9,7 @@ import numpy as np
 from neutral_train.backend.contracts import StatefulMetric
 from neutral_train.backend.registry import backend_of, backend_of_array
 from neutral_train.backend.values import to_numpy
-from neutral_train.distributed.communicator import Serial
+from neutral_train.distributed.communicator import LocalCommunicator
 from neutral_train.engine.batch_weight import BatchWeight
 from neutral_train.engine.named_metrics import SingleOutputs
 from neutral_train.engine.placement import Placement
@@ -87,7 +87,7 @@ class Means:
 class WithState:
     """Rank 0 gives every rank's batches to its own metrics, so they need not know of ranks."""
 
-    def __init__(self, metrics: Mapping[str, Any], ranks: Serial, purpose: str) -> None:
+    def __init__(self, metrics: Mapping[str, Any], ranks: LocalCommunicator, purpose: str) -> None:
         self._ranks, self._purpose = ranks, f"the batches of {purpose}"
         self._metrics: dict[str, tuple[StatefulMetric, Callable[[Any], Any]]] = {}
         for name, native in metrics.items():

@@ -19,12 +19,12 @@ STOP_SIGNAL_NAMES = ("SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP")
 _SECONDS_OF_PATIENCE = 10.0
 
 
-class Overdue(BaseException):
+class StopTimeout(BaseException):
     """Ends a wait that holds up a stop. No `except Exception` in a dataset may swallow it."""
 
 
 class StopSignals:
-    """`can_be_cut_short(by_signal)` says whether `Overdue` may be raised in the main thread now."""
+    """`can_be_cut_short(by_signal)` says whether `StopTimeout` may be raised in the main thread now."""
 
     def __init__(
         self, request_stop: Callable[[], None], can_be_cut_short: Callable[[bool], bool]
@@ -71,7 +71,7 @@ class StopSignals:
         is_late = os.getpid() == self._pid and time.monotonic() >= (self._deadline or math.inf)
         if is_late and self._can_be_cut_short(self.received is not None):
             self._deadline = math.inf
-            raise Overdue(f"loading or evaluating went on for over {_SECONDS_OF_PATIENCE:g} s")
+            raise StopTimeout(f"loading or evaluating went on for over {_SECONDS_OF_PATIENCE:g} s")
 
     def notice_a_lost_launcher(self) -> None:
         """torchrun dies of SIGUSR1, and its workers would train on with nobody to stop them."""

@@ -10,7 +10,7 @@ from neutral_train.backend.registry import backend_of, imported_backends
 from neutral_train.data import Loader
 from neutral_train.data.loader_state import parts_of
 from neutral_train.engine.passes import END, passes_of, start_pass
-from neutral_train.engine.signals import Overdue
+from neutral_train.engine.signals import StopTimeout
 from neutral_train.errors import DataError
 from neutral_train.utils.checks import type_name
 
@@ -127,7 +127,7 @@ class BatchStream:
         try:
             self.is_fetching = True
             batch = next(self._iterator, END)
-        except (Exception, Overdue) as error:
+        except (Exception, StopTimeout) as error:
             # The update before this is made. It is counted first, and the next fetch raises.
             self._failure_ahead, self._iterator = error, None
             random_state.restore(self._mark.pop("random_before_next"), imported_backends())

@@ -4,14 +4,14 @@ import itertools
 import logging
 import re
 
-from neutral_train.hooks.metric_monitor import BestSoFar
+from neutral_train.hooks.metric_monitor import MetricMonitor
 
 __all__ = ["BestCheckpointHook"]
 
 _log = logging.getLogger("neutral_train")
 
 
-class BestCheckpointHook(BestSoFar):
+class BestCheckpointHook(MetricMonitor):
     """Saves `ckpt_dir/best.safetensors` whenever `metric` improves. `mode` is "min" or "max".
 
     A Trainer's further hooks of this kind save `best_METRIC.safetensors`, unless they are given a

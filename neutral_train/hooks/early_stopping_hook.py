@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from neutral_train.hooks.metric_monitor import BestSoFar
+from neutral_train.hooks.metric_monitor import MetricMonitor
 from neutral_train.utils.checks import check_int
 
 __all__ = ["EarlyStoppingHook"]
@@ -11,7 +11,7 @@ __all__ = ["EarlyStoppingHook"]
 _log = logging.getLogger("neutral_train")
 
 
-class EarlyStoppingHook(BestSoFar):
+class EarlyStoppingHook(MetricMonitor):
     """Stops once `patience` values of `metric` in a row have not beaten the best by `min_delta`.
 
     `mode` is "min" or "max". A run that stopped early stays stopped when it is resumed, unless

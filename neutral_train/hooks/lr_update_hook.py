@@ -3,7 +3,7 @@
 import logging
 
 from neutral_train.hooks.base import HookBase
-from neutral_train.hooks.metric_reader import Readings
+from neutral_train.hooks.metric_reader import MetricReader
 from neutral_train.schedules import Constant
 
 __all__ = ["LRUpdateHook"]
@@ -17,11 +17,11 @@ class LRUpdateHook(HookBase):
     priority = 2
 
     def __init__(self, metric: str = "Eval Metric") -> None:
-        self._readings = Readings(metric, "The plateau schedule", "register LRUpdateHook(name)")
+        self._readings = MetricReader(metric, "The plateau schedule", "register LRUpdateHook(name)")
 
     def before_train(self) -> None:
         trainer, scheduler = self.trainer, self.trainer.lr_scheduler
-        planned = scheduler._clock._num_planned_steps
+        planned = scheduler._clock.total_steps
         if scheduler._chooses_unit and not scheduler.warmup_by_epoch:
             return
         if scheduler.by_epoch and 0 < 2 * trainer.max_epochs < planned:

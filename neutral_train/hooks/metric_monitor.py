@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from neutral_train.hooks.base import HookBase
-from neutral_train.hooks.metric_reader import Readings
+from neutral_train.hooks.metric_reader import MetricReader
 from neutral_train.utils.checks import check_choice, check_number
 
 
-class BestSoFar(HookBase):
+class MetricMonitor(HookBase):
     """Judges each new value of `metric`: after an epoch, or with `max_iters` an iteration."""
 
     priority = 9  # After the hooks that log the metric.
@@ -16,7 +16,7 @@ class BestSoFar(HookBase):
     def __init__(self, metric: str, mode: str, min_delta: float = 0.0) -> None:
         self._sign = 1.0 if check_choice("mode", mode, ("min", "max")) == "max" else -1.0
         self._min_delta = check_number("min_delta", min_delta)
-        self._readings = Readings(metric, self.class_name)
+        self._readings = MetricReader(metric, self.class_name)
         self.best: float | None = None
         self._num_worse = 0  # Readings since the best one.
 

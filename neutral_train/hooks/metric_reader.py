@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("neutral_train")
 
 
-class Readings:
+class MetricReader:
     """Hands out each logged value of one metric once."""
 
     def __init__(self, metric: str, reader: str, how_to_choose: str = "pass its name") -> None:

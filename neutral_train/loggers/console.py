@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.loggers.append_file import ON_EVERY_RANK, AppendFile
-from neutral_train.loggers.streams import Forgiving, forgiving, unwrapped
+from neutral_train.loggers.streams import TolerantStream, forgiving, unwrapped
 from neutral_train.utils.text import printable
 
 FILE_ONLY = "neutral_train_file_only"  # Set on a record to keep it off the console.
@@ -23,7 +23,7 @@ _COLORS = {logging.WARNING: "33", logging.ERROR: "31", logging.CRITICAL: "31"}
 
 
 def is_terminal() -> bool:
-    return Forgiving(sys.stdout).isatty() and os.environ.get("TERM") != "dumb"
+    return TolerantStream(sys.stdout).isatty() and os.environ.get("TERM") != "dumb"
 
 
 def wants_progress_bar() -> bool:
@@ -57,7 +57,7 @@ class ConsoleHandler(logging.StreamHandler):  # type: ignore[type-arg]
 
     @property
     def stream(self) -> Any:
-        return Forgiving(sys.stdout)
+        return TolerantStream(sys.stdout)
 
 
 class LogFileHandler(logging.FileHandler):

@@ -9,7 +9,7 @@ from typing import Any
 _PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EAGAIN)
 
 
-class Forgiving:
+class TolerantStream:
     """A text stream that drops what nobody can read."""
 
     def __init__(self, stream: Any) -> None:
@@ -40,17 +40,17 @@ class Forgiving:
 
 
 def unwrapped(stream: Any) -> Any:
-    return stream._stream if isinstance(stream, Forgiving) else stream
+    return stream._stream if isinstance(stream, TolerantStream) else stream
 
 
 @contextmanager
 def forgiving(owner: object, name: str) -> Iterator[None]:
     """Inside, the stream that is `owner`'s attribute `name` does not fail."""
     stream = vars(owner).get(name)
-    if stream is None or isinstance(stream, Forgiving):
+    if stream is None or isinstance(stream, TolerantStream):
         yield
         return
-    setattr(owner, name, wrapper := Forgiving(stream))
+    setattr(owner, name, wrapper := TolerantStream(stream))
     try:
         yield
     finally:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from neutral_train.debug.look import arrays_in
+from neutral_train.debug.model_probe import arrays_in
 from neutral_train.parity import guesses
 from neutral_train.parity.evidence import Step, Values
 from neutral_train.parity.forward import Meeting, Outcome

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.checkpoint import container
-from neutral_train.debug.look import arrays_in, on_host
+from neutral_train.debug.model_probe import arrays_in, on_host
 from neutral_train.errors import UsageError
 from neutral_train.parity.evidence import Evidence, Pass, Step, Training
 from neutral_train.parity.measure import worst_error

@@ -8,7 +8,7 @@ import numpy as np
 
 from neutral_train.backend.patching import attribute
 from neutral_train.backend.registry import frameworks
-from neutral_train.debug.look import Look, arrays_in, on_host
+from neutral_train.debug.model_probe import ModelProbe, arrays_in, on_host
 from neutral_train.errors import UsageError
 from neutral_train.parity.evidence import Evidence, Pass, Step, Values
 from neutral_train.parity.units import Unit, units_of
@@ -52,7 +52,12 @@ class Subject:
     def __init__(
         self, model: Any, example: Any, modes: tuple[str, ...], loss_fn: Any = None
     ) -> None:
-        self.look, self.example, self.modes, self.loss_fn = Look(model), example, modes, loss_fn
+        self.look, self.example, self.modes, self.loss_fn = (
+            ModelProbe(model),
+            example,
+            modes,
+            loss_fn,
+        )
         self.title = f"{frameworks()[self.look.backend.name].title} {self.look.type_of('')}"
         self.own_type = self.look.model.float_type
         self._spreads = isinstance(example, (tuple, list))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from neutral_train import optim
-from neutral_train.debug.look import on_host
+from neutral_train.debug.model_probe import on_host
 from neutral_train.engine.objective import TOTAL_LOSS
 from neutral_train.parity.evidence import Pass, Weights
 from neutral_train.parity.subject import Guide, Subject

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from neutral_train.debug.look import arrays_in
+from neutral_train.debug.model_probe import arrays_in
 from neutral_train.parity import training_run
 from neutral_train.parity.entries import for_b
 from neutral_train.parity.evidence import Evidence, Training, Values, Weights

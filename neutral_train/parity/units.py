@@ -8,7 +8,7 @@ from typing import Any
 from neutral_train.backend.contracts import Shape
 from neutral_train.backend.loss_shapes import squeezed
 from neutral_train.backend.weight_names import BATCH_COUNTER, role_of
-from neutral_train.debug.look import Look
+from neutral_train.debug.model_probe import ModelProbe
 from neutral_train.utils.text import shapes_text
 
 NEUTRAL = {"weight": 1.0, "bias": 0.0}  # The values at which a scale and a shift do nothing.
@@ -56,7 +56,7 @@ class Unit:
         return f"{self.path or '(model)'} ({self.type}, {shape})"
 
 
-def units_of(look: Look) -> list[Unit]:
+def units_of(look: ModelProbe) -> list[Unit]:
     """In the order of registration. Deferred weights that no pass has reached are left out."""
     state, parameters = look.model.state(), look.model.parameters()
     first_names: dict[int, str] = {}
@@ -73,7 +73,7 @@ def units_of(look: Look) -> list[Unit]:
     return [unit for path, entries in by_layer.items() for unit in _units_in(look, path, entries)]
 
 
-def _units_in(look: Look, path: str, by_key: dict[str, Entry]) -> Iterator[Unit]:
+def _units_in(look: ModelProbe, path: str, by_key: dict[str, Entry]) -> Iterator[Unit]:
     kind, settings = look.describe(path)
     # A cell's weights are those of a recurrent layer's first.
     entries = {role_of(key).removesuffix("_l0"): entry for key, entry in by_key.items()}

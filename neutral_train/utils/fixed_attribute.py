@@ -8,7 +8,7 @@ from neutral_train.errors import UsageError
 T = TypeVar("T")
 
 
-class Wired(Generic[T]):
+class FixedAttribute(Generic[T]):
     """Assigning the same object is allowed: subclasses often repeat `self.model = model`."""
 
     def __init__(self, read: Callable[[Any], T], fix: str = "Build a new Trainer instead.") -> None:
@@ -18,7 +18,7 @@ class Wired(Generic[T]):
         self._name = name
 
     @overload
-    def __get__(self, instance: None, owner: type | None = None) -> "Wired[T]": ...
+    def __get__(self, instance: None, owner: type | None = None) -> "FixedAttribute[T]": ...
     @overload
     def __get__(self, instance: object, owner: type | None = None) -> T: ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

@@ -13,8 +13,8 @@ import pytest
 import neutral_train as nt
 from neutral_train.cli import main
 from neutral_train.errors import CheckpointError, ConversionError
+from neutral_train_convert import operator
 from neutral_train_torch import from_mxnet
-from neutral_train_torch.convert import operator
 from support import assert_close, hook, kit_for, python_command, run, stop_after
 
 pytestmark = [pytest.mark.needs("torch", "mxnet"), pytest.mark.filterwarnings("ignore:Parameter")]

@@ -30,8 +30,8 @@ def check(mx, expression, shapes, dtype="float64", backward=True, modes=(True,),
     """`expression` is written in the operators of mx.sym, of the inputs a, b and c."""
     import torch
 
-    from neutral_train_torch.convert.files import read_export
-    from neutral_train_torch.convert.proving import convert_and_verify
+    from neutral_train_convert.files import read_export
+    from neutral_train_convert.proving import convert_and_verify
 
     scope = {**vars(mx.sym), **{name: mx.sym.var(name) for name in "abc"}}
     symbol, random = eval(expression, scope), np.random.RandomState(0)

@@ -5,8 +5,8 @@ import pytest
 
 import neutral_train as nt
 from neutral_train.errors import ConversionError
+from neutral_train_convert import operator
 from neutral_train_torch import from_mxnet
-from neutral_train_torch.convert import operator
 
 pytestmark = pytest.mark.needs("torch", "mxnet")
 

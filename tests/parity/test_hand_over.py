@@ -90,7 +90,7 @@ def test_other_names_need_a_map(sides, way):
     whole_model = twins.lstm(twins.parts_of(sides.a))
     b = twins.nested(twins.parts_of(sides.b), b)
     for model in (a, b, whole_model):
-        wrap_model(model)._cast("float64")
+        wrap_model(model).cast("float64")
     nt.parity.transfer(a, whole_model, tokens)
     weight_map = nt.parity.transfer(a, b, tokens)
     if way != "map":

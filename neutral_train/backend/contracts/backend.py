@@ -14,9 +14,9 @@ from neutral_train.backend.contracts.model import Model, Precision
 from neutral_train.backend.contracts.optimizer import Clock, Optimizer, Rates
 from neutral_train.backend.contracts.parallel import Communicator, GradSync
 from neutral_train.backend.contracts.scoring import Reduction, StatefulMetric
-from neutral_train.backend.graphs import Converter, GraphRunner
-from neutral_train.backend.transport import Engine
+from neutral_train.backend.contracts.transport import Connector
 from neutral_train.errors import UsageError
+from neutral_train_convert.export import Converter, GraphRunner
 
 
 class Backend(ABC):
@@ -138,7 +138,7 @@ class Framework(ABC):
 
     name: str
     title: str
-    _settings_type = "float64"  # What its update kernels round their settings to.
+    hyperparameter_dtype = "float64"  # What its update kernels round their settings to.
     weights_suffixes: tuple[str, ...] = ()  # Of the files that `Backend.save_weights` writes.
 
     @abstractmethod
@@ -171,10 +171,12 @@ class Framework(ABC):
         """Make errors surface in the call that causes them. If it is too late, say why."""
         return None
 
-    def _in_common_terms(self, state: Mapping[str, Any], rate: float) -> tuple[str, dict[str, Any]]:
+    def portable_optimizer_state(
+        self, state: Mapping[str, Any], rate: float
+    ) -> tuple[str, dict[str, Any]]:
         """Return a saved optimizer's kind and slots as `nt.optim` has them. `rate` was its last."""
         return state["kind"], state["parameters"]
 
-    def _engine(self) -> Engine | None:
+    def connector(self) -> Connector | None:
         """Return the framework's own means of connecting processes, if it has one."""
         return None

@@ -113,7 +113,7 @@ class Model(ABC):
         """Return the names that have no value until a forward pass reaches them."""
         return set()
 
-    def _cast(self, float_type: str) -> None:
+    def cast(self, float_type: str) -> None:
         raise NotImplementedError
 
     def exported_names(self) -> dict[str, str]:

@@ -87,14 +87,14 @@ class Optimizer(ABC):
         """Take what `state` returned, with NumPy arrays in place of native ones."""
 
     @property
-    def _common_kind(self) -> str:
+    def portable_kind(self) -> str:
         """The rule of `nt.optim` that this one's state converts to."""
         return self.kind
 
-    def _adam_betas(self) -> Sequence[float] | None:
+    def adam_betas(self) -> Sequence[float] | None:
         return None
 
-    def _from_common_terms(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
+    def from_portable_state(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
         """Return what `load_state` takes, given `nt.optim`'s slots after `step` updates."""
         return {"parameters": slots, "shared": {}, "groups": []}
 
@@ -107,7 +107,7 @@ class Clock(ABC):
 
     base_rates: list[float]
     needs_metric = False
-    _num_planned_steps = 0  # Of a schedule that is built for the whole of a run.
+    total_steps = 0  # Of a schedule that is built for the whole of a run.
 
     @abstractmethod
     def rates(self) -> list[float]: ...

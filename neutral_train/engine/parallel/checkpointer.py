@@ -9,13 +9,13 @@ import numpy as np
 from neutral_train.checkpoint import file_format, nested_state
 from neutral_train.checkpoint.file_format import Checkpoint
 from neutral_train.checkpoint.manager import Checkpointer
-from neutral_train.distributed.communicator import Serial
+from neutral_train.distributed.communicator import LocalCommunicator
 from neutral_train.errors import UsageError
 from neutral_train.utils.files import StrPath
 
 
 class ParallelCheckpointer(Checkpointer):
-    def connect(self, ranks: Serial) -> None:
+    def connect(self, ranks: LocalCommunicator) -> None:
         self._ranks = ranks
         self.requested: list[str] = []
         # In a run, a hook may ask on one rank only. So a save waits for the ranks' next meeting.

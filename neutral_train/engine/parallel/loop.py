@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from neutral_train.backend.contracts import Rates
-from neutral_train.distributed.communicator import Serial
+from neutral_train.distributed.communicator import LocalCommunicator
 from neutral_train.engine.loop import Failure, Loop
 from neutral_train.engine.parallel.step import ParallelStep
 from neutral_train.engine.signals import StopSignals
@@ -20,7 +20,7 @@ class ParallelLoop(Loop):
     checkpointer: "ParallelCheckpointer"
     _signals: StopSignals
 
-    def connect(self, ranks: Serial) -> None:
+    def connect(self, ranks: LocalCommunicator) -> None:
         self._ranks = ranks
         self._wants_to_stop = False  # `is_stopping` is what the ranks have agreed.
         self.stream.last_as_long_as(ranks.exchange(self.stream.length, "building the Trainer"))

@@ -1,0 +1,1 @@
+"""Converts MXNet models to PyTorch. It is the only package that knows both frameworks."""

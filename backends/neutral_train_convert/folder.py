@@ -1,0 +1,98 @@
+"""Writes a converted model as a folder that needs neither MXNet nor this library."""
+
+import inspect
+import json
+import textwrap
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from neutral_train.errors import UsageError
+from neutral_train.utils.checks import listing
+from neutral_train.utils.files import atomic_write, write_text
+from neutral_train_convert.formatting import WIDTH
+from neutral_train_convert.helpers import checking
+from neutral_train_convert.proving import Outcome
+
+_RECORDING = {"format": "neutral_train.port_recording", "format_version": "1"}
+_FILES = {
+    "model.py": "the model, as the class Model",
+    "weights.safetensors": "its weights",
+    "weight_map.yaml": "the original's names for them, to resume a Gluon checkpoint",
+    "recording.safetensors": "what MXNet computed",
+    "test_model.py": "checks the model against the recording, under pytest",
+}
+_USAGE = """\
+    model = Model()
+    model.load_state_dict(safetensors.torch.load_file("weights.safetensors"))"""
+_TEST_IMPORTS = {
+    "import math\n": "import json\nimport math\nimport runpy\n",
+    "from typing": "from pathlib import Path\nfrom typing",
+    "import torch\n": (
+        "import pytest\nimport torch\nfrom safetensors import safe_open\n"
+        "from safetensors.torch import load_file\n"
+    ),
+}
+_TESTS = """
+
+HERE = Path(__file__).parent
+with safe_open(HERE / "recording.safetensors", "pt") as file:
+    CASES = json.loads(file.metadata()["cases"])
+
+
+@pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])
+def test_the_model_computes_what_mxnet_did(case):
+    # Not imported, because cached bytecode can hide an edit.
+    model = runpy.run_path(str(HERE / "model.py"))["Model"]().double()
+    model.load_state_dict(load_file(HERE / "weights.safetensors"))
+    recording = load_file(HERE / "recording.safetensors")
+    found = results(prepared(model, recording, case), recording, case)
+    measured = errors(found, under(f"{case['name']}/", recording))
+    assert measured
+    assert beyond_limits(measured, case) == [], (
+        "To find the layer: neutral-train compare ORIGINAL model.py:Model SHAPE"
+    )
+"""
+
+
+def refuse_to_overwrite(folder: Path) -> None:
+    if existing := [name for name in _FILES if (folder / name).exists()]:
+        raise UsageError(
+            f"{folder} already holds {listing(existing)}. Choose another --output, or replace "
+            "them with --force."
+        )
+
+
+def write_folder(outcome: Outcome, folder: Path) -> dict[str, str]:
+    """Return the files' names, with what each is for."""
+    port, proof = outcome.port, outcome.proof
+    # The reason for an unverified model is left out: it may quote a path or an error.
+    verdict = outcome.verdict if proof else "It has not been verified against MXNet."
+    paragraphs = [textwrap.fill(text, WIDTH) for text in (verdict, *outcome.notes)]
+    about = "\n\n".join(["A model converted from MXNet. To use it:", _USAGE, *paragraphs])
+    about = about.replace("\\", "\\\\").replace('"""', r"\"\"\"")
+    state = {name: tensor.clone() for name, tensor in port.model.state_dict().items()}
+    try:
+        write_text(folder / "model.py", f'"""{about}\n"""\n\n{port.source.code}')
+        with atomic_write(folder / "weights.safetensors") as partial:
+            save_file(state, partial, {"format": "pt"})
+        port.weight_map().save(folder / "weight_map.yaml")
+        if proof is None:
+            for name in ("recording.safetensors", "test_model.py"):
+                (folder / name).unlink(missing_ok=True)  # They were of another model.
+        else:
+            recording = {name: t.contiguous().clone() for name, t in proof.recording.items()}
+            with atomic_write(folder / "recording.safetensors") as partial:
+                save_file(recording, partial, {**_RECORDING, "cases": json.dumps(proof.cases)})
+            write_text(folder / "test_model.py", _test_source())
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"Cannot write into {folder}: {error}.") from error
+    return {name: purpose for name, purpose in _FILES.items() if (folder / name).exists()}
+
+
+def _test_source() -> str:
+    source = inspect.getsource(checking)
+    for old, new in _TEST_IMPORTS.items():
+        source = source.replace(old, new, 1)
+    return source + _TESTS

@@ -1,0 +1,165 @@
+"""What a rule sees of a node, and the table of rules."""
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+from neutral_train_convert.graph import Node
+from neutral_train_convert.program import Layer, Statement, Value
+
+Result = str | Value | Sequence[Value]
+Rule = Callable[["Operator"], Result]
+AnyRule = TypeVar("AnyRule", bound=Rule)
+
+BUILT_IN: dict[str, Rule] = {}
+USERS_RULES: dict[str, Rule] = {}  # Apart, because the built-in ones may be loaded later.
+_REQUIRED: Any = object()
+_AS_INPUT: Any = object()
+_HINTS = re.compile(r"__\w+__|workspace|cudnn_tune|cudnn_off|num_args|ctx|ctx_group|(lr|wd)_mult")
+
+
+class Unsupported(Exception):
+    """A rule raises this for what it cannot convert exactly. The message says what."""
+
+
+def rule(*names: str) -> Callable[[AnyRule], AnyRule]:
+    """Register a function as the rule of the MXNet operators `names`, in place of any other.
+
+    It takes an `Operator`. It returns a Python expression whose result has the rank of the first
+    input, or what `op.result` or `op.results` gave. A custom operator is "Custom:its_op_type".
+    """
+
+    def register(function: AnyRule) -> AnyRule:
+        is_ours = function.__module__.startswith(f"{__package__}.rules.")
+        (BUILT_IN if is_ours else USERS_RULES).update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+class Operator:
+    """One node of a graph. Expressions may use `torch`, `nn`, `F` and `self.training`.
+
+    Attributes come only as numbers or as words that the rule lists, so no text of a graph reaches
+    the code. An attribute that the rule never asks for refuses the conversion.
+    """
+
+    def __init__(self, node: Node, inputs: list[Value], example: Value | None) -> None:
+        self.inputs = inputs
+        self._node, self._example = node, example
+        self._unread = {name for name in node.attributes if not _HINTS.fullmatch(name)}
+        self._statements: list[Statement] = []
+        self._layers: list[Layer] = []
+        self._helpers: list[Any] = []
+        self._notes: list[str] = []
+
+    @property
+    def kind(self) -> str:
+        """The name under which the rule was registered."""
+        return self._node.rule_name
+
+    @property
+    def x(self) -> Value:
+        return self.inputs[0]
+
+    @property
+    def device(self) -> str:
+        """An expression for the device that the model runs on."""
+        return '"cpu"' if self._example is None else f"{self._example}.device"
+
+    def _read(self, name: str, default: Any, parse: Callable[[str], Any]) -> Any:
+        self._unread.discard(name)
+        text = self._node.attributes.get(name, "None").strip()
+        if text == "None":
+            if default is _REQUIRED:
+                raise Unsupported(f"without {name}")
+            return default
+        try:
+            return parse(text)
+        except (ValueError, KeyError, OverflowError):
+            raise self.refusal(name) from None
+
+    def refusal(self, *names: str) -> Unsupported:
+        """Return the error to raise for these attributes' values."""
+        values = (f"{name}={self._node.attributes.get(name)}"[:80] for name in names)
+        return Unsupported(f"with {', '.join(values)}")
+
+    def integer(self, name: str, default: Any = _REQUIRED) -> Any:
+        return self._read(name, default, lambda text: int(text.removesuffix("L")))
+
+    def number(self, name: str, default: Any = _REQUIRED) -> Any:
+        return self._read(name, default, float)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        truths = {"true": True, "1": True, "false": False, "0": False}
+        return bool(self._read(name, default, lambda text: truths[text.lower()]))
+
+    def integers(self, name: str, default: Any = _REQUIRED) -> Any:
+        """Return a tuple, which may hold None. An empty one stands for the default."""
+
+        def parse(text: str) -> tuple[int | None, ...]:
+            words = (word.strip().removesuffix("L") for word in text.strip("([])").split(","))
+            return tuple(None if word == "None" else int(word) for word in words if word)
+
+        values = self._read(name, default, parse)
+        return values if values or default is _REQUIRED else default
+
+    def choice(self, name: str, options: Collection[str], default: Any = _REQUIRED) -> Any:
+        return self._read(name, default, {option: option for option in options}.__getitem__)
+
+    def ignore(self, *names: str) -> None:
+        """Declare that these attributes change nothing."""
+        self._unread.difference_update(names)
+
+    def result(self, expression: str, rank: Any = _AS_INPUT, is_integer: Any = _AS_INPUT) -> Value:
+        """`rank` is a number, or None where it is unknown. Both default to the first input's."""
+        return self.results(expression, 1, rank, is_integer)[0]
+
+    def results(
+        self, expression: str, count: int, rank: Any = _AS_INPUT, is_integer: Any = _AS_INPUT
+    ) -> list[Value]:
+        """For an expression that gives `count` tensors."""
+        first = self.inputs[0] if self.inputs else Value()
+        rank = first.rank if rank is _AS_INPUT else rank
+        is_integer = first.is_integer if is_integer is _AS_INPUT else is_integer
+        made_by = (self.kind, self.inputs)
+        values = [Value(rank, is_integer, _made_by=made_by) for _ in range(count)]
+        self._statements.append(Statement(values, expression, self._node))
+        return values
+
+    def layer(
+        self,
+        kind: type,
+        *args: Any,
+        weights: Mapping[str, Value] | None = None,
+        fixed: Mapping[str, float] | None = None,
+        **kwargs: Any,
+    ) -> str:
+        """Give the model a layer `kind(*args, **kwargs)`, and return the expression for it.
+
+        `kind` is a class of `torch.nn`, or one of your own, as for `helper`. `weights` maps the
+        layer's names to inputs that are weights. `fixed` names those that stay at a constant.
+        """
+        bound = inspect.signature(kind).bind(*args, **kwargs)
+        arguments = dict(bound.arguments)
+        for name, parameter in bound.signature.parameters.items():
+            if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+                arguments.update(arguments.pop(name, {}))
+        names = {key: value._weight for key, value in (weights or {}).items()}
+        if computed := [key for key, name in names.items() if name is None]:
+            raise Unsupported(f"with a {computed[0]} that is computed, not stored")
+        if not kind.__module__.startswith("torch."):
+            self._helpers.append(kind)
+        stored = {key: str(name) for key, name in names.items()}
+        self._layers.append(Layer(kind, arguments, stored, fixed or {}))
+        return str(self._layers[-1])
+
+    def helper(self, function: Callable[..., Any]) -> str:
+        """Copy a top-level function's source into the model's file, and return its name."""
+        self._helpers.append(function)
+        return function.__name__
+
+    def note(self, text: str) -> None:
+        """Tell the user something about the converted model."""
+        self._notes.append(text)

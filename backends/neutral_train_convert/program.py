@@ -1,0 +1,71 @@
+"""What the rules produce, and what source code is written from."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from neutral_train_convert.graph import Node
+
+PLACEHOLDER = re.compile(r"\b_(?:value|layer)\d+\b")
+_numbers = itertools.count()
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor. In an f-string it gives a placeholder, which gets its real name later."""
+
+    rank: int | None = None
+    is_integer: bool = False
+    shape: tuple[int, ...] | None = None  # Known for weights, and for nothing else.
+    _weight: str | None = None  # Its name in the graph.
+    _made_by: "tuple[str, list[Value]]" = ("", [])
+    _placeholder: str = field(default_factory=lambda: f"_value{next(_numbers)}")
+
+    def __str__(self) -> str:
+        return self._placeholder
+
+
+@dataclass(eq=False)
+class Layer:
+    kind: type
+    arguments: dict[str, Any]
+    weights: dict[str, str]  # The graph's names, by the layer's own.
+    fixed: Mapping[str, float]  # The layer's own weights that stay at a constant.
+    placeholder: str = field(default_factory=lambda: f"_layer{next(_numbers)}")
+
+    def __str__(self) -> str:
+        return self.placeholder
+
+
+@dataclass(eq=False)
+class Statement:
+    results: list[Value]
+    expression: str
+    node: Node
+    problem: str | None = None  # Why it cannot be converted.
+
+    def mentions(self) -> list[str]:
+        return PLACEHOLDER.findall(self.expression)
+
+
+@dataclass
+class Branch:
+    statements: list[Statement]
+    returned: str  # An expression.
+
+
+@dataclass
+class Program:
+    inputs: dict[str, Value]
+    shared: list[Statement]
+    branches: list[Branch]  # One, or training's and then evaluation's.
+    layers: dict[str, Layer]  # By placeholder.
+    weights: dict[str, Value]  # By their names in the graph.
+    helpers: list[Any]
+    notes: list[str]
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [*self.shared, *(each for branch in self.branches for each in branch.statements)]

@@ -1,0 +1,17 @@
+"""The rules, one family of operators a file."""
+
+from neutral_train_convert.operator import BUILT_IN as BUILT_IN
+from neutral_train_convert.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    detection,
+    indexing,
+    linear,
+    normalisation,
+    pooling,
+    recurrent,
+    reductions,
+    resizing,
+    shapes,
+)

@@ -1,0 +1,93 @@
+"""Activations, and the output layers of the Module API."""
+
+from torch import nn
+
+from neutral_train_convert.operator import Operator, Result, Unsupported, rule
+from neutral_train_convert.program import Value
+from neutral_train_convert.rules.common import (
+    stored_shape,
+)
+
+_FUNCTIONS = {
+    "relu": "F.relu",
+    "sigmoid": "torch.sigmoid",
+    "tanh": "torch.tanh",
+    "softrelu": "F.softplus",
+    "softsign": "F.softsign",
+}
+
+
+@rule("Activation")
+def activation(op: Operator) -> Result:
+    return f"{_FUNCTIONS[op.choice('act_type', _FUNCTIONS)]}({op.x})"
+
+
+@rule("relu", "sigmoid", "tanh", "softsign")
+def plain_activation(op: Operator) -> Result:
+    return f"{_FUNCTIONS[op.kind]}({op.x})"
+
+
+@rule("LeakyReLU")
+def leaky(op: Operator) -> Result:
+    op.ignore("lower_bound", "upper_bound")  # They are rrelu's, which is random.
+    kind = op.choice("act_type", ("leaky", "elu", "selu", "gelu", "prelu"), "leaky")
+    slope = op.number("slope", 0.25)
+    if kind == "prelu":
+        if len(shape := stored_shape(op.inputs[1])) != 1:
+            raise Unsupported("with a slope that is neither one number nor one for each channel")
+        return f"{op.layer(nn.PReLU, shape[0], weights={'weight': op.inputs[1]})}({op.x})"
+    if kind in ("selu", "gelu"):
+        return f"F.{kind}({op.x})"
+    return f"F.{'elu' if kind == 'elu' else 'leaky_relu'}({op.x}, {slope})"
+
+
+@rule("hard_sigmoid")
+def hard_sigmoid(op: Operator) -> Result:
+    return f"({op.number('alpha', 0.2)} * {op.x} + {op.number('beta', 0.5)}).clamp(0, 1)"
+
+
+@rule("softmax", "log_softmax", "softmin")
+def softmax(op: Operator) -> Result:
+    if op.flag("use_length") or len(op.inputs) > 1:
+        raise op.refusal("use_length")
+    op.choice("dtype", (), None)
+    temperature = op.number("temperature", 1)
+    x = op.x if temperature == 1 else f"{op.x} / {temperature}"
+    return f"F.{op.kind}({x}, dim={op.integer('axis', -1)})"
+
+
+def _softmax_of_each_sample(x: Value) -> str:
+    return f"F.softmax({x}, dim=1)" if x.rank == 2 else f"{x}.flatten(1).softmax(1).view_as({x})"
+
+
+@rule("SoftmaxActivation")
+def softmax_activation(op: Operator) -> Result:
+    # On more than two axes, "instance" means one thing to MKLDNN and another to MXNet's own kernel.
+    if op.choice("mode", ("instance", "channel"), "instance") == "instance" and op.x.rank != 2:
+        raise Unsupported("by instance, on an input that is not known to have two axes")
+    return f"F.softmax({op.x}, dim=1)"
+
+
+def _note_the_missing_loss(op: Operator) -> None:
+    op.ignore(
+        "grad_scale", "ignore_label", "use_ignore", "normalization", "out_grad", "smooth_alpha"
+    )
+    op.note(
+        f"{op.kind} was both an output and a loss. The model gives that output and takes no "
+        "label, so bring a loss to train it."
+    )
+
+
+@rule("SoftmaxOutput", "Softmax")
+def softmax_output(op: Operator) -> Result:
+    _note_the_missing_loss(op)
+    by_channel, by_last_axis = op.flag("multi_output"), op.flag("preserve_shape")
+    if by_channel or by_last_axis:
+        return f"F.softmax({op.x}, dim={1 if by_channel else -1})"
+    return _softmax_of_each_sample(op.x)
+
+
+@rule("LinearRegressionOutput", "MAERegressionOutput", "LogisticRegressionOutput")
+def regression_output(op: Operator) -> Result:
+    _note_the_missing_loss(op)
+    return f"torch.sigmoid({op.x})" if op.kind.startswith("Logistic") else op.x

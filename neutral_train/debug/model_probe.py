@@ -1,0 +1,107 @@
+"""A look at a model that leaves no mark on it, nor on any generator."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from neutral_train.backend import random_state
+from neutral_train.backend.contracts import Description, Precision
+from neutral_train.backend.registry import backend_of_array, backend_of_model, imported_backends
+from neutral_train.backend.values import to_numpy
+from neutral_train.engine.objective import LossFunction, Objective
+from neutral_train.engine.placement import Placement
+from neutral_train.utils.nested import children, leaves, map_leaves, rebuild
+
+Result = TypeVar("Result")
+
+
+def on_host(tree: Any) -> Any:
+    """Copy every framework's arrays in `tree` to NumPy."""
+    if (pairs := children(tree)) is None:
+        return np.array(to_numpy(tree)) if backend_of_array(tree) else tree
+    copied = [(key, on_host(child)) for key, child in pairs]
+    try:
+        return rebuild(tree, copied)
+    except Exception:  # A class such as PackedSequence holds only its own framework's arrays.
+        return tuple(child for _, child in copied) if isinstance(tree, tuple) else dict(copied)
+
+
+def arrays_in(tree: Any) -> list[NDArray[Any]]:
+    found = (leaf for leaf in map(on_host, leaves(tree)) if isinstance(leaf, np.ndarray))
+    return [array for array in found if array.dtype.kind in "biuf"]
+
+
+class ModelProbe:
+    def __init__(self, model: Any) -> None:
+        self.backend = backend_of_model(model)
+        self.arrays = self.backend.arrays
+        self.model = self.backend.model(self.backend.model(model).unwrapped)
+        self.inspector = self.backend.inspector(self.backend.model(model))
+        self.layers = self.inspector.layers()
+        self.float_type: str | None = None  # What the copies are cast to, unless `aside` is told.
+
+    def aside(
+        self, work: Callable[[], Result], float_type: str | None = None, also: Any = None
+    ) -> Result:
+        """Run `work` on copies of the model's state, and of `also`'s if that is a model too."""
+
+        def on_copies() -> Result:
+            with ExitStack() as scopes:
+                for look in (self, *([ModelProbe(also)] if self.backend.is_model(also) else ())):
+                    scopes.enter_context(look.inspector.scratch(float_type or self.float_type))
+                self.seed(0)
+                return work()
+
+        with random_state.preserved(imported_backends()):
+            return self.inspector.aside(on_copies)
+
+    def seed(self, seed: int) -> None:
+        random_state.seed_python_and_numpy(seed)
+        self.arrays.seed_host(seed)
+
+    def place(self, batch: Any) -> Any:
+        return Placement.for_model(self.arrays, self.model)(batch)
+
+    def objective(
+        self, loss_fn: LossFunction, unpack: bool = False, precision: Precision | None = None
+    ) -> Objective:
+        precision = precision or self.backend.precision(self.model, None)
+        return Objective(self.backend, self.model, precision, loss_fn, unpack)
+
+    def weights(self) -> dict[str, NDArray[Any]]:
+        return {n: on_host(a) for n, a in self.model.state().items() if self.arrays.is_array(a)}
+
+    def load(self, weights: Mapping[str, NDArray[Any]]) -> None:
+        with self.arrays.no_gradients():
+            self.model.load_state(weights)
+
+    def tapped(self, tree: Any, on_tap: Callable[[Any], object]) -> Any:
+        """Tap each float array in `tree` for its gradient, and give `on_tap` the handle."""
+
+        def tap(leaf: Any) -> Any:
+            if self.arrays.is_array(leaf) and self.arrays.is_float(leaf):
+                leaf, handle = self.inspector.tap(leaf)
+                on_tap(handle)
+            return leaf
+
+        return map_leaves(tap, tree)
+
+    def describe(self, path: str) -> Description:
+        return self.inspector.describe(self.layers[path])
+
+    def type_of(self, path: str) -> str:
+        return type(self.layers[path]).__name__
+
+    def name(self, path: str) -> str:
+        kind = self.type_of(path)
+        return f"the layer {path!r} ({kind})" if path else f"the model ({kind})"
+
+    def owner(self, parameter: str) -> str:
+        """Return the path of the layer that holds a parameter."""
+        path = parameter
+        while (path := path.rpartition(".")[0]) not in self.layers:
+            pass
+        return path
