@@ -37,7 +37,7 @@ from neutral_train.hooks import (
 from neutral_train.logger import setup_logger
 from neutral_train.lr_scheduler import GradualWarmupScheduler, LRWarmupScheduler
 from neutral_train.misc import collect_env, set_random_seed, symlink, verbose_print
-from neutral_train.trainer import MetricStorage, Trainer
+from neutral_train.trainer import MetricStorage, RunState, Trainer
 from neutral_train.weights import (
     export_weights,
     freeze_module,
@@ -65,6 +65,7 @@ __all__ = [
     "LRWarmupScheduler",
     "LoggerHook",
     "MetricStorage",
+    "RunState",
     "SavedRun",
     "Trainer",
     "__version__",

@@ -27,9 +27,18 @@ class LRWarmupScheduler(RateDriver):
     - "factor": r(t) * ((1 - a) * f + a)
     - "auto": (1 - a) * f * base + a * r(warmup_t)
 
-    `by_epoch` is the wrapped schedule's unit and `warmup_by_epoch` the unit of `warmup_t`. Outside
-    a Trainer, call `iter_update()` after each update and `epoch_update()` after each epoch, and
-    pass `optimizer` unless the wrapped scheduler knows its own.
+    Outside a Trainer, call `iter_update()` after each update and `epoch_update()` after each epoch.
+
+    Args:
+        torch_scheduler: The schedule to wrap: None, a framework's own, or one from `nt.schedules`.
+        by_epoch: Whether that schedule counts epochs or updates.
+        epoch_len: Updates in an epoch. Only "auto" needs it, where the two units differ.
+        warmup_t: The length of the warmup. 0 is none.
+        warmup_by_epoch: Whether `warmup_t` counts epochs or updates.
+        warmup_mode: "fix", "factor" or "auto", as above.
+        warmup_init_lr: The first rate, for "fix".
+        warmup_factor: The first rate as a share, for "factor" and "auto".
+        optimizer: Whose rates to set, unless the wrapped scheduler knows its own.
 
     >>> import neutral_train as nt
     >>> warmup = LRWarmupScheduler(None, warmup_t=4, warmup_init_lr=0, optimizer=nt.optim.SGD(2.0))
@@ -38,7 +47,7 @@ class LRWarmupScheduler(RateDriver):
     [0.5]
     """
 
-    _chooses_unit = False  # The Trainer was given no `by_epoch`.
+    chooses_unit = False  # The Trainer was given no `by_epoch`.
 
     def __init__(
         self,
@@ -99,6 +108,11 @@ class LRWarmupScheduler(RateDriver):
             self._look_past_warmup(self._clock)
 
     @property
+    def needs_metric(self) -> bool:
+        """Whether the schedule is a plateau, whose updates take a metric."""
+        return self._clock.needs_metric
+
+    @property
     def _is_warming_up(self) -> bool:
         return (self.last_epoch if self.warmup_by_epoch else self.last_iter) < self.warmup_t
 
@@ -128,6 +142,7 @@ class LRWarmupScheduler(RateDriver):
         return [(1 - a) * self.warmup_factor * base + a * end for base, end in ends]
 
     def iter_update(self, metric: float | None = None) -> None:
+        """Count an update. `metric` is a new value for a plateau schedule by updates."""
         metric = None if self._is_warming_up else metric  # A plateau keeps its patience for later.
         self.last_iter += 1
         if not self.by_epoch:
@@ -136,6 +151,7 @@ class LRWarmupScheduler(RateDriver):
             self._write()
 
     def epoch_update(self, metric: float | None = None) -> None:
+        """Count an epoch. `metric` is a new value for a plateau schedule by epochs."""
         metric = None if self._is_warming_up else metric
         self.last_epoch += 1
         if self.by_epoch:
@@ -154,7 +170,7 @@ class LRWarmupScheduler(RateDriver):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         kind = type(self.torch_scheduler).__name__
-        if self._chooses_unit and state.get("kind", kind) == kind:
+        if self.chooses_unit and state.get("kind", kind) == kind:
             self._start_in_unit(state.get("by_epoch", True))
         self.last_iter, self.last_epoch = state["last_iter"], state["last_epoch"]
         self._replay(self.last_epoch if self.by_epoch else self.last_iter, state)
@@ -165,6 +181,12 @@ class GradualWarmupScheduler(RateDriver):
 
     With a multiplier of 1 it rises from 0 to the base. From `total_epoch` on, the rate is
     `multiplier` times that of `after_scheduler`, whose clock starts then.
+
+    Args:
+        optimizer: Whose rates to set: a framework's own, or a spec from `nt.optim`.
+        multiplier: At least 1.
+        total_epoch: The number of `step` calls that the warmup lasts.
+        after_scheduler: The schedule that follows. None keeps the rate.
     """
 
     _clock: GradualClock

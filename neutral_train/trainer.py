@@ -1,47 +1,47 @@
-"""The Trainer: it checks its arguments, wires the parts together and delegates to them."""
+"""The Trainer: it checks its arguments, builds a `RunState` and delegates to the engine."""
 
-import logging
-import math
 import os
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
-from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 from neutral_train.backend.registry import backend_of, backend_of_model
-from neutral_train.checkpoint.experiment.record import Experiment
-from neutral_train.checkpoint.manager import Checkpointer
-from neutral_train.checkpoint.restore import IncompatibleCheckpoint, Restorer
+from neutral_train.checkpoint.manager import CheckpointManager
 from neutral_train.data.splitting import common_seed, share_of
 from neutral_train.distributed.connection import place, world
+from neutral_train.distributed.data_parallel import DataParallel
+from neutral_train.distributed.strategy import SingleProcess, Strategy
 from neutral_train.engine.batch_weight import BatchWeight, WeightFunction
+from neutral_train.engine.experiment import Experiment
 from neutral_train.engine.frozen_state import FrozenState
 from neutral_train.engine.guard import Guard
-from neutral_train.engine.hook_list import HookList
-from neutral_train.engine.loop import Loop
 from neutral_train.engine.metric_storage import MetricStorage
 from neutral_train.engine.mixed_precision import precision_for
+from neutral_train.engine.named_states import named_states
 from neutral_train.engine.objective import LossFunction, Objective
-from neutral_train.engine.parallel.checkpointer import ParallelCheckpointer
-from neutral_train.engine.parallel.loop import ParallelLoop
-from neutral_train.engine.parallel.step import ParallelStep
-from neutral_train.engine.placement import Placement
-from neutral_train.engine.run import run_training
-from neutral_train.engine.schedule_unit import counts_epochs
+from neutral_train.engine.progress import Progress
+from neutral_train.engine.resume import Resumer
+from neutral_train.engine.run import Run
+from neutral_train.engine.saving import Saver
+from neutral_train.engine.scheduler_setup import build_scheduler
 from neutral_train.engine.seeding import Seeding
-from neutral_train.engine.step import Clipping, Step
+from neutral_train.engine.state import Phase, RunState, TrainerLike
+from neutral_train.engine.state_attribute import StateAttribute
+from neutral_train.engine.step import SeenBatch, TrainStep
+from neutral_train.engine.stream import BatchStream
 from neutral_train.errors import UsageError
 from neutral_train.hooks import CheckpointHook, DistributedHook, HookBase, LoggerHook, LRUpdateHook
+from neutral_train.hooks.base import check_hook
 from neutral_train.loggers.images import to_pixels
 from neutral_train.lr_scheduler import LRWarmupScheduler
-from neutral_train.utils.checks import check_bool, check_int
+from neutral_train.utils.checks import check_bool, check_int, check_number, type_name
 from neutral_train.utils.files import StrPath
-from neutral_train.utils.fixed_attribute import FixedAttribute
 
-__all__ = ["MetricStorage", "Trainer"]
+__all__ = ["MetricStorage", "RunState", "Trainer"]
 
-_log = logging.getLogger("neutral_train")
+_STEP = ("train_one_iter", "next_batch", "forward_scope", "compute_loss", "backward", "update")
 
 
 class Trainer:
@@ -80,15 +80,42 @@ class Trainer:
         compile: `torch.compile`, or hybridize with static memory.
         on_nonfinite: "raise" or "skip", when a loss or a gradient is NaN or infinite. Either
             way the weights and statistics stay as they were.
+
+    Attributes:
+        run_state: All that the run consists of. See `RunState`.
+        model, optimizer, data_loader: As they were given. A spec has become a real optimizer.
+        lr_scheduler: The schedule, inside an `LRWarmupScheduler`.
+        metric_storage: What has been logged.
+        cur_iter, cur_epoch, inner_iter: The iteration under way, its epoch, and its number within
+            the epoch. All count from zero.
+        start_iter: The iteration that `train` started or resumed from.
+        epoch_len: The number of batches in a pass, or None for a stream with no length.
+        train_by_epoch: Whether the limit is `max_epochs`.
+
+    Example::
+
+        loader = nt.data.Loader(nt.data.ArrayDataset(inputs, labels), 32, shuffle=True)
+        trainer = nt.Trainer(
+            model, nt.optim.Adam(1e-3), None, loader, max_epochs=3, loss_fn="cross_entropy"
+        )
+        trainer.register_hook(nt.EvalHook(1, lambda: nt.evaluate(model, held_out, "accuracy")))
+        trainer.train()
     """
 
-    model = FixedAttribute[Any](lambda trainer: trainer._model.native)
-    optimizer = FixedAttribute[Any](lambda trainer: trainer._optimizer.native)
-    data_loader = FixedAttribute[Any](lambda trainer: trainer._loop.stream.loader)
-    metric_storage = FixedAttribute[MetricStorage](
-        lambda trainer: trainer._metric_storage,
-        "Change it in place, with `clear` or `load_state_dict`.",
+    model = StateAttribute[Any](lambda state: state.model.native)
+    optimizer = StateAttribute[Any](lambda state: state.optimizers[0].native)
+    data_loader = StateAttribute[Any](lambda state: state.stream.loader)
+    metric_storage = StateAttribute[MetricStorage](
+        lambda state: state.metrics, fix="Change it in place, with `clear` or `load_state_dict`."
     )
+    lr_scheduler = StateAttribute[LRWarmupScheduler](lambda state: state.scheduler, "scheduler")
+    work_dir = StateAttribute[str](lambda state: state.work_dir, "work_dir")
+    start_iter = StateAttribute[int](lambda state: state.start_iter, "start_iter")
+    cur_iter = StateAttribute[int](lambda state: state.progress.cur_iter)
+    cur_epoch = StateAttribute[int](lambda state: state.progress.cur_epoch)
+    inner_iter = StateAttribute[int](lambda state: state.progress.inner_iter)
+    epoch_len = StateAttribute[int | None](lambda state: state.progress.epoch_len)
+    train_by_epoch = StateAttribute[bool](lambda state: state.progress.by_epoch)
 
     def __init__(
         self,
@@ -122,72 +149,53 @@ class Trainer:
         compile: bool = False,
         on_nonfinite: str = "raise",
     ) -> None:
-        self.work_dir = os.fspath(work_dir)
-        self._metric_storage = MetricStorage()
-        self.start_iter = 0
-        self._backend = backend_of_model(model)
+        backend, ranks = backend_of_model(model), world()
         seed = None if seed is None else check_int("seed", seed)
-        self._ranks, self._launch = world(), place()
-        is_parallel = self._ranks.world_size > 1
-        self._seeding = Seeding(seed, [self._backend, backend_of(data_loader)], self._ranks.rank)
-        self._hooks = HookList()
-        self._loop = (ParallelLoop if is_parallel else Loop)(
-            data_loader,
-            share_of(data_loader, self._ranks, must_split=True),
-            max_epochs,
-            max_iters,
-            accumulate,
-            self._hooks,
-            self._metric_storage,
-            self._seeding,
-            lambda: self.lr_scheduler,
-        )
-        self._loop.stream.set_seed(common_seed(seed or 0, data_loader, self._ranks))
-        self._progress = self._loop.progress
-        self._is_training = False
-        self._set_aside_to: Path | None = None  # By this call of `train`.
-        self._holds_a_run = False  # Loaded or trained in memory, so the folder is not consulted.
+        stream = BatchStream(data_loader, share_of(data_loader, ranks, must_split=True))
+        stream.set_seed(common_seed(seed or 0, data_loader, ranks))
+        stream.last_as_long_as(ranks.exchange(stream.length, "building the Trainer"))
+        progress = Progress(max_epochs, max_iters, stream.length, accumulate)
 
-        self._model = self._backend.model(model)
+        net = backend.model(model)
         if device is not None:
-            self._move_to(self._backend.arrays.resolve_device(device), loss_fn)
-        self._placement = Placement.for_model(
-            self._backend.arrays, self._model, loss_fn is not None
-        )
-        self._optimizer = self._backend.optimizer(optimizer, self._model)
-        self._precision = precision_for(self._backend, self._model, enable_amp, amp_dtype)
-        self._step = (ParallelStep if is_parallel else Step)(
-            Objective(self._backend, self._model, self._precision, loss_fn, unpack_batch_dict),
-            BatchWeight(self._backend, self._model, loss_fn, batch_weight),
-            self._optimizer,
-            Guard(on_nonfinite, self._precision.low_type),
-            self._progress,
-            self._metric_storage,
-            Clipping(clip_grad_norm, clip_grad_value),
-            after_backward=lambda: self._hooks.call("after_backward"),
-        )
+            net.move_to(device := backend.arrays.resolve_device(device))
+            if backend.is_model(loss_fn):  # It may hold class weights.
+                backend.model(loss_fn).move_to(device)
+        updater = backend.optimizer(optimizer, net)
+        precision = precision_for(backend, net, enable_amp, amp_dtype)
         if check_bool("compile", compile):
-            self._model.compile()
-        if isinstance(self._loop, ParallelLoop):
-            self._loop.connect(self._ranks)  # Before the schedule, which needs an epoch's length.
+            net.compile()
+        strategy: Strategy = SingleProcess()
+        if ranks.world_size > 1:
+            strategy = DataParallel(ranks, backend, net, updater)
         warmup = (warmup_t, warmup_by_epoch, warmup_mode, warmup_init_lr, warmup_factor)
-        self.lr_scheduler = self._new_scheduler(lr_scheduler, by_epoch, *warmup)
-        self._checkpointer = (ParallelCheckpointer if is_parallel else Checkpointer)(
-            lambda: Path(self.ckpt_dir),
-            self._backend,
-            self._model,
-            self._optimizer,
-            lambda: self.lr_scheduler,
-            self._loop,
-            self._step,
-            self._metric_storage,
-            self._hooks,
-            self._launch,
-            Experiment(self, optimizer, seed),
-            FrozenState(self._model),
+        self.run_state = state = RunState(
+            backend=backend,
+            model=net,
+            optimizers=[updater],
+            progress=progress,
+            stream=stream,
+            strategy=strategy,
+            work_dir=os.fspath(work_dir),
+            objective=Objective(backend, net, precision, loss_fn, unpack_batch_dict),
+            batch_weight=BatchWeight(backend, net, loss_fn, batch_weight),
+            guard=Guard(on_nonfinite, precision.low_type),
+            clip_grad_norm=check_number("clip_grad_norm", clip_grad_norm),
+            clip_grad_value=check_number("clip_grad_value", clip_grad_value),
+            seeding=Seeding(seed, [backend, backend_of(data_loader)], ranks.rank),
+            frozen=FrozenState(net),
+            scheduler=build_scheduler(lr_scheduler, updater.rates, progress, by_epoch, *warmup),
         )
-        if is_parallel:
-            self._connect(self._loop, self._step, self._checkpointer)
+
+        # Two underscores, so that no name in a subclass can collide with these.
+        self.__step, launch = TrainStep(state), place()
+        self.__experiment = Experiment(state, optimizer, self.__own_methods)
+        states = named_states(state, self.__experiment, launch)
+        self.__manager = CheckpointManager(states, lambda: Path(self.ckpt_dir), strategy)
+        self.__saver = Saver(state, self.__manager, lambda name: self.save_checkpoint(name))
+        self.__resumer = Resumer(state, self.__manager, self.__experiment, launch)
+        self.__run: Run | None = None
+
         if max_num_checkpoints is not None:
             check_int("max_num_checkpoints", max_num_checkpoints, 1)
         if checkpoint_period is not None:
@@ -198,164 +206,8 @@ class Trainer:
             CheckpointHook(checkpoint_period, max_num_checkpoints),
             LoggerHook(check_int("log_period", log_period), tb_log_dir=None),
         ):
-            self._hooks.add(hook, self, is_default=True)
-
-    def _connect(self, loop: Any, step: Any, checkpointer: Any) -> None:
-        loop.checkpointer = checkpointer
-        checkpointer.connect(self._ranks)
-        step.connect(self._ranks, self._backend, self._model, loop.stream)
-
-    def _move_to(self, device: Any, loss_fn: LossFunction) -> None:
-        self._model.move_to(device)
-        if self._backend.is_model(loss_fn):  # It may hold class weights.
-            self._backend.model(loss_fn).move_to(device)
-
-    def _new_scheduler(self, scheduler: Any, by_epoch: Any, *warmup: Any) -> LRWarmupScheduler:
-        rates = self._optimizer.rates
-        if isinstance(scheduler, LRWarmupScheduler):
-            if warmup[0]:
-                raise UsageError("lr_scheduler has a warmup of its own: leave warmup_t out.")
-            scheduler._attach(rates)
-            return scheduler
-        if (attached := rates.attached_scheduler()) is not None:
-            if scheduler is not None and scheduler is not attached:
-                raise UsageError(
-                    "The optimizer already has a scheduler, and lr_scheduler is another. Keep one."
-                )
-            scheduler, by_epoch = attached, False
-        updates_per_epoch = self.epoch_len and math.ceil(self.epoch_len / self._progress.accumulate)
-        unit = counts_epochs(scheduler, self._progress) if by_epoch is None else by_epoch
-        warmed = LRWarmupScheduler(scheduler, unit, updates_per_epoch, *warmup, optimizer=rates)
-        warmed._chooses_unit = by_epoch is None
-        return warmed
-
-    @property
-    def model_or_module(self) -> Any:
-        """The model without wrappers such as DistributedDataParallel."""
-        return self._model.unwrapped
-
-    @cached_property  # Not a plain property: a subclass may keep a `device` of its own.
-    def device(self) -> Any:
-        return self._model.device
-
-    @property
-    def lr(self) -> float:
-        """The first parameter group's rate."""
-        return self._optimizer.rates.get_rates()[0]
-
-    @property
-    def train_by_epoch(self) -> bool:
-        return self._progress.by_epoch
-
-    @property
-    def max_epochs(self) -> int:
-        return self._progress.max_epochs
-
-    @max_epochs.setter
-    def max_epochs(self, value: int) -> None:
-        self._progress.set_limits(value, 0)
-
-    @property
-    def max_iters(self) -> int:
-        """The length of the run in iterations. 0 for epochs of a stream with no length."""
-        return self._progress.total_iters or 0
-
-    @max_iters.setter
-    def max_iters(self, value: int) -> None:
-        self._progress.set_limits(0, value)
-
-    @property
-    def epoch_len(self) -> int | None:
-        """The number of batches in a pass, or None for a stream with no length."""
-        return self._progress.epoch_len
-
-    @property
-    def cur_iter(self) -> int:
-        return self._progress.cur_iter
-
-    @property
-    def cur_epoch(self) -> int:
-        return self._progress.cur_epoch
-
-    @property
-    def inner_iter(self) -> int:
-        return self._progress.inner_iter
-
-    @property
-    def ckpt_dir(self) -> str:
-        return os.path.join(self.work_dir, "checkpoints")
-
-    @property
-    def tb_log_dir(self) -> str:
-        return os.path.join(self.work_dir, "tb_logs")
-
-    @property
-    def hook_info(self) -> list[str]:
-        """The hooks' class names, in the order that they run."""
-        return [hook.class_name for hook in self._hooks]
-
-    def register_hook(self, hook: HookBase) -> None:
-        """Add a hook. One of a default hook's class replaces that default."""
-        self._hooks.add(hook, self)
-
-    def register_hooks(self, hooks: Iterable[HookBase | None]) -> None:
-        """Add several hooks. None is passed over, for hooks that depend on a condition."""
-        for hook in hooks:
-            if hook is not None:
-                self.register_hook(hook)
-
-    def log(self, iter: int | None = None, smooth: bool = True, **values: Any) -> None:
-        """Record numbers, or either framework's scalars, at `iter` or the current iteration."""
-        self._metric_storage.update(self.cur_iter if iter is None else iter, smooth, **values)
-
-    def log_image(
-        self,
-        tag: str,
-        image: Any,
-        iter: int | None = None,
-        *,
-        layout: str | None = None,
-        value_range: tuple[float, float] | None = None,
-    ) -> None:
-        """Write an image, or a batch as a grid, to TensorBoard.
-
-        The layout (such as "CHW" or "NHWC") and the range (0..1 or 0..255) are recognised unless
-        given. Values outside both ranges are stretched from their least to their greatest.
-        """
-        pixels = to_pixels(image, layout, value_range)
-        if self._ranks.rank:
-            return
-        with self._hooks.first(LoggerHook)._tensorboard() as writer:
-            writer.add_image(
-                tag, pixels, self.cur_iter if iter is None else iter, dataformats="HWC"
-            )
-
-    def next_batch(self) -> Any:
-        """Return the next batch, on the model's device. For use in `train_one_iter`."""
-        started = perf_counter()
-        batch = self._placement(on_host := self._loop.stream.next_batch())
-        self._seeding.derive_next()
-        is_final = type(self).next_batch is Trainer.next_batch  # A subclass may change the labels.
-        self._step.note_batch(batch, on_host if is_final else None)
-        self._metric_storage._record("data_time", perf_counter() - started, self._progress.cur_iter)
-        return batch
-
-    def train_one_iter(self) -> None:
-        """Train on one batch. Override this for a step of your own: the loop does the counting."""
-        self._step.run(self.next_batch())
-
-    @property
-    def _has_own_step(self) -> bool:
-        return getattr(self.train_one_iter, "__func__", None) is not Trainer.train_one_iter
-
-    def average_gradients(self) -> None:
-        """In your own step, average the gradients over the ranks. `optimizer.step` does it too."""
-        self._step.average_gradients()
-
-    def request_stop(self) -> None:
-        """Finish this update, save a checkpoint and return from `train`, on every rank."""
-        self._loop.request_stop()
-        self._loop.set_deadline()
+            hook.trainer = cast(TrainerLike, self)
+            state.hooks.add(hook, is_default=True)
 
     def train(
         self, resume_from_checkpoint: StrPath | None = None, auto_resume: bool = True
@@ -371,36 +223,219 @@ class Trainer:
             auto_resume: Continue the run in `work_dir` if it is this experiment. Another one is
                 set aside if it is finished, and else is an error. False always sets it aside.
         """
-        if self._is_training:
+        if self.__run is not None:
             raise UsageError("train() is already running on this Trainer.")
-        run_training(self, resume_from_checkpoint, auto_resume)
+        parts = (self.__step, self.__manager, self.__saver, self.__resumer, self.__experiment)
+        self.__run = Run(cast(TrainerLike, self), self.run_state, *parts, _explain)
+        try:
+            self.__run(resume_from_checkpoint, auto_resume)
+        finally:
+            self.__run = None
+
+    def request_stop(self) -> None:
+        """Finish this update, save a checkpoint and return from `train`, on every rank."""
+        self.run_state.stop_requested = True
+        if self.__run is not None:
+            self.__run.signals.set_deadline()
+
+    def train_one_iter(self) -> None:
+        """Train on one batch. Override this for a step of your own: the loop does the counting.
+
+        Example::
+
+            def train_one_iter(self):
+                inputs, labels = self.next_batch()
+                with self.forward_scope():
+                    loss = my_loss(self.model(inputs), labels)
+                self.backward(loss)
+                self.update()
+        """
+        loss = self.compute_loss(self.next_batch())
+        self.backward(loss)
+        self.update()
+
+    def next_batch(self) -> Any:
+        """Return the next batch, on the model's device."""
+        return self.__step.next_batch()
+
+    def forward_scope(self) -> AbstractContextManager[None]:
+        """Return the context for a forward pass. It records gradients, and mixes precision."""
+        return self.__step.forward_scope()
+
+    def compute_loss(self, batch: Any) -> Any:
+        """Return what the model and `loss_fn` give for `batch`. It needs no `forward_scope`."""
+        return self.__step.compute_loss(batch)
+
+    def backward(self, loss: Any) -> None:
+        """Add the gradients of `loss`, weighted for accumulation and ranks, and scaled for float16.
+
+        Args:
+            loss: A scalar, a vector with one value per sample, a dict of those, or an output with
+                a `loss` field. `update` logs it.
+        """
+        self.__step.backward(loss)
+
+    def update(self, optimizer: Any = None) -> None:
+        """Check, clip, apply and clear the gradients. With `accumulate`, wait for the last batch.
+
+        Args:
+            optimizer: One of the Trainer's optimizers. None is all of them.
+        """
+        known = self.run_state.optimizers
+        chosen = known if optimizer is None else [o for o in known if o.native is optimizer]
+        if not chosen:
+            raise UsageError(f"update takes self.optimizer, not another {type_name(optimizer)}.")
+        self.__step.update(chosen)
+
+    def average_gradients(self) -> None:
+        """In a step without `update`, average the gradients over the ranks."""
+        self.__step.average_gradients()
+
+    @property
+    def has_own_step(self) -> bool:
+        """Whether `train_one_iter`, or a piece of it other than `next_batch`, is overridden."""
+        return bool(self.__own_methods().keys() - {"next_batch"})
+
+    def __own_methods(self) -> dict[str, Any]:
+        methods = {name: getattr(self, name) for name in _STEP}
+        return {
+            name: method
+            for name, method in methods.items()
+            if getattr(method, "__func__", None) is not getattr(Trainer, name)
+        }
 
     def save_checkpoint(self, file_name: StrPath) -> None:
         """Save the whole run as `ckpt_dir/file_name`. Inside an update, the save waits for it."""
-        self._checkpointer.folder(rescan=not self._is_training)
-        self._loop.when_updated(lambda: self._checkpointer.save(os.fspath(file_name)))
+        self.__saver.save(os.fspath(file_name))
+
+    def save_best_checkpoint(self, file_name: StrPath) -> None:
+        """Save the present weights as `ckpt_dir/file_name`, also while gradients accumulate."""
+        self.__saver.save(os.fspath(file_name), is_best=True)
+
+    def request_checkpoint(self) -> None:
+        """Have a periodic checkpoint saved once every hook has seen this update."""
+        self.run_state.checkpoint_requested = True
+
+    def prune_checkpoints(self, max_to_keep: int) -> None:
+        """Delete all but the newest `max_to_keep` periodic checkpoints, and no other file."""
+        if self.run_state.strategy.rank == 0:
+            folder = self.__manager.folder(rescan=self.run_state.phase is Phase.IDLE)
+            folder.keep_newest(check_int("max_to_keep", max_to_keep, 1))
 
     def load_checkpoint(
         self, path: StrPath | None = None, auto_resume: bool = False, *, weight_map: Any = None
     ) -> None:
-        """Load `path`, a file or a run's folder; or with `auto_resume` this experiment's newest.
+        """Put a saved run into this Trainer. The file may come from a twin on the other backend.
 
-        The file may come from a twin on the other backend. Names that do not pair by themselves
-        need a `weight_map`: a `nt.parity.WeightMap` in either direction, its file, or a dict.
+        Args:
+            path: A checkpoint, or a run's folder.
+            auto_resume: Without a path, load the newest checkpoint of this experiment, if any.
+            weight_map: For names that do not pair by themselves: a `nt.parity.WeightMap` in either
+                direction, its file, or a dict.
         """
-        saver = self._checkpointer
-        if (checkpoint := saver.find(path, auto_resume, rescan=not self._is_training)) is None:
-            return
-        try:
-            Restorer(saver, checkpoint).load(weight_map)
-        except (
-            IncompatibleCheckpoint
-        ):  # The record cannot tell that of a model on the other backend.
-            was_found = path is None and saver.is_starting and "experiment" in checkpoint.tree
-            if not was_found or saver.has_work_left(checkpoint):
-                raise
-            saver.reason_to_set_aside = "It is another experiment: its model or optimizer differs."
-            return
-        self._holds_a_run, saver.wrote_the_newest = True, path is None
-        self.start_iter = self._progress.num_iters_completed
-        _log.info("Resuming from %s at iteration %d.", checkpoint.path, self.start_iter)
+        self.__resumer.load(path, auto_resume, weight_map)
+
+    def register_hook(self, hook: HookBase) -> None:
+        """Add `hook`. One of a default hook's class replaces that default."""
+        check_hook(hook)
+        hook.trainer = cast(TrainerLike, self)
+        self.run_state.hooks.add(hook)
+
+    def register_hooks(self, hooks: Iterable[HookBase | None]) -> None:
+        """Add several `hooks`. None is passed over, for hooks that depend on a condition."""
+        for hook in hooks:
+            if hook is not None:
+                self.register_hook(hook)
+
+    def log(self, iter: int | None = None, smooth: bool = True, **values: Any) -> None:
+        """Record metrics, as in `trainer.log(accuracy=0.9)`.
+
+        Args:
+            iter: The step that they belong to. None is the current iteration.
+            smooth: Report the mean of the last values, not the latest one.
+            values: Numbers, or either framework's scalars.
+        """
+        self.run_state.metrics.update(self.cur_iter if iter is None else iter, smooth, **values)
+
+    def log_image(
+        self,
+        tag: str,
+        image: Any,
+        iter: int | None = None,
+        *,
+        layout: str | None = None,
+        value_range: tuple[float, float] | None = None,
+    ) -> None:
+        """Write an image, or a batch as a grid, to TensorBoard.
+
+        Args:
+            tag: Its name there.
+            image: An array of NumPy or of either framework.
+            iter: The step. None is the current iteration.
+            layout: Such as "CHW" or "NHWC". None recognises it.
+            value_range: The values of black and white. None recognises 0..1 and 0..255, and
+                stretches any others from their least to their greatest.
+        """
+        pixels, step = (
+            to_pixels(image, layout, value_range),
+            self.cur_iter if iter is None else iter,
+        )
+        if self.run_state.strategy.rank == 0:
+            with self.run_state.hooks.first(LoggerHook).tensorboard() as writer:
+                writer.add_image(tag, pixels, step, dataformats="HWC")
+
+    @property
+    def model_or_module(self) -> Any:
+        """The model without wrappers such as DistributedDataParallel."""
+        return self.run_state.model.unwrapped
+
+    @cached_property  # Not a plain property: a subclass may keep a `device` of its own.
+    def device(self) -> Any:
+        """The model's device."""
+        return self.run_state.model.device
+
+    @property
+    def lr(self) -> float:
+        """The first parameter group's rate."""
+        return self.run_state.optimizers[0].rates.get_rates()[0]
+
+    @property
+    def max_epochs(self) -> int:
+        """The limit in epochs, or 0. Raise it to train on."""
+        return self.run_state.progress.max_epochs
+
+    @max_epochs.setter
+    def max_epochs(self, value: int) -> None:
+        self.run_state.progress.set_limits(value, 0)
+
+    @property
+    def max_iters(self) -> int:
+        """The length of the run in iterations. 0 for epochs of a stream with no length."""
+        return self.run_state.progress.total_iters or 0
+
+    @max_iters.setter
+    def max_iters(self, value: int) -> None:
+        self.run_state.progress.set_limits(0, value)
+
+    @property
+    def ckpt_dir(self) -> str:
+        """The folder of the checkpoints. A subclass may override it."""
+        return os.path.join(self.work_dir, "checkpoints")
+
+    @property
+    def tb_log_dir(self) -> str:
+        """The folder of TensorBoard's files. A subclass may override it."""
+        return os.path.join(self.work_dir, "tb_logs")
+
+    @property
+    def hook_info(self) -> list[str]:
+        """The hooks' class names, in the order that they run."""
+        return [hook.class_name for hook in self.run_state.hooks]
+
+
+def _explain(state: RunState, error: Exception, batches: list[SeenBatch]) -> None:
+    from neutral_train.debug.post_mortem import (
+        explain,
+    )  # A run that does not fail has no use for it.
+
+    explain(state, error, batches)

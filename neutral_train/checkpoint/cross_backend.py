@@ -7,7 +7,6 @@ import numpy as np
 
 from neutral_train.backend.contracts import Backend, Model
 from neutral_train.backend.weight_names import BATCH_COUNTER, common_name
-from neutral_train.checkpoint.file_format import Checkpoint
 from neutral_train.errors import CheckpointError, UsageError
 from neutral_train.utils.checks import listing
 from neutral_train.weights.carrying import carry, resolved, whole_name
@@ -20,10 +19,11 @@ class CrossBackendWeights:
     """What cannot be carried over raises, or is among the `notices`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, model: Model, given: WeightMap
+        self, states: Mapping[str, Any], backend: Backend, model: Model, given: WeightMap
     ) -> None:
-        self.checkpoint, self.backend, self.model = checkpoint, backend, model
-        self.saved, self._shapes = checkpoint.section("model"), model.state_shapes()
+        self.backend, self.model = backend, model
+        self.changes_backend: bool = states["backend"] != backend.name
+        self.saved, self._shapes = states["model"], model.state_shapes()
         self.notices: list[str] = []
         self.map = self._completed(resolved(given, self.saved, self._shapes))
 
@@ -109,10 +109,6 @@ class CrossBackendWeights:
         return [
             name for name in names if common_name(name).endswith("weight") and self.changes_backend
         ]
-
-    @property
-    def changes_backend(self) -> bool:
-        return bool(self.checkpoint.tree["backend"] != self.backend.name)
 
     def renamed(self, arrays: Mapping[str, Any]) -> Weights:
         """For any other dict that is keyed like the weights, such as their averages."""

@@ -1,6 +1,6 @@
 """Fits a checkpoint's optimizer state to the optimizer of a twin."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,15 +20,17 @@ _SLOTS = {
 }
 
 
-def optimizer_state(hand_over: CrossBackendWeights, optimizer: Optimizer) -> dict[str, Any]:
-    checkpoint, saved = hand_over.checkpoint, hand_over.checkpoint.section("optimizer")
-    if not hand_over.changes_backend:
-        return {**saved, "parameters": _renamed_slots(hand_over, saved["parameters"], optimizer)}
-    rate = checkpoint.tree["progress"].get("last_rate")
+def optimizer_state(
+    states: Mapping[str, Any], weights: CrossBackendWeights, optimizer: Optimizer
+) -> dict[str, Any]:
+    saved = states["optimizer"]
+    if not weights.changes_backend:
+        return {**saved, "parameters": _renamed_slots(weights, saved["parameters"], optimizer)}
+    rate = states["progress"].get("last_rate")
     if rate is None:  # The first release's files have it only among the metrics.
-        logged = checkpoint.section("metrics").get("lr", {}).get("window")
+        logged = states["metrics"].get("lr", {}).get("window")
         rate = logged[-1] if logged else optimizer.rates.get_rates()[0]
-    source = frameworks().get(checkpoint.tree["backend"])
+    source = frameworks().get(states["backend"])
     kind, slots = (
         source.portable_optimizer_state(saved, rate)
         if source
@@ -43,12 +45,12 @@ def optimizer_state(hand_over: CrossBackendWeights, optimizer: Optimizer) -> dic
             "each nt.optim rule, and the frameworks' own SGD and Adam, to the same rule"
         )
     if (saved["kind"], optimizer.kind) != (kind, kind):
-        hand_over.notices.append(
+        weights.notices.append(
             f"The state of {saved['kind']} was converted for {optimizer.kind}, but MXNet's own "
             "update rule differs from PyTorch's, so the run goes on a little differently."
         )
     if changed := sorted({key for group in saved.get("groups", ()) for key in group}):
-        hand_over.notices.append(
+        weights.notices.append(
             f"The run had changed the optimizer's {listing(changed)}. That is not carried over."
         )
     slots = {
@@ -59,41 +61,41 @@ def optimizer_state(hand_over: CrossBackendWeights, optimizer: Optimizer) -> dic
     if source is not None and (betas := optimizer.adam_betas()):
         types = (
             source.hyperparameter_dtype,
-            frameworks()[hand_over.backend.name].hyperparameter_dtype,
+            frameworks()[weights.backend.name].hyperparameter_dtype,
         )
         slots = {name: _for_rounded_betas(own, betas, *types) for name, own in slots.items()}
-    step = checkpoint.tree["progress"]["num_updates_completed"]
-    state = optimizer.from_portable_state(_renamed_slots(hand_over, slots, optimizer), rate, step)
+    step = states["progress"]["num_updates_completed"]
+    state = optimizer.from_portable_state(_renamed_slots(weights, slots, optimizer), rate, step)
     return {**state, "kind": optimizer.kind, "outside": saved.get("outside", {})}
 
 
 def _renamed_slots(
-    hand_over: CrossBackendWeights, slots: dict[str, Any], optimizer: Optimizer
+    weights: CrossBackendWeights, slots: dict[str, Any], optimizer: Optimizer
 ) -> dict[str, Any]:
-    state, held = hand_over.model.state(), optimizer.state_names()
+    state, held = weights.model.state(), optimizer.state_names()
     first_names = {id(state[name]): name for name in held if name in state}
-    renamed = {name: own for name, own in slots.items() if name not in hand_over.saved}
+    renamed = {name: own for name, own in slots.items() if name not in weights.saved}
     for key in dict.fromkeys(key for own in slots.values() for key in own):
         values = {name: own[key] for name, own in slots.items() if key in own}
         arrays = {n: v for n, v in values.items() if isinstance(v, np.ndarray) and v.ndim}
         others = {
             whole_name(t): values[n]
-            for s, t in hand_over.map.items()
+            for s, t in weights.map.items()
             if (n := whole_name(s)) in values and n not in arrays
         }
-        for name, value in {**others, **hand_over.renamed(arrays)}.items():
+        for name, value in {**others, **weights.renamed(arrays)}.items():
             renamed.setdefault(first_names.get(id(state.get(name)), name), {})[key] = value
-    _note_who_trains(hand_over, renamed)
+    _note_who_trains(weights, renamed)
     return renamed
 
 
-def _note_who_trains(hand_over: CrossBackendWeights, slots: dict[str, Any]) -> None:
-    parameters = hand_over.model.parameters()
+def _note_who_trains(weights: CrossBackendWeights, slots: dict[str, Any]) -> None:
+    parameters = weights.model.parameters()
     if frozen := [name for name, p in parameters.items() if name in slots and not p.is_trainable]:
-        hand_over.notices.append(f"{listing(frozen)} was trained in that run, and is frozen here.")
+        weights.notices.append(f"{listing(frozen)} was trained in that run, and is frozen here.")
     fresh = [name for name, p in parameters.items() if p.is_trainable and name not in slots]
     if slots and fresh:
-        hand_over.notices.append(
+        weights.notices.append(
             f"{listing(fresh)} has no optimizer state in the file, and trains here. Was it "
             "frozen, unused or tied in that run?"
         )

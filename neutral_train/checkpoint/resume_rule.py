@@ -5,11 +5,8 @@ import os
 import weakref
 from typing import Any
 
-from neutral_train.checkpoint.experiment.changes import change_of_classes, changes
-from neutral_train.checkpoint.experiment.record import Record
+from neutral_train.checkpoint.experiment.changes import Record, change_of_classes, changes
 from neutral_train.checkpoint.file_format import Checkpoint
-from neutral_train.engine.hook_list import HookList
-from neutral_train.engine.progress import Progress
 from neutral_train.errors import CheckpointError
 
 _log = logging.getLogger("neutral_train")
@@ -32,16 +29,6 @@ def was_trained_here(checkpoint: Checkpoint) -> bool:
 def is_second_phase(checkpoint: Checkpoint, model: Any) -> bool:
     """Whether this very model object has trained that run to its end."""
     return _trained_here.get((os.getpid(), checkpoint.header.writer), lambda: None)() is model
-
-
-def has_work_left(checkpoint: Checkpoint, progress: Progress, hooks: HookList) -> bool:
-    saved = checkpoint.tree["progress"]
-    done, limit = saved["num_iters_completed"], progress.max_iters
-    if progress.by_epoch:
-        done, limit = saved["num_epochs_completed"], progress.max_epochs
-    if done == limit and saved["unfinished"] is not None:  # Say, its last evaluation.
-        return True
-    return done < limit and not hooks.has_ended_run(checkpoint.section("hooks"))
 
 
 def reason_to_set_aside(

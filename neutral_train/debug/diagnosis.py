@@ -1,7 +1,6 @@
 """A check-up before a long run."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from neutral_train.backend import random_state
 from neutral_train.backend.registry import imported_backends
@@ -12,21 +11,27 @@ from neutral_train.debug.loss_checks import check_loss
 from neutral_train.debug.model_probe import ModelProbe, on_host
 from neutral_train.debug.overfit import check_overfitting
 from neutral_train.debug.post_mortem import cause_of_failure
+from neutral_train.engine.state import TrainerLike
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import check_int, type_name
 from neutral_train.utils.text import cause_line, printable
 
-if TYPE_CHECKING:
-    from neutral_train.trainer import Trainer
-
 
 @dataclass(repr=False)
 class Diagnosis:
+    """What `diagnose` found. Print it to read it.
+
+    Attributes:
+        findings: Each problem, with its severity and its fix.
+        skipped: The checks that were not made, and why.
+    """
+
     findings: list[Finding] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # The checks that were not made, and why.
+    skipped: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
+        """Whether nothing was found."""
         return not self.findings
 
     def __repr__(self) -> str:
@@ -35,15 +40,23 @@ class Diagnosis:
         return "\n".join(map(printable, lines))
 
 
-def diagnose(trainer: "Trainer", *, num_batches: int = 20, overfit_steps: int = 100) -> Diagnosis:
+def diagnose(trainer: TrainerLike, *, num_batches: int = 20, overfit_steps: int = 100) -> Diagnosis:
     """Check the data, the loss and the parameters, then try to overfit a few samples.
 
-    It reads the first `num_batches` batches and works on copies, so the run stays as it was.
-    `overfit_steps=0` leaves the last check out.
+    It works on copies, so the run stays as it was.
+
+    Args:
+        trainer: Before or after its `train`.
+        num_batches: How many of the first batches to read.
+        overfit_steps: The updates to try. 0 leaves that check out.
+
+    Example::
+
+        print(nt.debug.diagnose(trainer))
     """
-    if not hasattr(trainer, "_step"):
+    if not hasattr(trainer, "run_state"):
         raise UsageError(f"diagnose needs a Trainer, not {type_name(trainer)}.")
-    if trainer._is_training and trainer._progress.num_iters_in_window:
+    if trainer.run_state.progress.num_iters_in_window:
         raise UsageError(
             "diagnose cannot run inside an accumulation window. Call it before train()."
         )
@@ -58,18 +71,18 @@ def diagnose(trainer: "Trainer", *, num_batches: int = 20, overfit_steps: int = 
 
     def read_batches() -> list[object]:
         unpack = look.arrays.unpack_batch
-        return [on_host(unpack(batch) or batch) for batch in trainer._loop.stream.peek(count)]
+        return [on_host(unpack(batch) or batch) for batch in trainer.run_state.stream.peek(count)]
 
     with random_state.preserved(imported_backends()):
         batches = look.inspector.aside(read_batches)
-    objective = trainer._step.objective
+    objective = trainer.run_state.objective
     patient = CheckInputs(look, objective.loss_fn, objective.unpack, batches)
     report.findings += data_checks.check_data(patient)
-    if trainer._has_own_step:
+    if trainer.has_own_step:
         report.findings += parameter_checks.check_initialisation(patient, look.weights())
         report.skipped.append("the loss, gradients and overfitting: train_one_iter is your own.")
         return report
-    report.findings += parameter_checks.check_optimizer(patient, trainer._optimizer)
+    report.findings += parameter_checks.check_optimizer(patient, trainer.run_state.optimizers[0])
     try:
         report.findings += check_loss(patient)
         if not _has_errors(report):
@@ -80,7 +93,7 @@ def diagnose(trainer: "Trainer", *, num_batches: int = 20, overfit_steps: int = 
         report.findings.append(Finding("step", ERROR, f"A step fails with {said} {cause}".strip()))
     if _has_errors(report):
         report.skipped.append("gradients and overfitting: mend the errors first.")
-    elif trainer._progress.num_iters_completed:
+    elif trainer.run_state.progress.num_iters_completed:
         report.skipped.append("overfitting: the model is trained already.")
     elif steps:
         report.findings += check_overfitting(patient, steps)

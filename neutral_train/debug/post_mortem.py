@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from neutral_train.debug.devices import device_mismatch, is_about_devices
 from neutral_train.debug.model_probe import ModelProbe
@@ -11,27 +11,24 @@ from neutral_train.debug.nonfinite import Replay
 from neutral_train.debug.saved_batch import save_batch
 from neutral_train.debug.shape_errors import describe_failed_call, forms_in, is_about_shapes
 from neutral_train.debug.trace import Trace
+from neutral_train.engine.state import RunState
+from neutral_train.engine.step import SeenBatch
 from neutral_train.errors import NeutralTrainError, NonFiniteError
 from neutral_train.utils.files import unused_path
 from neutral_train.weights import export_weights
 
-if TYPE_CHECKING:
-    from neutral_train.trainer import Trainer
-
 _log = logging.getLogger("neutral_train")
 
-Window = list[tuple[int, Any, Any]]  # Each batch's iteration, itself, and the generators before it.
 
-
-def explain(trainer: "Trainer", error: Exception, window: Window) -> None:
+def explain(state: RunState, error: Exception, window: list[SeenBatch]) -> None:
     """The error keeps its type. A replay that fails must not hide it."""
     cause = None
     try:
-        cause = _cause(trainer, error, window)
+        cause = _cause(state, error, window)
     except Exception:
         _log.debug("The failed step could not be replayed.", exc_info=True)
-    if isinstance(error, NonFiniteError) and trainer._ranks.world_size > 1:
-        causes = trainer._ranks.exchange(cause, "the search for the cause")
+    if isinstance(error, NonFiniteError) and state.strategy.world_size > 1:
+        causes = state.strategy.all_gather(cause, "the search for the cause")
         cause = next((f"On rank {n}: {each}" for n, each in enumerate(causes) if each), None)
     if cause is None and isinstance(error, NonFiniteError):
         cause = (
@@ -41,16 +38,16 @@ def explain(trainer: "Trainer", error: Exception, window: Window) -> None:
         error.args = (f"{error.args[0].rstrip()}\n{cause}",)
 
 
-def _cause(trainer: "Trainer", error: Exception, window: Window) -> str | None:
+def _cause(state: RunState, error: Exception, window: list[SeenBatch]) -> str | None:
     is_nonfinite = isinstance(error, NonFiniteError)
     is_foreign = not isinstance(error, NeutralTrainError)
     if not (is_nonfinite or (is_foreign and (is_about_devices(error) or is_about_shapes(error)))):
         return None
-    look, objective = ModelProbe(trainer.model), trainer._step.objective
-    replay = Replay(look, objective.loss_fn, objective.unpack, trainer._precision)
+    look, objective = ModelProbe(state.model.native), state.objective
+    replay = Replay(look, objective.loss_fn, objective.unpack, objective.precision)
     if is_nonfinite:
-        return _nonfinite(trainer, replay, window)
-    if trainer._ranks.world_size > 1 and any("Sync" in look.type_of(path) for path in look.layers):
+        return _nonfinite(state, replay, window)
+    if state.strategy.world_size > 1 and any("Sync" in look.type_of(path) for path in look.layers):
         return None  # The replay would wait for ranks that have not failed.
     return cause_of_failure(replay, error, *window[-1][1:])
 
@@ -66,18 +63,18 @@ def cause_of_failure(replay: Replay, error: Exception, batch: Any, random_state:
     return describe_failed_call(replay.look, trace.failed) if trace.failed else None
 
 
-def _nonfinite(trainer: "Trainer", replay: Replay, window: Window) -> str | None:
+def _nonfinite(state: RunState, replay: Replay, window: list[SeenBatch]) -> str | None:
     # Every batch on every rank, so that layers which talk to other ranks stay in step.
-    faults = [(replay.first_fault(batch, state), n, batch) for n, batch, state in window]
+    faults = [(replay.first_fault(batch, random), n, batch) for n, batch, random in window]
     fault, iteration, batch = next((each for each in faults if each[0]), faults[-1])
     if fault is None:
         return None
-    rank = f"_rank{trainer._ranks.rank}" if trainer._ranks.world_size > 1 else ""
-    folder = Path(trainer.work_dir, "nonfinite", f"iter_{iteration}{rank}")
+    rank = f"_rank{state.strategy.rank}" if state.strategy.world_size > 1 else ""
+    folder = Path(state.work_dir, "nonfinite", f"iter_{iteration}{rank}")
     folder = unused_path(folder) if folder.exists() else folder
     try:
         save_batch(batch, folder / "batch.safetensors")
-        export_weights(trainer.model_or_module, folder / "weights.safetensors")
+        export_weights(state.model.unwrapped, folder / "weights.safetensors")
     except (OSError, NeutralTrainError) as error:
         return f"{fault}\nThe batch could not be saved: {error}"
     return f"{fault}\nThe batch and the weights are in {folder}."

@@ -17,6 +17,11 @@ class WatchHook(HookBase):
     """Every `period` updates, writes the layers' statistics and histograms to TensorBoard.
 
     It warns once of each vanishing, exploding or dead layer, and keeps those in `findings`.
+
+    Args:
+        layers: Paths or patterns of the layers, as for `watch`.
+        period: In updates.
+        histograms: False writes only the statistics.
     """
 
     priority = 1
@@ -35,16 +40,16 @@ class WatchHook(HookBase):
         Watch(self.trainer.model, self._patterns)  # A bad pattern should fail now.
 
     def before_iter(self) -> None:
-        progress = self.trainer._progress
+        progress = self.trainer.run_state.progress
         is_due = progress.ends_window and progress.num_updates_completed % self._period == 0
-        if is_due and self.trainer._ranks.rank == 0:
+        if is_due and self.trainer.run_state.strategy.rank == 0:
             self._watch = Watch(self.trainer.model, self._patterns)
             self._listening.enter_context(self._watch._listening())
 
     def after_backward(self) -> None:
         self._finish()
 
-    def _after_update(self) -> None:
+    def after_update(self) -> None:
         self._finish()  # A step of the user's own has no `after_backward`.
 
     def on_exception(self, error: BaseException) -> None:
@@ -53,7 +58,7 @@ class WatchHook(HookBase):
 
     def _stop_listening(self) -> None:
         """Each of these hooks has wrapped the one before it, so the last must let go first."""
-        for hook in reversed(list(self.trainer._hooks)):
+        for hook in reversed(list(self.trainer.run_state.hooks)):
             if isinstance(hook, WatchHook):
                 hook._listening.close()
 
@@ -70,12 +75,11 @@ class WatchHook(HookBase):
                 _log.warning("At iteration %d: %s", self.trainer.cur_iter, finding.message)
 
     def _write(self, watched: Watch) -> None:
-        logger, step = self.trainer._hooks.first(LoggerHook), self.trainer.cur_iter
-        with logger._tensorboard() as writer:
-            for (kind, name), figures in watched.statistics().items():
-                for figure, value in figures.items():
-                    writer.add_scalar(tag := f"{kind}_{figure}/{name}", value, step)
-                    logger._last_written[tag] = step  # Or a resume would take it for outdated.
+        logger, step = self.trainer.run_state.hooks.first(LoggerHook), self.trainer.cur_iter
+        for (kind, name), figures in watched.statistics().items():
+            for figure, value in figures.items():
+                logger.add_scalar(f"{kind}_{figure}/{name}", value, step)
+        with logger.tensorboard() as writer:
             for kind, name, values in watched._arrays() if self._histograms else ():
                 if (finite := values[np.isfinite(values)]).size:
                     writer.add_histogram(f"{kind}/{name}", finite, step, bins=_edges(finite))

@@ -46,6 +46,11 @@ class Guard:
         self._num_in_a_row = 0
         self._num_warnings = 0
 
+    @property
+    def scale(self) -> float:
+        """What the loss is multiplied by."""
+        return 1.0 if self.loss_scale is None else self.loss_scale.value
+
     def check_part(self, fault: str | None, iteration: int) -> None:
         """A batch inside a window need not wait for the update to raise."""
         if fault and not self._skips:

@@ -8,25 +8,25 @@ from typing import Any, TypeVar
 
 from neutral_train.backend import random_state
 from neutral_train.backend.registry import imported_backends
+from neutral_train.engine.stages import Stages, is_users
 from neutral_train.errors import UsageError
-from neutral_train.hooks.base import HookBase
-from neutral_train.utils.checks import listing, type_name
+from neutral_train.utils.checks import listing
 
 _log = logging.getLogger("neutral_train")
 
-Hook = TypeVar("Hook", bound=HookBase)
+Hook = TypeVar("Hook", bound=Stages)
 
 
 class HookList:
     def __init__(self) -> None:
-        self._registered: list[HookBase] = []
-        self._replaceable: list[HookBase] = []
-        self._listeners: dict[str, list[tuple[HookBase, Callable[..., None]]]] = {}
+        self._registered: list[Stages] = []
+        self._replaceable: list[Stages] = []
+        self._listeners: dict[str, list[tuple[Stages, Callable[..., None]]]] = {}
         self._unclaimed: dict[str, Any] | None = None  # Loaded state whose hook may yet come.
         self.evaluation_owners: dict[str, str] = {}  # The key of the hook that logs each name.
-        self.running: tuple[str, HookBase] | None = None  # The stage and hook being called.
+        self.running: tuple[str, Stages] | None = None  # The stage and hook being called.
 
-    def __iter__(self) -> Iterator[HookBase]:
+    def __iter__(self) -> Iterator[Stages]:
         return iter(sorted(self._registered, key=lambda hook: hook.priority))
 
     def first(self, kind: type[Hook]) -> Hook:
@@ -36,12 +36,10 @@ class HookList:
     def of_kind(self, kind: type[Hook]) -> list[Hook]:
         return [hook for hook in self._registered if isinstance(hook, kind)]
 
-    def add(self, hook: HookBase, trainer: Any, is_default: bool = False) -> None:
+    def add(self, hook: Stages, is_default: bool = False) -> None:
         """A hook of a default hook's class takes its place, so that nothing is done twice."""
-        _check(hook)
         if any(hook is other for other in self._registered):
             raise UsageError(f"This {hook.class_name} is already registered.")
-        hook.trainer = trainer
         replaced = [default for default in self._replaceable if isinstance(hook, type(default))]
         for default in replaced:
             self._replaceable.remove(default)
@@ -67,26 +65,26 @@ class HookList:
         if fresh := [key for key in stateful if key not in saved]:
             _log.warning("The checkpoint has no state for %s: it starts afresh.", listing(fresh))
 
-    def _listening(self, stage: str) -> list[tuple[HookBase, Callable[..., None]]]:
+    def _listening(self, stage: str) -> list[tuple[Stages, Callable[..., None]]]:
         """Only overridden stages are called: a step should not pay for empty methods."""
         if stage not in self._listeners:
             methods = [(hook, getattr(hook, stage)) for hook in self]
-            empty, is_redone = getattr(HookBase, stage), stage in ("after_iter", "after_epoch")
+            empty, is_redone = getattr(Stages, stage), stage in ("after_iter", "after_epoch")
             self._listeners[stage] = [
-                (hook, _undoing_draws(method) if hook._is_users and is_redone else method)
+                (hook, _undoing_draws(method) if is_users(hook) and is_redone else method)
                 for hook, method in methods
                 if getattr(method, "__func__", None) is not empty
             ]
         return self._listeners[stage]
 
-    def listening_to(self, *stages: str) -> list[HookBase]:
+    def listening_to(self, *stages: str) -> list[Stages]:
         return list({id(h): h for stage in stages for h, _ in self._listening(stage)}.values())
 
     def has_ended_run(self, states: Mapping[str, Any]) -> bool:
         stateful = self._stateful().items()
-        return any(key in states and hook._has_ended_run(states[key]) for key, hook in stateful)
+        return any(key in states and hook.has_ended_run(states[key]) for key, hook in stateful)
 
-    def key_of(self, hook: HookBase) -> str:
+    def key_of(self, hook: Stages) -> str:
         return self._keys()[id(hook)]
 
     def call(self, stage: str, skip: Collection[str] = ()) -> None:
@@ -105,13 +103,17 @@ class HookList:
             except Exception:
                 _log.exception("%s.on_exception failed as well.", hook.class_name)
 
-    def keys_through(self, last: HookBase) -> list[str]:
-        """Return the keys of the hooks that run no later than `last`."""
+    def cursor(self, running_hook_is_done: bool) -> dict[str, Any] | None:
+        """Say which hooks have seen this iteration, if the others are about to."""
+        stage, running = self.running or ("", None)
+        if stage not in ("after_iter", "after_epoch"):
+            return None
         order = [id(hook) for hook in self]
-        return [self._keys()[identity] for identity in order[: order.index(id(last)) + 1]]
+        done = order[: order.index(id(running)) + running_hook_is_done]
+        return {"stage": stage, "hooks_done": [self._keys()[identity] for identity in done]}
 
-    def keys(self) -> list[str]:
-        return list(self._keys().values())
+    def cursor_at_end(self) -> dict[str, Any]:
+        return {"stage": "after_epoch", "hooks_done": list(self._keys().values())}
 
     def _keys(self) -> dict[int, str]:
         """Name the hooks "Name", "Name#2" and so on, by class and order of registration."""
@@ -141,18 +143,3 @@ class HookList:
 def _undoing_draws(method: Callable[[], None]) -> Callable[[], None]:
     """A resume calls the hook that failed again, and it must find the same random numbers."""
     return partial(random_state.undone_on_failure, imported_backends(), method)
-
-
-def _check(hook: object) -> None:
-    if not isinstance(hook, HookBase):
-        got = f"the class {hook.__name__} itself" if isinstance(hook, type) else type_name(hook)
-        raise UsageError(f"A hook must be an instance of a HookBase subclass, not {got}.")
-    if hook.priority not in range(1, 11):
-        raise UsageError(
-            f"{hook.class_name}.priority must be from 1 (first) to 10, not {hook.priority!r}."
-        )
-    if hook.checkpointable and not callable(getattr(hook, "load_state_dict", None)):
-        raise UsageError(
-            f"{hook.class_name} has state_dict but no load_state_dict, so it could not resume. "
-            "Add load_state_dict(self, state)."
-        )

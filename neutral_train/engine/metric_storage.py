@@ -12,6 +12,14 @@ class MetricStorage(dict[str, HistoryBuffer]):
 
     Removing a metric, say with `clear`, starts its averages again. Its last value is still logged.
 
+    Args:
+        window_size: How many of a metric's last values its smoothed value is the mean of.
+
+    Attributes:
+        histories: Like the dict itself, with the metrics that have been removed.
+        latest_iter: The iteration of each metric's last value.
+        loss_names, evaluation_names: The names that the step and the evaluations have logged.
+
     >>> storage = MetricStorage()
     >>> storage.update(0, loss=4.0)
     >>> storage.update(1, loss=2.0)
@@ -24,11 +32,11 @@ class MetricStorage(dict[str, HistoryBuffer]):
         super().__init__()
         self._window_size = check_int("window_size", window_size, 1)
         self._smooth: dict[str, bool] = {}
-        self._latest_iter: dict[str, int] = {}
-        self._loss_names: dict[str, None] = {}  # An ordered set.
-        self._evaluation_names: dict[str, None] = {}
+        self.latest_iter: dict[str, int] = {}
+        self.loss_names: dict[str, None] = {}  # An ordered set.
+        self.evaluation_names: dict[str, None] = {}
         # What a hook removes may not have been logged or judged yet, so these outlast `clear`.
-        self._histories: dict[str, HistoryBuffer] = {}
+        self.histories: dict[str, HistoryBuffer] = {}
         self._num_earlier: dict[str, int] = {}  # Values in the histories before that one.
 
     def update(  # type: ignore[override]
@@ -37,22 +45,23 @@ class MetricStorage(dict[str, HistoryBuffer]):
         """Record `values` at `iter`, or at one past each metric's last iteration."""
         numbers = {name: to_float(name, value) for name, value in values.items()}
         for name, number in numbers.items():
-            at = self._latest_iter.get(name, -1) + 1 if iter is None else int(iter)
-            self._record(name, number, at, smooth)
+            at = self.latest_iter.get(name, -1) + 1 if iter is None else int(iter)
+            self.record(name, number, at, smooth)
 
-    def _record(self, name: str, value: float, iter: int, smooth: bool = True) -> None:
+    def record(self, name: str, value: float, iter: int, smooth: bool = True) -> None:
+        """Like `update`, for one `value` that is a float already. Any `name` is allowed."""
         history = self.get(name)
         if history is None:
-            self._num_earlier[name] = self._num_recorded(name)
+            self._num_earlier[name] = self.num_recorded(name)
             history = self[name] = HistoryBuffer(self._window_size)
         history.update(value)
-        self._histories[name] = history
+        self.histories[name] = history
         self._smooth[name] = smooth
-        self._latest_iter[name] = iter
+        self.latest_iter[name] = iter
 
-    def _num_recorded(self, name: str) -> int:
+    def num_recorded(self, name: str) -> int:
         """Count the values that `name` has ever had. It tells a reader whether one is new."""
-        history = self._histories.get(name)
+        history = self.histories.get(name)
         return 0 if history is None else self._num_earlier.get(name, 0) + history._count
 
     def __missing__(self, name: str) -> HistoryBuffer:
@@ -61,38 +70,38 @@ class MetricStorage(dict[str, HistoryBuffer]):
     @property
     def values_maybe_smooth(self) -> dict[str, tuple[int, float]]:
         """Map each name to (iteration, value): the window's mean if smoothed, else the latest."""
-        return {name: point for name, point in self._last_points().items() if name in self}
+        return {name: point for name, point in self.last_points().items() if name in self}
 
-    def _last_points(self) -> dict[str, tuple[int, float]]:
+    def last_points(self) -> dict[str, tuple[int, float]]:
         """Like `values_maybe_smooth`, with the metrics that have been removed."""
         return {
-            name: (self._latest_iter[name], history.avg if self._smooth[name] else history.latest)
-            for name, history in self._histories.items()
+            name: (self.latest_iter[name], history.avg if self._smooth[name] else history.latest)
+            for name, history in self.histories.items()
         }
 
     def state_dict(self) -> dict[str, Any]:
         return {
             name: {
-                "iter": self._latest_iter[name],
+                "iter": self.latest_iter[name],
                 "smooth": self._smooth[name],
-                "is_loss": name in self._loss_names,
-                "is_evaluation": name in self._evaluation_names,
+                "is_loss": name in self.loss_names,
+                "is_evaluation": name in self.evaluation_names,
                 "is_removed": self.get(name) is not history,
                 "num_earlier": self._num_earlier.get(name, 0),
                 **history.state_dict(),
             }
-            for name, history in self._histories.items()
+            for name, history in self.histories.items()
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.clear()
         self._smooth = {name: entry["smooth"] for name, entry in state.items()}
-        self._latest_iter = {name: entry["iter"] for name, entry in state.items()}
-        self._loss_names = dict.fromkeys(name for name in state if state[name]["is_loss"])
-        self._evaluation_names = dict.fromkeys(n for n in state if state[n]["is_evaluation"])
+        self.latest_iter = {name: entry["iter"] for name, entry in state.items()}
+        self.loss_names = dict.fromkeys(name for name in state if state[name]["is_loss"])
+        self.evaluation_names = dict.fromkeys(n for n in state if state[n]["is_evaluation"])
         self._num_earlier = {name: entry.get("num_earlier", 0) for name, entry in state.items()}
-        self._histories = {name: HistoryBuffer(self._window_size) for name in state}
+        self.histories = {name: HistoryBuffer(self._window_size) for name in state}
         for name, entry in state.items():
-            self._histories[name].load_state_dict(entry)
+            self.histories[name].load_state_dict(entry)
             if not entry.get("is_removed"):
-                self[name] = self._histories[name]
+                self[name] = self.histories[name]

@@ -73,7 +73,7 @@ class Objective:
         loss_fn: LossFunction,
         unpack_batch_dict: bool,
     ) -> None:
-        self._precision = precision
+        self.precision = precision
         self.arrays = backend.arrays
         self._model = model
         self.unpack = check_bool("unpack_batch_dict", unpack_batch_dict)
@@ -89,24 +89,27 @@ class Objective:
         self.num_values: int | None = None  # Of the last loss, if it had one for each sample.
         self._is_added: dict[str, bool] = {}
 
+    def __call__(self, batch: Any) -> Any:
+        """Return the loss as the model or the loss function gives it."""
+        if self._loss_fn is None:
+            return self._forward(batch)
+        inputs, targets = split_batch(batch)
+        return self._loss_fn(self._forward(inputs), *targets)
+
     def losses(self, batch: Any) -> dict[str, Array]:
-        """Return scalars by name, `TOTAL_LOSS` first. A term may also be a plain number."""
-        with self._precision.training_scope():
-            return self.losses_in_present_mode(batch)
+        with self.precision.training_scope():
+            return self.reduce(self(batch))
 
     def losses_in_present_mode(self, batch: Any) -> dict[str, Array]:
-        if self._loss_fn is None:
-            return self._reduce(self._forward(batch))
-        inputs, targets = split_batch(batch)
-        return self.losses_of(self._forward(inputs), targets)
+        return self.reduce(self(batch))
 
     def losses_of(self, output: Any, targets: Any) -> dict[str, Array]:
-        return self._reduce(output if self._loss_fn is None else self._loss_fn(output, *targets))
+        return self.reduce(output if self._loss_fn is None else self._loss_fn(output, *targets))
 
     def _forward(self, inputs: Any) -> Any:
-        if self._precision.low_type is None:
+        if self.precision.low_type is None:
             return call_model(self._model, inputs, self.unpack)
-        with self._precision.low_precision_scope():
+        with self.precision.low_precision_scope():
             output = call_model(self._model, inputs, self.unpack)
         return map_leaves(self._widen, output)  # The loss is computed in float32.
 
@@ -114,7 +117,8 @@ class Objective:
         is_float = self.arrays.is_array(leaf) and self.arrays.is_float(leaf)
         return self.arrays.widen(leaf) if is_float else leaf
 
-    def _reduce(self, loss: Any) -> dict[str, Array]:
+    def reduce(self, loss: Any) -> dict[str, Array]:
+        """Return scalars by name, `TOTAL_LOSS` first. A term may also be a plain number."""
         self.num_values = None
         if not self.arrays.is_array(loss):
             loss = loss_field(loss)

@@ -33,6 +33,10 @@ class Progress(Counters):
         self.num_iters_in_window = 0  # Completed, and waiting for their update.
         self.set_limits(max_epochs, max_iters)
         self.epoch_len = epoch_len  # None for a stream with no length.
+        self.last_rate: float | None = None  # Of the last update.
+        self.caveat: str | None = None  # Why going on from here would not be exact.
+        # If the last iteration's hooks have not all run: the stage, and those that have.
+        self.unfinished: dict[str, Any] | None = None
 
     def set_limits(self, max_epochs: int, max_iters: int) -> None:
         max_epochs = check_int("max_epochs", max_epochs)
@@ -106,7 +110,11 @@ class Progress(Counters):
         self.num_iters_completed_in_epoch = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        caveat = self.caveat
+        if self.num_iters_in_window:
+            caveat = "the file was saved inside an accumulation window, without its gradients."
+        notes = {"unfinished": self.unfinished, "caveat": caveat, "last_rate": self.last_rate}
+        return asdict(self) | notes
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(asdict(Counters(**state)), num_iters_in_window=0)
+        vars(self).update(state, num_iters_in_window=0, last_rate=state.get("last_rate"))

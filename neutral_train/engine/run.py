@@ -2,186 +2,201 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from neutral_train.checkpoint import superseded
+from neutral_train.checkpoint import nested_state, superseded
 from neutral_train.checkpoint.lock import exclusive
+from neutral_train.checkpoint.manager import CheckpointManager
 from neutral_train.checkpoint.resume_rule import note_as_trained
 from neutral_train.distributed.connection import alone, place
-from neutral_train.engine.placement import Placement
-from neutral_train.engine.schedule_unit import check_length, counts_epochs
-from neutral_train.engine.signals import StopSignals
-from neutral_train.engine.stream import length_of
+from neutral_train.engine.experiment import Experiment
+from neutral_train.engine.loop import Loop
+from neutral_train.engine.resume import Resumer
+from neutral_train.engine.saving import Saver
+from neutral_train.engine.scheduler_setup import start_schedule
+from neutral_train.engine.signals import StopSignals, StopTimeout
+from neutral_train.engine.state import Phase, RunState, TrainerLike
+from neutral_train.engine.step import SeenBatch, TrainStep
 from neutral_train.errors import TrainingInterrupted, UsageError
 from neutral_train.loggers import jsonl
 from neutral_train.loggers.console import run_log
-from neutral_train.schedules import Constant
 from neutral_train.utils.files import StrPath, remove_partial_writes
-
-if TYPE_CHECKING:
-    from neutral_train.trainer import Trainer
 
 _log = logging.getLogger("neutral_train")
 
 
-def run_training(
-    trainer: "Trainer", resume_from_checkpoint: StrPath | None, auto_resume: bool
-) -> None:
-    trainer._is_training = True
-    try:
-        signals = StopSignals(trainer.request_stop, trainer._loop.can_be_cut_short)
-        experiment = trainer._checkpointer.experiment
-        with _among_ranks(trainer, Path(trainer.work_dir)), signals.installed():
-            _load(trainer, resume_from_checkpoint, auto_resume)
-            with experiment.watching_for_changes(), trainer._model.run_scope():
-                _prepare(trainer)
-                _run(trainer, signals)
-    finally:
-        trainer._is_training = False
-        trainer._loop.end_run()
-        trainer._optimizer.rates.hand_back()
+@dataclass
+class Run:
+    trainer: TrainerLike
+    state: RunState
+    step: TrainStep
+    manager: CheckpointManager
+    saver: Saver
+    resumer: Resumer
+    experiment: Experiment
+    explain: Callable[[RunState, Exception, list[SeenBatch]], None]
 
+    def __post_init__(self) -> None:
+        self.signals = StopSignals(self.trainer.request_stop, self._can_be_cut_short)
 
-@contextmanager
-def _among_ranks(trainer: "Trainer", work_dir: Path) -> Iterator[None]:
-    ranks = trainer._ranks
-    with ExitStack() as scopes:
-        if ranks.world_size == 1 and place().world_size > 1:  # It was built inside `alone`.
-            scopes.enter_context(alone())
-        scopes.enter_context(ranks.failing_together())
-        if ranks.rank == 0:
-            scopes.enter_context(exclusive(work_dir))
-            superseded.finish(work_dir)
-        ranks.exchange(None, "the call of train()")  # No log is opened in another run's folder.
-        scopes.enter_context(run_log(work_dir, ranks.rank))
-        yield
+    def __call__(self, checkpoint: StrPath | None, auto_resume: bool) -> None:
+        state = self.state
+        state.phase = Phase.LOADING
+        try:
+            with self._among_ranks(), self.signals.installed():
+                self._load(checkpoint, auto_resume)
+                with self.experiment.watching_for_changes(), state.model.run_scope():
+                    self._prepare()
+                    self._train()
+        finally:
+            state.phase, state.stop_requested, state.hooks.running = Phase.IDLE, False, None
+            state.stream.release()
+            state.seeding.end_run()
+            for optimizer in state.optimizers:
+                optimizer.rates.hand_back()
 
+    def _can_be_cut_short(self, by_signal: bool) -> bool:
+        """Whether the run is in work that a resume would simply do again."""
+        state = self.state
+        is_repeatable = state.is_evaluating or state.phase is Phase.LOADING
+        return state.stream.is_fetching or (by_signal and is_repeatable)
 
-def _load(trainer: "Trainer", path: StrPath | None, auto_resume: bool) -> None:
-    for folder in (trainer.work_dir, trainer.ckpt_dir) if trainer._ranks.rank == 0 else ():
-        remove_partial_writes(Path(folder))
-    trainer._checkpointer.folder(rescan=True)
-    auto_resume = auto_resume and not trainer._holds_a_run
-    if (path is not None or not auto_resume) and trainer._checkpointer.was_restarted():
-        path, auto_resume = None, True  # The arguments were meant for the first attempt.
-    trainer._checkpointer.is_starting = True
-    try:
-        trainer.load_checkpoint(path, auto_resume)
-    finally:
-        trainer._checkpointer.is_starting = False
-    trainer.start_iter = trainer._progress.num_iters_completed
+    @contextmanager
+    def _among_ranks(self) -> Iterator[None]:
+        strategy, work_dir = self.state.strategy, Path(self.state.work_dir)
+        with ExitStack() as scopes:
+            if strategy.world_size == 1 and place().world_size > 1:  # It was built inside `alone`.
+                scopes.enter_context(alone())
+            scopes.enter_context(strategy.communicator.failing_together())
+            if strategy.rank == 0:
+                scopes.enter_context(exclusive(work_dir))
+                superseded.finish(work_dir)
+            strategy.all_gather(None, "the call of train()")  # No log opens in a folder in use.
+            scopes.enter_context(run_log(work_dir, strategy.rank))
+            yield
 
+    def _load(self, path: StrPath | None, auto_resume: bool) -> None:
+        state = self.state
+        for folder in (state.work_dir, self.trainer.ckpt_dir) if state.strategy.rank == 0 else ():
+            remove_partial_writes(Path(folder))
+        self.manager.folder(rescan=True)
+        auto_resume = auto_resume and not self.resumer.holds_a_run
+        if (path is not None or not auto_resume) and self.resumer.was_requeued():
+            path, auto_resume = None, True  # The arguments were meant for the first attempt.
+        try:
+            self.trainer.load_checkpoint(path, auto_resume)
+        except StopTimeout:  # Say, the dataset hung while the record was taken.
+            self.signals.raise_if_received()
+        state.phase, state.start_iter = Phase.BETWEEN_UPDATES, state.progress.num_iters_completed
 
-def _prepare(trainer: "Trainer") -> None:
-    if trainer.start_iter == 0:
-        trainer._seeding.start_run()
-        _check_schedule(trainer)
-    trainer._checkpointer.switches.start_training()
-    has_targets = trainer._step.objective.loss_fn is not None
-    trainer._placement = Placement.for_model(trainer._backend.arrays, trainer._model, has_targets)
-    trainer._step.start(trainer._model.statistics())
-    trainer._set_aside_to = _set_earlier_run_aside(trainer) if trainer._ranks.rank == 0 else None
-    trainer._checkpointer.note_started()
-    if trainer._precision.notice:
-        _log.warning(trainer._precision.notice)
-    scheduler = trainer.lr_scheduler
-    scheduler._write(force=trainer._optimizer.rates.attached_scheduler() is not None)
-    if scheduler._chooses_unit and not isinstance(scheduler.torch_scheduler, Constant | None):
-        unit = "epoch" if scheduler.by_epoch else "update"
-        _log.info("The schedule moves after each %s. To choose, pass by_epoch.", unit)
-    trainer._hooks.start()
-    if trainer._progress.is_finished and not trainer._loop.has_hooks_to_run:
-        _log.info(
-            "Nothing was trained: this run had already finished, after %d iterations. To go on, "
-            "raise its limit. To train it anew, pass auto_resume=False (--fresh).",
-            trainer.start_iter,
-        )
-
-
-def _check_schedule(trainer: "Trainer") -> None:
-    scheduler, progress = trainer.lr_scheduler, trainer._progress
-    schedule = scheduler._wrapped_schedule()
-    if scheduler._chooses_unit:  # The limit may have been changed since.
-        scheduler._start_in_unit(counts_epochs(schedule, progress))
-    whole_len = length_of(trainer.data_loader)
-    check_length(schedule, scheduler.by_epoch, scheduler._chooses_unit, progress, whole_len)
-
-
-def _set_earlier_run_aside(trainer: "Trainer") -> Path | None:
-    """Move away all that this run could overwrite, and that is not its own past."""
-    saver, work_dir = trainer._checkpointer, Path(trainer.work_dir)
-    files, folder = saver.strangers(), saver.folder()
-    is_whole_run = not saver.holds_the_folder or (files and files == list(folder.of_the_run()))
-    if is_whole_run:
-        files += folder.unreadable()
-        if files or (work_dir / jsonl.FILE_NAME).exists():
-            files += {file: None for hook in trainer._hooks for file in hook._files_of_run()}
-            files += work_dir.glob("nonfinite")
-    if not files:
-        return None
-    target = superseded.set_aside(work_dir, files)
-    saver.folder(rescan=True)
-    what = "The earlier run has" if is_whole_run else "The later checkpoints have"
-    _log.info("%s moved to %s. %s", what, target, saver.reason_to_set_aside)
-    return target
-
-
-def _run(trainer: "Trainer", signals: StopSignals) -> None:
-    trainer._holds_a_run = True
-    try:
-        trainer._loop.start(signals, trainer._optimizer.rates)
-        trainer._hooks.call("before_train")
-        trainer._checkpointer.check_hooks_can_be_saved()
-        trainer._loop.rewinder.start(trainer._checkpointer.switches)
-        rates = trainer._optimizer.rates
-        trainer._loop.run(_checked_step(trainer), trainer._step, rates, trainer._has_own_step)
-        signals.raise_if_received()
-        trainer._hooks.call("after_train")
-        trainer._hooks.call("_after_everything")
-        trainer._loop.after_hooks()
-        hooks, progress = trainer._hooks, trainer._progress
-        has_ended = progress.is_finished or hooks.has_ended_run(hooks.state_dict())
-        note_as_trained(trainer._checkpointer.writer, trainer.model, has_ended)
-    except BaseException as error:
-        if isinstance(error, TrainingInterrupted):
-            done = trainer._progress.num_iters_completed
-            _log.info("Stopped after %d iterations. Run it again to continue.", done)
-        _explain(trainer, error)
-        trainer._loop.after_failure()
-        trainer._hooks.report(error)
-        # After a failure, this run's newest checkpoint is a safer start than its memory.
-        has_one = trainer._checkpointer.wrote_the_newest
-        trainer._holds_a_run = trainer._progress.is_finished or not has_one
-        raise
-
-
-def _checked_step(trainer: "Trainer") -> Callable[[], None]:
-    """Refuse settings of the Trainer's own step, where the user's never calls that one."""
-    step, method = trainer._step, trainer.train_one_iter
-    settings = {"clip_grad_norm": step.clipping.norm, "clip_grad_value": step.clipping.value}
-    given = [
-        name for name, on in (settings | {"enable_amp": trainer._precision.low_type}).items() if on
-    ]
-    calls_base = "train_one_iter" in getattr(getattr(method, "__code__", None), "co_names", ())
-    if not given or not trainer._has_own_step or calls_base:
-        return method
-
-    def checked() -> None:
-        method()
-        if not step.has_ever_run:
-            raise UsageError(
-                f"{' and '.join(given)} would have no effect, because your train_one_iter replaces "
-                "the step that it belongs to. Leave it out, and do that in your own step."
+    def _prepare(self) -> None:
+        state = self.state
+        if state.start_iter == 0:
+            state.seeding.start_run()
+        start_schedule(state)
+        state.frozen.start_training()
+        state.strategy.start()
+        self.step.start(is_customised=bool(self.experiment.own_methods()))
+        state.superseded_dir = self._set_earlier_run_aside() if state.strategy.rank == 0 else None
+        self.manager.take_the_folder()
+        self.resumer.holds_a_run, self.resumer.reason_to_set_aside = True, ""
+        if state.objective.precision.notice:
+            _log.warning(state.objective.precision.notice)
+        state.hooks.start()
+        if state.progress.is_finished and state.progress.unfinished is None:
+            _log.info(
+                "Nothing was trained: this run had already finished, after %d iterations. To go "
+                "on, raise its limit. To train it anew, pass auto_resume=False (--fresh).",
+                state.start_iter,
             )
 
-    return checked
+    def _set_earlier_run_aside(self) -> Path | None:
+        """Move away all that this run could overwrite, and that is not its own past."""
+        manager, work_dir = self.manager, Path(self.state.work_dir)
+        files, folder = manager.foreign_files(), manager.folder()
+        is_whole = not manager.holds_the_folder or (files and files == list(folder.of_the_run()))
+        if is_whole:
+            files += folder.unreadable()
+            if files or (work_dir / jsonl.FILE_NAME).exists():
+                files += {f: None for hook in self.state.hooks for f in hook.earlier_run_files()}
+                files += work_dir.glob("nonfinite")
+        if not files:
+            return None
+        target = superseded.set_aside(work_dir, files)
+        manager.folder(rescan=True)
+        what = "The earlier run has" if is_whole else "The later checkpoints have"
+        _log.info("%s moved to %s. %s", what, target, self.resumer.reason_to_set_aside)
+        return target
+
+    def _train(self) -> None:
+        state, hooks = self.state, self.state.hooks
+        try:
+            _check_ranks_agree(state)
+            hooks.call("before_train")
+            nested_state.split({"hooks": hooks.state_dict()})  # Better to fail now than hours in.
+            loop = Loop(state, self.step, self.saver, self.signals)
+            loop.run(self._checked_step(), "train_one_iter" in self.experiment.own_methods())
+            self.signals.raise_if_received()
+            hooks.call("after_train")
+            hooks.call("on_finish")
+            loop.vote("the end of train()")
+            state.strategy.all_gather(None, "the return from train()")  # Every file is written.
+            has_ended = state.progress.is_finished or hooks.has_ended_run(hooks.state_dict())
+            note_as_trained(self.manager.writer, state.model.native, has_ended)
+        except BaseException as error:
+            self._report(error)
+            raise
+
+    def _report(self, error: BaseException) -> None:
+        state, batches = self.state, self.step.failed_batches
+        state.phase, self.step.failed_batches = Phase.FAILED, []
+        if isinstance(error, TrainingInterrupted):
+            done = state.progress.num_iters_completed
+            _log.info("Stopped after %d iterations. Run it again to continue.", done)
+        if batches and isinstance(error, Exception):
+            self.explain(state, error, batches)
+        with suppress(Exception):
+            self.saver.write_leftovers()
+        state.hooks.report(error)
+        # After a failure, this run's newest checkpoint is a safer start than its memory.
+        self.resumer.holds_a_run = state.progress.is_finished or not self.manager.wrote_the_newest
+
+    def _checked_step(self) -> Callable[[], None]:
+        """Refuse settings that belong to the step's pieces, where the user's step uses none."""
+        state, method = self.state, self.trainer.train_one_iter
+        settings = {
+            "clip_grad_norm": state.clip_grad_norm,
+            "clip_grad_value": state.clip_grad_value,
+            "enable_amp": state.objective.precision.low_type,
+        }
+        given = [name for name, value in settings.items() if value]
+        names = getattr(getattr(method, "__code__", None), "co_names", ())
+        if not given or "train_one_iter" in names:  # It may call ours from a later iteration on.
+            return method
+
+        def checked() -> None:
+            method()
+            if not self.step.has_ever_run:
+                raise UsageError(
+                    f"{' and '.join(given)} would have no effect, because your train_one_iter "
+                    "does not call self.backward(loss) and self.update(). Call them, or leave "
+                    "it out."
+                )
+
+        return checked
 
 
-def _explain(trainer: "Trainer", error: BaseException) -> None:
-    batches, trainer._step.failed_batches = trainer._step.failed_batches, []
-    if batches and isinstance(error, Exception):
-        from neutral_train.debug.post_mortem import explain
-
-        explain(trainer, error, batches)
+def _check_ranks_agree(state: RunState) -> None:
+    progress = state.progress
+    own = {
+        "max_epochs": progress.max_epochs,
+        "max_iters": progress.max_iters,
+        "accumulate": progress.accumulate,
+        "the iteration to start from": progress.num_iters_completed,
+    }
+    plans = state.strategy.all_gather(own, "the start of train()")
+    for name in own:
+        if len(set(values := [plan[name] for plan in plans])) > 1:
+            raise UsageError(f"The ranks disagree on {name}: {values}. Give all the same.")

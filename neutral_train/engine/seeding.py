@@ -17,7 +17,7 @@ class Seeding:
     """
 
     def __init__(self, seed: int | None, backends: Iterable[Backend | None], rank: int) -> None:
-        self._seed = seed
+        self.seed = seed
         self._rank = rank
         in_use = {backend.name: backend.arrays for backend in backends if backend is not None}
         self._unreadable = [a for a in in_use.values() if not a.can_read_random_state]
@@ -26,12 +26,12 @@ class Seeding:
 
     def start_run(self) -> None:
         self._base = None
-        if self._seed is not None:
-            _seed_everything(derive_seed(self._seed, self._rank) if self._rank else self._seed)
+        if self.seed is not None:
+            _seed_everything(derive_seed(self.seed, self._rank) if self._rank else self.seed)
 
     def join_run(self, iteration: int) -> None:
         """For a rank that the checkpoint does not know: rank 0's numbers must not be repeated."""
-        _seed_everything(derive_seed(self._seed or 0, "joined", self._rank, iteration))
+        _seed_everything(derive_seed(self.seed or 0, "joined", self._rank, iteration))
 
     def begin_iter(self, iteration: int) -> None:
         self._iteration, self._num_derived = iteration, 0
@@ -47,8 +47,8 @@ class Seeding:
 
     def end_step(self) -> None:
         if self._base is None and self._unreadable:
-            drawn = [arrays.draw_seed() for arrays in self._unreadable if self._seed is None]
-            self._base = derive_seed(*drawn) if self._seed is None else self._seed
+            drawn = [arrays.draw_seed() for arrays in self._unreadable if self.seed is None]
+            self._base = derive_seed(*drawn) if self.seed is None else self.seed
         self.derive_next()
 
     def end_run(self) -> None:

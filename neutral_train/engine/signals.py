@@ -24,7 +24,7 @@ class StopTimeout(BaseException):
 
 
 class StopSignals:
-    """`can_be_cut_short(by_signal)` says whether `StopTimeout` may be raised in the main thread now."""
+    """`can_be_cut_short(by_signal)` says whether `StopTimeout` may be raised right now."""
 
     def __init__(
         self, request_stop: Callable[[], None], can_be_cut_short: Callable[[bool], bool]

@@ -1,188 +1,322 @@
-"""One training step, in the order that every backend follows:
+"""The pieces of a training step, in the order that every backend follows:
 
-forward, scaled backward, (again while accumulating), unscale, `after_backward`, read the losses and
-the gradients' norm, check them, clip, update, zero.
+batch, forward, scaled backward, (again while accumulating), unscale, average over the ranks,
+`after_backward`, read the losses and the gradient norm, check them, clip, update, zero.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from time import perf_counter
+from typing import Any, NamedTuple
 
-from neutral_train.backend.contracts import Array, Optimizer, Reading, Statistics
-from neutral_train.engine.batch_weight import BatchWeight
-from neutral_train.engine.guard import Guard, fault_in_losses
-from neutral_train.engine.metric_storage import MetricStorage
-from neutral_train.engine.objective import TOTAL_LOSS, Objective
-from neutral_train.engine.progress import Progress
-from neutral_train.utils.checks import check_number
-
-
-class Clipping:
-    def __init__(self, norm: float, value: float) -> None:
-        self.norm = check_number("clip_grad_norm", norm)
-        self.value = check_number("clip_grad_value", value)
+from neutral_train.backend.contracts import Array, Optimizer, Reading
+from neutral_train.data.splitting import is_repeated_on_all, may_be_whole, not_split
+from neutral_train.distributed.strategy import BatchResult
+from neutral_train.engine.guard import fault_in_losses
+from neutral_train.engine.objective import TOTAL_LOSS
+from neutral_train.engine.placement import Placement
+from neutral_train.engine.state import RunState
+from neutral_train.errors import UsageError
 
 
-class Step:
-    _statistics: Statistics
+class SeenBatch(NamedTuple):
+    """What it takes to replay a forward pass."""
 
-    def __init__(
-        self,
-        objective: Objective,
-        weigh: BatchWeight,
-        optimizer: Optimizer,
-        guard: Guard,
-        progress: Progress,
-        metrics: MetricStorage,
-        clipping: Clipping,
-        after_backward: Callable[[], None],
-    ) -> None:
-        self.objective = objective
-        self._weigh = weigh
-        self._optimizer = optimizer
-        self._guard = guard
-        self._progress = progress
-        self._metrics = metrics
-        self.clipping = clipping
-        self._after_backward = after_backward
-        self._is_open = self.has_ever_run = False
-        self._on_host: Any = None  # The last batch, before it was placed.
-        self.has_had_a_batch = self.has_begun_update = False  # The loop clears these.
-        self._window: list[float] = []  # The weight of each batch since the last update.
-        # For a replay: each batch's iteration, itself, and the framework's generators before it.
-        self._batches: list[tuple[int, Any, Any]] = []
-        self.failed_batches: list[tuple[int, Any, Any]] = []
-        self._loss_fault: str | None = None  # The first in the window.
+    iteration: int
+    batch: Any
+    random_state: Any
 
-    @property
-    def num_skipped(self) -> int:
-        return self._guard.num_skipped
 
-    def start(self, statistics: Statistics) -> None:
-        self._statistics = statistics
-        self._end_window()
+class Window:
+    """The batches that lead to one update. Their gradients add up to a mean by their weights."""
 
-    def run(self, batch: Any) -> None:
-        """Train on a placed batch, and record its losses."""
-        progress, window = self._progress, self._window
-        if not self._is_open:
-            self._statistics.remember()
-            self._is_open = self.has_ever_run = True
-        self._batches.append((progress.cur_iter, batch, self.objective.arrays.random_state()))
-        losses, own_weight, weight = self._forward(batch)
-        window.append(weight)
-        share = own_weight and own_weight / self._assumed_weight()
-        self._optimizer.backward(losses[TOTAL_LOSS], share * self._scale())
-        if progress.ends_window:
-            self._update(losses)
-        else:
-            values = self._optimizer.hold_gradients(_arrays(losses))
-            self._note(losses, Reading(values, 0.0, [], []))
-            self._guard.check_part(self._loss_fault, progress.cur_iter)
+    def __init__(self) -> None:
+        self.weights: list[float] = []  # Of each iteration, over all ranks.
+        self.batches: list[SeenBatch] = []
+        self.fault: str | None = None  # The first loss that was not finite.
+        self.has_real_batch = False  # Not only stand-ins for a rank whose data has run out.
+        self.updated: list[Optimizer] = []
 
-    def _forward(self, batch: Any) -> tuple[dict[str, Array], float, float]:
-        """Return the losses, the weight that they are to have, and that of all ranks' batches."""
-        losses = self.objective.losses(batch)
-        is_one_of_several = self._progress.accumulate > 1
-        weight = self._weight_of(batch, self.objective.num_values) if is_one_of_several else 1
-        return losses, weight, weight
+    def expected_weight(self, size: int) -> float:
+        """The total is not known yet. Assume equal batches, and correct at the update."""
+        return next(filter(None, self.weights)) * size
 
-    def _weight_of(self, batch: Any, num_values: int | None = None) -> float:
-        return self._weigh(batch, num_values, self._on_host)
 
-    def _assumed_weight(self) -> float:
-        """The window's total is not known yet. Assume equal batches, and correct at the update."""
-        if self._weigh.is_summed:
-            return 1
-        return next(filter(None, self._window)) * self._progress.accumulate
+class TrainStep:
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._placement = self._new_placement()
+        self._window = Window()
+        self._batch_scope: ExitStack | None = None  # Open from a forward pass to its backward.
+        self._batch: Any = None
+        self._on_host: Any = None  # That batch as the loader gave it, if it cannot have changed.
+        self._rank_weights: list[float] = []  # Of this iteration's batches.
+        self._unread: list[tuple[str, Array | float]] = []  # Losses since the last `update`.
+        self._can_restore_statistics = self._is_updating = False
+        self._is_customised = self._was_manual = False
+        self.has_ever_run = False
+        self.has_had_a_batch = self.has_begun_update = False  # Since the last update.
+        self.failed_batches: list[SeenBatch] = []
 
-    def _settle(self, factor: float) -> None:
-        self._optimizer.settle_gradients(factor)
+    def _new_placement(self) -> Placement:
+        state = self._state
+        has_targets = state.objective.loss_fn is not None
+        return Placement.for_model(state.backend.arrays, state.model, has_targets)
+
+    def start(self, is_customised: bool) -> None:
+        """A run begins. `is_customised`: the user's code stands between the pieces."""
+        state = self._state
+        self._placement, self._statistics = self._new_placement(), state.model.statistics()
+        self._is_customised, self._was_manual = is_customised, False
+        self._may_be_unsplit = may_be_whole(state.stream.source, unless_told=True)
+        self._clear(state.optimizers)
+
+    def run(self, train_one_iter: Callable[[], None]) -> None:
+        """Call the Trainer's method, which is made of the pieces below or is wholly manual."""
+        state = self._state
+        self._batch, self._rank_weights = None, []
+        if self._was_manual and state.strategy.world_size > 1:
+            self._remember_statistics()  # Another rank's loader may fail during this forward pass.
+        with state.strategy.iteration_scope(self._before_native_step):
+            train_one_iter()
+        self._close_batch_scope()
+        if self._unread:
+            raise UsageError(
+                "train_one_iter called self.backward() but not self.update(), which unscales and "
+                "applies the gradients. Call it each time. To add up batches, pass accumulate."
+            )
+        self._was_manual = not self._rank_weights
+        if self._was_manual:
+            self._can_restore_statistics, self.has_begun_update = False, True
+            state.strategy.after_manual_step(state.progress.cur_iter)
+        if state.progress.ends_window:
+            self._window = Window()
+
+    def next_batch(self) -> Any:
+        state, started = self._state, perf_counter()
+        self._batch = self._placement(on_host := state.stream.next_batch())
+        state.seeding.derive_next()
+        self.has_had_a_batch, self._on_host = True, None if self._is_customised else on_host
+        state.metrics.record("data_time", perf_counter() - started, state.progress.cur_iter)
+        return self._batch
+
+    @contextmanager
+    def forward_scope(self) -> Iterator[None]:
+        precision = self._state.objective.precision
+        with self._open_batch_scope(), precision.training_scope(), ExitStack() as scopes:
+            if precision.low_type is not None:
+                scopes.enter_context(precision.low_precision_scope())
+            yield
+
+    def compute_loss(self, batch: Any) -> Any:
+        state, iteration = self._state, self._state.progress.cur_iter
+        self._batch = batch
+        self._window.batches.append(
+            SeenBatch(iteration, batch, state.backend.arrays.random_state())
+        )
+        while True:
+            with self._open_batch_scope(), state.objective.precision.training_scope():
+                loss = state.objective(batch)
+            if not state.strategy.share_new_weights(iteration):
+                return loss
+            if not self._window.weights:  # That pass used weights that no longer exist.
+                self._statistics.restore()
+
+    def backward(self, loss: Any) -> None:
+        state, window = self._state, self._window
+        self.has_ever_run = True
+        with self._open_batch_scope():
+            with state.objective.precision.training_scope():
+                losses = state.strategy.prepare_backward(state.objective.reduce(loss))
+            if not self._rank_weights:
+                is_alone = state.progress.accumulate == state.strategy.world_size == 1
+                # Before backward, where a rank that has failed would leave the others waiting.
+                weight = 1 if is_alone else self._weight()
+                self._rank_weights = self._all_weights(weight, "the forward pass")
+                window.weights.append(sum(self._rank_weights))
+                window.has_real_batch |= not state.stream.gave_a_stand_in
+            if self._unread:  # Or a framework that overwrites gradients would lose the first pass.
+                self._hold_gradients()
+            own = self._rank_weights[state.strategy.rank] * state.strategy.world_size
+            share = own and own / self._expected_weight()
+            state.optimizers[0].backward(losses[TOTAL_LOSS], share * state.guard.scale)
+        self._close_batch_scope()
+        self._unread += losses.items()
+
+    def update(self, optimizers: Sequence[Optimizer]) -> None:
+        state, window = self._state, self._window
+        if not self._rank_weights:
+            raise UsageError("self.update() needs the gradients of self.backward(loss) before it.")
+        if state.progress.accumulate > 1 and any(each in window.updated for each in optimizers):
+            raise UsageError("With accumulate, an optimizer takes one self.update() an iteration.")
+        if state.progress.ends_window:
+            self._apply(optimizers)
+        elif self._unread:
+            self._record(Reading(self._hold_gradients(), 0.0, [], []))
+            state.guard.check_part(window.fault, state.progress.cur_iter)
 
     def update_if_waiting(self) -> None:
         """Close a window that turned out to be a stream's last."""
-        if self._window:
-            self._update({})
-
-    def note_batch(self, batch: Any, on_host: Any) -> None:
-        """A step of the user's own may be about to train on it."""
-        self.has_had_a_batch, self._on_host = True, on_host
+        if self._window.weights:
+            self._apply(self._state.optimizers)
+            self._window = Window()
 
     def average_gradients(self) -> None:
-        """One process has nothing to average."""
+        """For a manual step. The pieces do this themselves."""
+        strategy = self._state.strategy
+        if strategy.world_size == 1 or self._unread:
+            return
+        weights = self._all_weights(self._weight(), "average_gradients()")
+        self.has_begun_update = True
+        # Now, or their decay would differ in the optimizer.
+        strategy.share_new_weights(self._state.progress.cur_iter)
+        own = weights[strategy.rank]
+        strategy.reduce_gradients(own and own * len(weights) / sum(weights))
 
     def give_up_window(self) -> None:
         """After a failure, undo what the batches since the last update have changed."""
-        if self._is_open:
-            self.failed_batches = self._batches
+        self._close_batch_scope()
+        window, self._window, self._unread = self._window, Window(), []
+        if self._can_restore_statistics:
+            self.failed_batches = window.batches
             self._statistics.restore()
-            self._end_window()
+            self._clear(self._state.optimizers)
 
-    def _scale(self) -> float:
-        return 1.0 if self._guard.loss_scale is None else self._guard.loss_scale.value
+    def _remember_statistics(self) -> None:
+        if not self._can_restore_statistics:
+            self._statistics.remember()
+            self._can_restore_statistics = True
 
-    def _update(self, losses: Mapping[str, Array]) -> None:
-        optimizer, clipping, iteration = self._optimizer, self.clipping, self._progress.cur_iter
-        is_mean = any(self._window) and not self._weigh.is_summed
-        self._settle((self._assumed_weight() / sum(self._window) if is_mean else 1) / self._scale())
-        self._after_backward()
-        # The step's only transfer to the host. It also bounds an asynchronous framework's queue.
-        reading = optimizer.read(_arrays(losses), self._statistics.watched(), clipping.norm > 0)
-        reading = self._note(losses, reading)
-        if not any(self._window):
-            self._guard.skip_empty(iteration)
-        if any(self._window) and self._guard.allows(self._loss_fault, reading, iteration):
-            if clipping.norm:
-                self._metrics._record("grad_norm", reading.norm, iteration)
-                optimizer.clip_by_norm(clipping.norm, reading.norm)
-            if clipping.value:
-                optimizer.clip_by_value(clipping.value)
-            self.has_begun_update = True
-            optimizer.step()
-        else:
+    def _open_batch_scope(self) -> Any:
+        """Return the scope for one piece. That of the batch stays open until its backward."""
+        strategy, progress = self._state.strategy, self._state.progress
+        if self._batch_scope is None:
+            self._remember_statistics()
+            self._batch_scope = ExitStack()
+            self._batch_scope.enter_context(
+                strategy.batch_scope(progress.ends_window, progress.cur_iter)
+            )
+        return strategy.explaining_waits(progress.cur_iter)
+
+    def _close_batch_scope(self) -> None:
+        scope, self._batch_scope = self._batch_scope, None
+        if scope is not None:
+            scope.close()
+
+    def _before_native_step(self) -> None:
+        if not self._is_updating:
+            self.average_gradients()
+
+    def _weight(self) -> float:
+        state = self._state
+        if state.stream.gave_a_stand_in:
+            return 0
+        if self._batch is None:
+            return 1
+        return state.batch_weight(self._batch, state.objective.num_values, self._on_host)
+
+    def _all_weights(self, own: float, place: str) -> list[float]:
+        strategy, iteration = self._state.strategy, self._state.progress.cur_iter
+        weights = strategy.all_gather(own, f"{place} of iteration {iteration}")
+        must_compare, self._may_be_unsplit = self._may_be_unsplit and all(weights), False
+        if must_compare and is_repeated_on_all(self._batch, strategy.communicator, "training"):
+            raise not_split("Every rank got the same batch")
+        return weights
+
+    def _expected_weight(self) -> float:
+        state = self._state
+        if state.batch_weight.is_summed:
+            return 1
+        return self._window.expected_weight(state.progress.accumulate)
+
+    def _unread_arrays(self) -> list[Array]:
+        return [loss for _, loss in self._unread if not isinstance(loss, float)]
+
+    def _hold_gradients(self) -> list[float]:
+        for optimizer in self._state.optimizers:
+            values = optimizer.hold_gradients(self._unread_arrays())
+        return values
+
+    def _apply(self, optimizers: Sequence[Optimizer]) -> None:
+        state, window, iteration = self._state, self._window, self._state.progress.cur_iter
+        is_mean = any(window.weights) and not state.batch_weight.is_summed
+        correction = self._expected_weight() / sum(window.weights) if is_mean else 1
+        with state.strategy.explaining_waits(iteration):
+            state.strategy.share_new_weights(iteration)  # Those of a forward pass of the user's.
+            for optimizer in optimizers:
+                optimizer.settle_gradients(correction / state.guard.scale)
+            state.strategy.reduce_gradients()
+            state.hooks.call("after_backward")
+            reading = self._record(self._read(optimizers))
+            if not any(window.weights):
+                state.guard.skip_empty(iteration)
+            is_allowed = any(window.weights) and state.guard.allows(
+                window.fault, reading, iteration
+            )
+            if is_allowed:
+                self._clip_and_step(optimizers, reading.norm)
+            else:
+                state.metrics.record("skipped_updates", state.guard.num_skipped, iteration, False)
+            if not (is_allowed and window.has_real_batch):  # A stand-in would skew them.
+                self._restore_statistics()
+            if state.guard.loss_scale is not None:
+                state.metrics.record("loss_scale", state.guard.scale, iteration, False)
+            self._clear(optimizers)
+            window.updated += optimizers
+            state.strategy.share_statistics()
+
+    def _restore_statistics(self) -> None:
+        if self._can_restore_statistics:  # Else another optimizer's update has settled them.
             self._statistics.restore()
-            self._metrics._record("skipped_updates", self.num_skipped, iteration, False)
-        if self._guard.loss_scale is not None:
-            self._metrics._record("loss_scale", self._scale(), iteration, False)
-        self._end_window()
 
-    def _note(self, losses: Mapping[str, Array], reading: Reading) -> Reading:
-        """Record the losses, and return the reading to judge the update by."""
-        numbers = as_numbers(losses, reading.values)
-        fault = fault_in_losses(numbers)
-        if fault and not self._weight_of(self._batches[-1][1]):  # A mean over no labels.
-            self._window[-1] = 0
-        self._record(numbers, fault)
+    def _read(self, optimizers: Sequence[Optimizer]) -> Reading:
+        """The step's only transfer to the host. It also bounds a framework's queue of work."""
+        arrays, watched = self._unread_arrays(), self._statistics.watched()
+        first, *others = (
+            each.read(arrays, watched, self._state.clip_grad_norm > 0) for each in optimizers
+        )
+        for other in others:
+            bad = first.bad_gradients + other.bad_gradients
+            first = first._replace(norm=math.hypot(first.norm, other.norm), bad_gradients=bad)
+        return first
+
+    def _clip_and_step(self, optimizers: Sequence[Optimizer], norm: float) -> None:
+        state = self._state
+        if state.clip_grad_norm:
+            state.metrics.record("grad_norm", norm, state.progress.cur_iter)
+        self._is_updating = True
+        try:
+            for optimizer in optimizers:
+                if state.clip_grad_norm:
+                    optimizer.clip_by_norm(state.clip_grad_norm, norm)
+                if state.clip_grad_value:
+                    optimizer.clip_by_value(state.clip_grad_value)
+                self.has_begun_update = True
+                optimizer.step()
+        finally:
+            self._is_updating = False
+
+    def _record(self, reading: Reading) -> Reading:
+        """Log the losses that have been read, and return the reading to judge the update by."""
+        state, window, iteration = self._state, self._window, self._state.progress.cur_iter
+        values, losses = iter(reading.values), dict[str, float]()
+        for name, loss in self._unread:
+            losses[name] = losses.get(name, 0) + (loss if isinstance(loss, float) else next(values))
+        own, self._unread = BatchResult(losses, fault_in_losses(losses), reading), []
+        if own.fault and state.strategy.world_size == 1 and not self._weight():
+            window.weights[-1] = 0  # It is a mean over no labels.
+        losses, fault, reading = state.strategy.reduce_losses(own, self._rank_weights, iteration)
+        if window.weights[-1] and fault:  # Not logged: it would spoil every average.
+            window.fault = window.fault or fault
+        elif window.weights[-1]:
+            factor = sum(self._rank_weights) if state.batch_weight.is_summed else 1
+            for name, value in losses.items():
+                state.metrics.record(name, value * factor, iteration)
+                state.metrics.loss_names[name] = None
         return reading
 
-    def _record(self, numbers: Mapping[str, float], fault: str | None) -> None:
-        if not self._window[-1]:
-            return
-        if fault:  # Not recorded: it would spoil every average.
-            self._loss_fault = self._loss_fault or fault
-            return
-        metrics, iteration = self._metrics, self._progress.cur_iter
-        for name, value in numbers.items():
-            metrics._record(name, value, iteration)
-            metrics._loss_names[name] = None
-
-    def _end_window(self) -> None:
-        self._optimizer.zero_gradients()
-        self._is_open = False
-        self._window.clear()
-        self._batches, self._on_host = [], None
-        self._loss_fault = None
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._guard.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._guard.load_state_dict(state)
-
-
-def _arrays(losses: Mapping[str, Array]) -> list[Array]:
-    return [loss for loss in losses.values() if not isinstance(loss, float)]
-
-
-def as_numbers(losses: Mapping[str, Array], values: Sequence[float]) -> dict[str, float]:
-    read = iter(values)
-    return {name: loss if isinstance(loss, float) else next(read) for name, loss in losses.items()}
+    def _clear(self, optimizers: Sequence[Optimizer]) -> None:
+        for optimizer in optimizers:
+            optimizer.zero_gradients()
+        self._can_restore_statistics = False

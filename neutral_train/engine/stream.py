@@ -37,7 +37,7 @@ def length_of(loader: Any) -> int | None:
 class BatchStream:
     """A pass is opened by the first request for one of its batches, as in a plain loop."""
 
-    def __init__(self, loader: Any, source: Any, on_unexpected_end: Callable[[], None]) -> None:
+    def __init__(self, loader: Any, source: Any) -> None:
         self.loader = loader  # As the user gave it.
         self.source = source  # The same, or this rank's share of it.
         self.length = self._own_length = length_of(source)
@@ -45,7 +45,7 @@ class BatchStream:
         self._passes = passes_of(source)
         can_restart = hasattr(loader, "reset") or hasattr(loader, "state_dict")
         self._runs_once = isinstance(loader, Iterator) and not can_restart
-        self._on_unexpected_end = on_unexpected_end
+        self.on_restart: Callable[[], None] = lambda: None  # A pass has ended without notice.
         self._iterator: Iterator[Any] | None = None
         self.position = 0  # Batches taken from the open pass. With no iterator, it is to reopen.
         # The place after the last batch taken, while the iterator is gone or has run ahead.
@@ -69,7 +69,7 @@ class BatchStream:
     def last_as_long_as(self, lengths: list[int | None]) -> None:
         """An epoch of several ranks lasts until the longest of their passes ends."""
         self.length = None if None in lengths else max(filter(None, lengths))
-        self._may_wait = self.length is None or self.length != self._own_length
+        self._may_wait = len(lengths) > 1 and (not self.length or self.length != self._own_length)
 
     def wait_if_pass_is_over(self) -> None:
         if self._may_wait and self.position == self._own_length and not self._ahead:
@@ -91,7 +91,7 @@ class BatchStream:
             if self.position != self._own_length:
                 self._warn_of_length(f"ended after {self.position}")
             self._iterator, self.position = None, 0
-            self._on_unexpected_end()
+            self.on_restart()
             batch = self._fetch()
         if batch is END:
             self._iterator = None

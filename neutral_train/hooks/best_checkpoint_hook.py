@@ -12,10 +12,12 @@ _log = logging.getLogger("neutral_train")
 
 
 class BestCheckpointHook(MetricMonitor):
-    """Saves `ckpt_dir/best.safetensors` whenever `metric` improves. `mode` is "min" or "max".
+    """Saves `ckpt_dir/best.safetensors` whenever `metric` improves. Retention never deletes it.
 
-    A Trainer's further hooks of this kind save `best_METRIC.safetensors`, unless they are given a
-    `file_name`. Retention never deletes these files.
+    Args:
+        metric: A logged name, such as one that an `EvalHook` gives.
+        mode: "min" or "max": which is better.
+        file_name: None is best.safetensors, or for further such hooks best_METRIC.safetensors.
     """
 
     def __init__(self, metric: str, mode: str, *, file_name: str | None = None) -> None:
@@ -24,11 +26,12 @@ class BestCheckpointHook(MetricMonitor):
 
     @property
     def file_name(self) -> str:
+        """The name of the file that this hook saves."""
         if self._file_name is not None:
             return self._file_name
         taken: list[str] = []
-        for hook in self.trainer._hooks.of_kind(BestCheckpointHook):
-            stem = "best_" + re.sub(r"[^\w.-]", "_", hook._readings.metric) if taken else "best"
+        for hook in self.trainer.run_state.hooks.of_kind(BestCheckpointHook):
+            stem = "best_" + re.sub(r"[^\w.-]", "_", hook._reader.metric) if taken else "best"
             names = (f"{stem}{f'_{n}' * (n > 1)}.safetensors" for n in itertools.count(1))
             # Some file systems ignore case.
             name = hook._file_name or next(each for each in names if each.lower() not in taken)
@@ -39,8 +42,7 @@ class BestCheckpointHook(MetricMonitor):
 
     def _on_reading(self, improved: bool) -> None:
         if improved:
-            # At once, even inside an accumulation window: these are the weights that were judged.
-            self.trainer._checkpointer.save(self.file_name)
+            self.trainer.save_best_checkpoint(self.file_name)
             _log.info(
-                "Best %s so far, %.4g: saved %s.", self._readings.metric, self.best, self.file_name
+                "Best %s so far, %.4g: saved %s.", self._reader.metric, self.best, self.file_name
             )

@@ -20,18 +20,18 @@ class DistributedHook(HookBase):
     def before_iter(self) -> None:
         self._announce()
 
-    def _after_restart(self) -> None:
+    def on_stream_restart(self) -> None:
         self._announce()
 
     def _announce(self) -> None:
-        epoch = self.trainer._progress.cur_epoch
+        epoch = self.trainer.run_state.progress.cur_epoch
         if epoch == self._announced:
             return
         self._announced = epoch
         loader = self.trainer.data_loader
         backend = backend_of(loader)
         parts = [loader, getattr(loader, "sampler", None), getattr(loader, "dataset", None)]
-        parts.append(self.trainer._loop.stream.source)
+        parts.append(self.trainer.run_state.stream.source)
         parts += backend.samplers(loader) if backend else []
         for part in {id(part): part for part in parts}.values():
             if callable(set_epoch := getattr(part, "set_epoch", None)):

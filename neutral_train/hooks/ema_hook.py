@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from neutral_train.backend.contracts import Arrays
 from neutral_train.errors import UsageError
 from neutral_train.hooks.base import HookBase
 from neutral_train.utils.checks import check_number
@@ -19,6 +20,9 @@ class EMAHook(HookBase):
     The average starts at the initial weights, and covers normalisation statistics too. An
     `EvalHook` sees the averaged weights. So does any code inside `with hook.averaged():`, such as
     an export.
+
+    Args:
+        decay: From 0 to below 1, such as 0.999.
     """
 
     def __init__(self, decay: float) -> None:
@@ -37,19 +41,23 @@ class EMAHook(HookBase):
             self._has_seen_a_backward = True
             self._start_averages(self._weights())
 
-    def _after_update(self) -> None:
+    def after_update(self) -> None:
         weights = self._weights()
         self._start_averages(weights)
         names = [name for name in weights if name in self._averages]
         averages, sources = ([each[name] for name in names] for each in (self._averages, weights))
-        self.trainer._backend.arrays.move_towards(averages, sources, 1 - self._decay)
+        self._arrays.move_towards(averages, sources, 1 - self._decay)
+
+    @property
+    def _arrays(self) -> Arrays:
+        return self.trainer.run_state.backend.arrays
 
     def _weights(self) -> dict[str, Any]:
-        arrays, state = self.trainer._backend.arrays, self.trainer._model.state()
+        arrays, state = self._arrays, self.trainer.run_state.model.state()
         return {n: a for n, a in state.items() if arrays.is_array(a) and arrays.is_float(a)}
 
     def _start_averages(self, weights: Mapping[str, Any]) -> None:
-        arrays = self.trainer._backend.arrays
+        arrays = self._arrays
         for name, weight in weights.items():
             if name in self._averages or name in self._masks:
                 continue
@@ -66,7 +74,7 @@ class EMAHook(HookBase):
         if self._set_aside:
             yield
             return
-        arrays = self.trainer._backend.arrays
+        arrays = self._arrays
         weights = {name: w for name, w in self._weights().items() if name in self._averages}
         self._set_aside = {name: arrays.copy(weight) for name, weight in weights.items()}
         try:
@@ -76,15 +84,15 @@ class EMAHook(HookBase):
             arrays.assign(list(weights.values()), list(self._set_aside.values()))
             self._set_aside = {}
 
-    def _evaluation_scope(self) -> AbstractContextManager[object]:
+    def evaluation_scope(self) -> AbstractContextManager[object]:
         return self.averaged()
 
-    def _weights_set_aside(self) -> Mapping[str, Any]:
+    def training_weights(self) -> Mapping[str, Any]:
         return self._set_aside
 
     def state_dict(self) -> dict[str, Any]:
         return {"averages": dict(self._averages)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        arrays, device = self.trainer._backend.arrays, self.trainer._model.device
+        arrays, device = self._arrays, self.trainer.run_state.model.device
         self._averages = {name: arrays.move(a, device) for name, a in state["averages"].items()}

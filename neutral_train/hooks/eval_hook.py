@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from neutral_train.backend import random_state
@@ -24,15 +24,21 @@ _log = logging.getLogger("neutral_train")
 class EvalHook(PeriodicHook):
     """Calls `eval_func()` in evaluation mode each period and at the end, and logs its dict.
 
-    With a period of 0 it runs at the end only. A function that was written for one process runs
-    inside `nt.distributed.alone()`, as does a hook that only some ranks have. Other results that
-    differ between ranks are averaged.
+    A function that was written for one process runs inside `nt.distributed.alone()`, as does a
+    hook that only some ranks have. Other results that differ between ranks are averaged.
+
+    Args:
+        period: In the unit of the run's limit. With 0 it runs at the end only.
+        eval_func: Takes no arguments, and returns a dict of numbers or None.
+
+    Example::
+
+        nt.EvalHook(1, lambda: nt.evaluate(model, held_out, "accuracy"))
     """
 
     priority = 1
-    _is_evaluating = False
     _needs_whole_loaders = False
-    _has_results = False
+    has_results = False  # Whether it has logged anything yet.
 
     def __init__(self, period: int, eval_func: Callable[[], Mapping[str, Any] | None]) -> None:
         super().__init__(period)
@@ -44,12 +50,12 @@ class EvalHook(PeriodicHook):
         results = random_state.undone_on_failure(imported_backends(), self._results)
         named = {self._free_name(name): value for name, value in results.items()}
         for name, value in named.items():
-            self.metric_storage._record(name, value, self.trainer.cur_iter, smooth=False)
-        self.metric_storage._evaluation_names.update(dict.fromkeys(named))
-        self._has_results = self._has_results or bool(named)
+            self.metric_storage.record(name, value, self.trainer.cur_iter, smooth=False)
+        self.metric_storage.evaluation_names.update(dict.fromkeys(named))
+        self.has_results = self.has_results or bool(named)
 
     def _results(self) -> dict[str, float]:
-        ranks = self.trainer._ranks
+        ranks = self.trainer.run_state.strategy.communicator
         if ranks.world_size == 1:
             return self._evaluate(nullcontext())[0]
         purpose = f"the evaluation after iteration {self.trainer.cur_iter}"
@@ -66,15 +72,8 @@ class EvalHook(PeriodicHook):
 
     def _evaluate(self, scope: AbstractContextManager[object]) -> tuple[dict[str, float], bool]:
         """Return the results, and whether a Loader has given only this rank's share."""
-        with scope, noting_shares() as shares, ExitStack() as scopes:
-            scopes.enter_context(self.trainer._model.evaluating())
-            for hook in self.trainer._hooks:
-                scopes.enter_context(hook._evaluation_scope())
-            self._is_evaluating = True
-            try:
-                return self._checked(self._eval_func()), bool(shares)
-            finally:
-                self._is_evaluating = False
+        with scope, noting_shares() as shares, self.trainer.run_state.evaluating():
+            return self._checked(self._eval_func()), bool(shares)
 
     def _checked(self, results: Any) -> dict[str, float]:
         if results is None:
@@ -88,9 +87,10 @@ class EvalHook(PeriodicHook):
 
     def _free_name(self, wanted: str) -> str:
         """A name that training or another evaluation logs would join that one's curve."""
-        is_trainings = wanted in self.metric_storage._loss_names or wanted in RESERVED_NAMES
+        is_trainings = wanted in self.metric_storage.loss_names or wanted in RESERVED_NAMES
         name = first = f"eval_{wanted}" if is_trainings else wanted
-        owners, key = self.trainer._hooks.evaluation_owners, self.trainer._hooks.key_of(self)
+        hooks = self.trainer.run_state.hooks
+        owners, key = hooks.evaluation_owners, hooks.key_of(self)
         numbers = itertools.count(2)
         while owners.get(name, key) != key:
             name = f"{first}_{next(numbers)}"

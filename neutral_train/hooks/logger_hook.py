@@ -26,8 +26,12 @@ _log = logging.getLogger("neutral_train")
 class LoggerHook(HookBase):
     """Writes every `period` iterations, at each epoch's end, after each evaluation and at the end.
 
-    A terminal shows a progress bar in place of the periodic lines. `writer_kwargs` go to
-    tensorboardX's `SummaryWriter`. With `tb_log_dir=None` the Trainer's `tb_log_dir` is used.
+    A terminal shows a progress bar in place of the periodic lines.
+
+    Args:
+        period: In iterations. 0 writes only at those other times.
+        tb_log_dir: The folder of TensorBoard's files. None is the Trainer's `tb_log_dir`.
+        writer_kwargs: For tensorboardX's `SummaryWriter`.
     """
 
     priority = 10
@@ -51,19 +55,21 @@ class LoggerHook(HookBase):
 
     def before_train(self) -> None:
         trainer, enter = self.trainer, self._resources.enter_context
-        is_first = trainer._hooks.first(LoggerHook) is self  # Any other only adds a TensorBoard.
+        is_first = (
+            trainer.run_state.hooks.first(LoggerHook) is self
+        )  # Any other only adds a TensorBoard.
         self._reclaim_work_dir()
         self._cut_logs_back(is_first)
-        self._says_lines, writes_points = is_first, trainer._ranks.rank == 0
+        self._says_lines, writes_points = is_first, trainer.run_state.strategy.rank == 0
         if writes_points:
-            self._writer = enter(self._tensorboard())
+            self._writer = enter(self.tensorboard())
         if is_first and writes_points:
             self._metrics_file = enter(closing(AppendFile(Path(trainer.work_dir, jsonl.FILE_NAME))))
             if console.wants_progress_bar():
                 self._bar = enter(ProgressBar())
         self._started_at = time.perf_counter()
 
-    def _files_of_run(self) -> list[Path]:
+    def earlier_run_files(self) -> list[Path]:
         work_dir = Path(self.trainer.work_dir)
         events = self._folder.glob(f"events.out.tfevents.*{self._run_mark}*")
         own = (f for f in events if f.is_relative_to(work_dir) and self._own_mark not in f.name)
@@ -72,17 +78,17 @@ class LoggerHook(HookBase):
     def _cut_logs_back(self, is_first: bool) -> None:
         trainer = self.trainer
         past = trainer.start_iter, self._last_written, self._last_line, self._tags
-        cut_back = CutBack(Path(trainer.work_dir), *past, trainer._set_aside_to)
+        cut_back = CutBack(Path(trainer.work_dir), *past, trainer.run_state.superseded_dir)
         if trainer.start_iter and not self._knows_its_past:  # It was not in the checkpoint.
             cut_back.last_written = None
-            cut_back.last_line = trainer._progress.position
+            cut_back.last_line = trainer.run_state.progress.position
         elif not trainer.start_iter:
             self._last_written.clear()
             self._last_line = cut_back.last_line = None
         self._knows_its_past = True
         if is_first:
-            cut_back.log_file(trainer._ranks.rank)
-        if trainer._ranks.rank:
+            cut_back.log_file(trainer.run_state.strategy.rank)
+        if trainer.run_state.strategy.rank:
             return
         remove_partial_writes(self._folder)
         files = sorted(self._folder.glob(f"events.out.tfevents.*{self._run_mark}*"))
@@ -93,7 +99,7 @@ class LoggerHook(HookBase):
         cut_back.report()
 
     def after_iter(self) -> None:
-        progress, storage = self.trainer._progress, self.trainer.metric_storage
+        progress, storage = self.trainer.run_state.progress, self.trainer.metric_storage
         if self._bar is not None and self._bar.is_due():
             self._draw(self._bar)
         if progress.by_epoch:
@@ -103,8 +109,8 @@ class LoggerHook(HookBase):
             return
         evaluated = [
             name
-            for name in storage._evaluation_names
-            if storage._latest_iter[name] == progress.cur_iter
+            for name in storage.evaluation_names
+            if storage.latest_iter[name] == progress.cur_iter
         ]
         if self.every_n_iters(self._period) or progress.is_last_iter:
             self._write(routine=not evaluated and not progress.is_last_iter)
@@ -115,12 +121,12 @@ class LoggerHook(HookBase):
     def after_epoch(self) -> None:
         self._write(routine=False)
 
-    def _after_everything(self) -> None:
+    def on_finish(self) -> None:
         self._write_points()
         trainer = self.trainer
         if self._bar is not None:
             self._draw(self._bar)
-        if count := trainer._progress.num_iters_completed - trainer.start_iter:
+        if count := trainer.run_state.progress.num_iters_completed - trainer.start_iter:
             self._say(lines.summary_line(count, time.perf_counter() - self._started_at))
         self._close()
 
@@ -129,7 +135,7 @@ class LoggerHook(HookBase):
             self._draw(self._bar)
         self._close()
 
-    def _before_save(self) -> None:
+    def before_checkpoint(self) -> None:
         self._reclaim_work_dir()
         # A resumed run does not write these points again, so they must reach the disk first.
         if self._writer is not None:
@@ -153,8 +159,8 @@ class LoggerHook(HookBase):
     def _folder(self) -> Path:
         return Path(self.trainer.tb_log_dir if self._tb_log_dir is None else self._tb_log_dir)
 
-    def _tensorboard(self) -> AbstractContextManager[Any]:
-        """Lend the open writer, or outside training open one for the occasion."""
+    def tensorboard(self) -> AbstractContextManager[Any]:
+        """Lend tensorboardX's writer to a `with` block. Outside training, it opens one."""
         from neutral_train.loggers.tensorboard import DirectWriter
 
         if self._writer is not None:
@@ -163,6 +169,12 @@ class LoggerHook(HookBase):
         suffix = self._run_mark + self._own_mark + self._writer_kwargs.get("filename_suffix", "")
         options = self._writer_kwargs | {"filename_suffix": suffix}
         return DirectWriter(str(self._folder), self._tags, **options)
+
+    def add_scalar(self, tag: str, value: float, step: int) -> None:
+        """Write `value` at `step` to TensorBoard alone, as a point that a resume keeps."""
+        with self.tensorboard() as writer:
+            writer.add_scalar(tag, value, step)
+        self._last_written[tag] = step
 
     @property
     def _run_mark(self) -> str:
@@ -180,16 +192,16 @@ class LoggerHook(HookBase):
     def _write(self, routine: bool) -> None:
         trainer = self.trainer
         written = self._write_points()
-        peak = trainer._backend.arrays.peak_memory(trainer._model.device)
+        peak = trainer.run_state.backend.arrays.peak_memory(trainer.run_state.model.device)
         line = lines.progress_line(
-            trainer._progress, self.metric_storage, written, self._eta(), peak
+            trainer.run_state.progress, self.metric_storage, written, self._eta(), peak
         )
         self._say(line, routine)
 
     def _write_points(self, names: list[str] | None = None) -> dict[str, float]:
         """Write what is new among `names`, or all, so that a metric has one point for each step."""
         self._reclaim_work_dir()
-        latest = self.metric_storage._last_points()
+        latest = self.metric_storage.last_points()
         if self._writer is not None:
             self._tags.assign(latest)
         by_iter: dict[int, dict[str, float]] = {}
@@ -207,19 +219,19 @@ class LoggerHook(HookBase):
 
     def _say(self, line: str, routine: bool = False) -> None:
         if self._says_lines:
-            self._last_line = self.trainer._progress.position
+            self._last_line = self.trainer.run_state.progress.position
             _log.info(line, extra={console.FILE_ONLY: routine and self._bar is not None})
 
     def _eta(self) -> float | None:
-        progress = self.trainer._progress
-        done = progress.num_iters_completed - self.trainer.start_iter
+        progress = self.trainer.run_state.progress
+        done = progress.num_iters_completed - self.trainer.run_state.start_iter
         if progress.total_iters is None or not done:
             return None
         remaining = progress.total_iters - progress.num_iters_completed
         return (time.perf_counter() - self._started_at) / done * remaining
 
     def _draw(self, bar: ProgressBar) -> None:
-        progress = self.trainer._progress
+        progress = self.trainer.run_state.progress
         status = lines.bar_status(self.metric_storage, self._eta())
         bar.draw(
             lines.bar_title(progress), progress.num_iters_completed, progress.total_iters, status

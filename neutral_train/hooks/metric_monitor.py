@@ -16,7 +16,7 @@ class MetricMonitor(HookBase):
     def __init__(self, metric: str, mode: str, min_delta: float = 0.0) -> None:
         self._sign = 1.0 if check_choice("mode", mode, ("min", "max")) == "max" else -1.0
         self._min_delta = check_number("min_delta", min_delta)
-        self._readings = MetricReader(metric, self.class_name)
+        self._reader = MetricReader(metric, self.class_name)
         self.best: float | None = None
         self._num_worse = 0  # Readings since the best one.
 
@@ -24,20 +24,20 @@ class MetricMonitor(HookBase):
         raise NotImplementedError
 
     def after_iter(self) -> None:
-        if not self.trainer._progress.by_epoch:
+        if not self.trainer.run_state.progress.by_epoch:
             self._judge()
 
     def after_epoch(self) -> None:
         self._judge()
 
     def after_train(self) -> None:
-        if self.trainer._progress.is_finished:
-            self._readings.warn_if_never_logged(self.metric_storage)
+        if self.trainer.run_state.progress.is_finished:
+            self._reader.warn_if_never_logged(self.metric_storage)
 
     def _judge(self) -> None:
-        if self.trainer._ranks.rank:  # Rank 0 decides for all.
+        if self.trainer.run_state.strategy.rank:  # Rank 0 decides for all.
             return
-        value = self._readings.take(self.trainer)
+        value = self._reader.take(self.trainer)
         if value is None:
             return
         improved = not math.isnan(value) and (
@@ -48,13 +48,13 @@ class MetricMonitor(HookBase):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "metric": self._readings.metric,
+            "metric": self._reader.metric,
             "best": self.best,
             "num_worse": self._num_worse,
-            "num_readings": self._readings.num_seen,
+            "num_readings": self._reader.num_seen,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["metric"] == self._readings.metric:  # Another metric's best means nothing here.
+        if state["metric"] == self._reader.metric:  # Another metric's best means nothing here.
             self.best, self._num_worse = state["best"], state["num_worse"]
-            self._readings.num_seen = state["num_readings"]
+            self._reader.num_seen = state["num_readings"]

@@ -18,7 +18,7 @@ class PeriodicHook(HookBase):
             self._on_period()
 
     def after_iter(self) -> None:
-        if self.trainer._progress.by_epoch:
+        if self.trainer.run_state.progress.by_epoch:
             return
         if self.every_n_iters(self._period) or self.is_last_iter():
             self._on_period()

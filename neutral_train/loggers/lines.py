@@ -35,8 +35,8 @@ def progress_line(
     peak_memory: int | None,
 ) -> str:
     """Losses, times and the rate always appear; other metrics when they are `fresh`."""
-    values = {name: value for name, (_, value) in storage._last_points().items()}
-    losses = [name for name in values if name in storage._loss_names or name == TOTAL_LOSS]
+    values = {name: value for name, (_, value) in storage.last_points().items()}
+    losses = [name for name in values if name in storage.loss_names or name == TOTAL_LOSS]
     others = [name for name in fresh if name not in (*losses, *_TIMES, "lr")]
     parts = [_position(progress), f"ETA: {_duration(eta)}"]
     parts += [f"{name}: {values[name]:.4g}" for name in losses]
@@ -48,7 +48,7 @@ def progress_line(
 
 
 def evaluation_line(progress: Progress, storage: MetricStorage, names: Iterable[str]) -> str:
-    results = "  ".join(f"{name}: {storage._histories[name].latest:.4g}" for name in names)
+    results = "  ".join(f"{name}: {storage.histories[name].latest:.4g}" for name in names)
     return f"Evaluation at iteration {progress.cur_iter}  {results}"
 
 
@@ -63,9 +63,9 @@ def bar_title(progress: Progress) -> str:
 
 
 def bar_status(storage: MetricStorage, eta: float | None) -> str:
-    known = storage._latest_iter
+    known = storage.latest_iter
     names = [TOTAL_LOSS] if TOTAL_LOSS in known else [name for name in known if "loss" in name]
-    losses = [f"{n.removeprefix('total_')} {storage._histories[n].avg:.4g}" for n in names[:2]]
+    losses = [f"{n.removeprefix('total_')} {storage.histories[n].avg:.4g}" for n in names[:2]]
     return printable("  ".join([*losses, f"ETA {_duration(eta)}"]))
 
 

@@ -23,11 +23,11 @@ class ConfigSaver(HookBase):
         text = dump(dict(self._resolved))
         if path.exists():
             # Settings that will train nothing must not pass for the run's.
-            if path.read_bytes() == text.encode() or self.trainer._progress.is_finished:
+            if path.read_bytes() == text.encode() or self.trainer.run_state.progress.is_finished:
                 return
             path.rename(unused_path(path))
         write_text(path, text)
 
-    def _files_of_run(self) -> list[Path]:
+    def earlier_run_files(self) -> list[Path]:
         work_dir = Path(self.trainer.work_dir)
         return [*work_dir.glob("config.yaml"), *work_dir.glob("config.[0-9]*.yaml")]

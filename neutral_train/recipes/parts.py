@@ -90,7 +90,7 @@ def build_trainer(
     offered = dict(zip(_SUPPLIED, (*supplied, config.resolved["seed"]), strict=True))
     trainer = config.build("trainer", Trainer, settings, offered)
     config.resolved["trainer"]["eval_period"] = eval_period
-    trainer._checkpointer.experiment.declared = _settings_of_model(config.resolved)
+    trainer.run_state.declared_settings = _settings_of_model(config.resolved)
     trainer.register_hooks([LRUpdateHook(metric), ConfigSaver(config.resolved)])
     if evaluate is not None:
         trainer.register_hook(EvalHook(eval_period, evaluate))

@@ -279,7 +279,7 @@ def test_a_schedule_that_was_assigned_later_resumes(trainer_for):
     def rates(work_dir, stop=None):
         trainer = trainer_for(work_dir=work_dir)
         trainer.lr_scheduler = nt.LRWarmupScheduler(
-            nt.schedules.Exponential(0.5), False, optimizer=trainer._optimizer.rates
+            nt.schedules.Exponential(0.5), False, optimizer=trainer.run_state.optimizers[0].rates
         )
         used = rates_used(trainer)
         trainer.register_hook(stop_after(stop))

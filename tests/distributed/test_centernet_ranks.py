@@ -11,7 +11,9 @@ def train_centernet(kit):
     config = Config(read_document(ROOT / "examples/centernet.yaml"), settings)
     trainer = training.build(config, "ranks")
     trainer.train()
-    validate = next(hook for hook in trainer._hooks if isinstance(hook, nt.EvalHook))._eval_func
+    validate = next(
+        hook for hook in trainer.run_state.hooks if isinstance(hook, nt.EvalHook)
+    )._eval_func
     shared = validate.detector.detect_all(validate.images, 1)
     with nt.distributed.alone():
         alone = validate.detector.detect_all(validate.images, 1)

@@ -51,7 +51,7 @@ def trained_weights(kit, trainer):
 
 
 def averaged_weights(kit, trainer):
-    with trainer._hooks.first(nt.EMAHook).averaged():
+    with trainer.run_state.hooks.first(nt.EMAHook).averaged():
         return trained_weights(kit, trainer)
 
 
@@ -78,7 +78,7 @@ def test_a_float16_model_takes_the_averages_in_float32(sides):
     resumed.load_checkpoint(STOP)
 
     def averages(trainer):
-        state = trainer._hooks.first(nt.EMAHook).state_dict()
+        state = trainer.run_state.hooks.first(nt.EMAHook).state_dict()
         return {name: to_numpy(values) for name, values in state["averages"].items()}
 
     assert_same_bits(averages(resumed), averages(begun))

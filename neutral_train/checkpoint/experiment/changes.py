@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from neutral_train.backend.registry import frameworks
-from neutral_train.checkpoint.experiment.record import ANY, BATCH, Record
 from neutral_train.checkpoint.experiment.settings import FROZEN_VALUES
 from neutral_train.utils.differences import Difference, differences
 from neutral_train.utils.text import printable
 
+Record = dict[str, Any]
+ANY = "any"
+BATCH = ("samples for an update", "batches for an update")  # On each rank, and on all together.
 _PERHAPS_DRAWN = ("the framework's", "the sampler's", FROZEN_VALUES)  # Two seeds, and a teacher.
 
 

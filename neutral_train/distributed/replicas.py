@@ -1,7 +1,7 @@
 """Gives every rank the same weights, and checks that they stay so."""
 
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from neutral_train.errors import UsageError
 from neutral_train.utils.checks import listing
 
 
-class SharedWeights:
+class Replicas:
     def __init__(
         self, ranks: Communicator, arrays: Arrays, model: Model, optimizer: Optimizer
     ) -> None:
@@ -45,7 +45,7 @@ class SharedWeights:
             outside, [self._arrays.from_numpy(each, device) for each in first or ()]
         )
 
-    def share(self, names_by_rank: list[Collection[str]]) -> None:
+    def share(self, names_by_rank: Sequence[Collection[str]]) -> None:
         """Send each entry from the first rank that lists it."""
         ranks, state, sent = self._ranks, self._state(), set[str]()
         for source, names in enumerate(names_by_rank):

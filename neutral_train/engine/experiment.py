@@ -6,13 +6,14 @@ must share. Only what two records both hold is ever compared.
 
 import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from neutral_train.backend.registry import backend_of
+from neutral_train.checkpoint.experiment.changes import ANY, BATCH, Record
 from neutral_train.checkpoint.experiment.code import digest_of
 from neutral_train.checkpoint.experiment.schedule import describe_schedule
 from neutral_train.checkpoint.experiment.settings import Describer
@@ -27,17 +28,12 @@ from neutral_train.data.description import (
     wrapped_loaders,
 )
 from neutral_train.data.splitting import may_be_whole
+from neutral_train.engine.state import RunState
 from neutral_train.errors import UsageError
 from neutral_train.optim import OptimizerSpec
 from neutral_train.utils import seeds
 from neutral_train.utils.differences import Difference, differences
 
-if TYPE_CHECKING:
-    from neutral_train.trainer import Trainer
-
-Record = dict[str, Any]
-ANY = "any"
-BATCH = ("samples for an update", "batches for an update")  # On each rank, and on all together.
 _LARGEST_TYPED_SEED = 10**9  # A larger one has been drawn, or is the time.
 
 # What training itself has changed in and around a model that is still alive, by the model's id.
@@ -46,32 +42,31 @@ _changed_by_training: dict[int, list[Difference]] = {}
 
 @dataclass
 class Experiment:
-    trainer: "Trainer"
+    state: RunState
     optimizer: Any  # As it was given.
-    seed: int | None
+    own_methods: Callable[[], Mapping[str, Any]]  # Those of the step that the user has overridden.
 
     def __post_init__(self) -> None:
-        self.declared: Record = {}  # By a recipe.
-        self._seeds: Record = {"the Trainer's": str(self.seed), **seeds.chosen}
-        seed = self.trainer._backend.arrays.initial_seed()
+        self._seeds: Record = {"the Trainer's": str(self.state.seeding.seed), **seeds.chosen}
+        seed = self.state.backend.arrays.initial_seed()
         if not seeds.was_set and seed is not None and seed < _LARGEST_TYPED_SEED:
             self._seeds["the framework's"] = seed
-        if typed := [n for n in seeds_of(self.trainer.data_loader) if n < _LARGEST_TYPED_SEED]:
+        if typed := [n for n in seeds_of(self.state.stream.loader) if n < _LARGEST_TYPED_SEED]:
             self._seeds["the sampler's"] = typed[0]
 
     @cached_property
     def _first(self) -> Record:
         """Taken once, before anything is loaded or trained."""
         record = self._settings()
-        for path, before, now in _changed_by_training.get(id(self.trainer.model), ()):
+        for path, before, now in _changed_by_training.get(id(self.state.model.native), ()):
             with suppress(LookupError, TypeError):  # So a second Trainer finds it as the first did.
                 _replace(record, path, now, before)
-        return record | self._data() | {"config": self.declared}
+        return record | self._data() | {"config": self.state.declared_settings}
 
     def record(self) -> Record:
-        progress = self.trainer._progress
+        progress = self.state.progress
         limit = [progress.max_epochs, progress.total_iters or 0, progress.total_updates or 0]
-        unit = "epochs" if self.trainer.lr_scheduler.by_epoch else "updates"
+        unit = "epochs" if self.state.scheduler.by_epoch else "updates"
         return self._first | {"limit": limit, "schedule's unit": unit}
 
     @contextmanager
@@ -81,7 +76,7 @@ class Experiment:
             yield
         finally:
             if "_first" in vars(self):
-                model, rates = self.trainer.model, self.trainer._optimizer.rates.get_rates()
+                model, rates = self.state.model.native, self.state.optimizers[0].rates.get_rates()
                 if id(model) not in _changed_by_training:
                     weakref.finalize(model, _changed_by_training.pop, id(model), None)
                 last = self._settings()
@@ -91,28 +86,28 @@ class Experiment:
 
     def _rates(self, rates: list[float]) -> Record:
         groups = {f"group {n}": rate for n, rate in enumerate(rates) if n}
-        return {ANY: rates[0], self.trainer._backend.name: groups}
+        return {ANY: rates[0], self.state.backend.name: groups}
 
     def _settings(self) -> Record:
-        trainer, describer = self.trainer, Describer([self.trainer.model])
-        name, step, scheduler = trainer._backend.name, trainer._step, trainer.lr_scheduler
+        state, describer = self.state, Describer([self.state.model.native, self.state])
+        name, scheduler = state.backend.name, state.scheduler
         record = {"model": self._model(describer), "seed": self._seeds}
-        loss = step.objective.loss_fn
+        loss = state.objective.loss_fn
         if loss is None or isinstance(loss, str):
             record["loss"] = {name: {"type": str(loss)}} | ({ANY: loss} if loss else {})
         else:
             record["loss"] = {name: describer.call(loss)}
-        if (weigh := step._weigh.given) is not None:
+        if (weigh := state.batch_weight.given) is not None:
             record["batch_weight"] = {name: describer.call(weigh)}
-        if (parts := loader_parts(trainer.data_loader)) is not None:
+        if (parts := loader_parts(state.stream.loader)) is not None:
             record["collate function"] = {name: describer.call(parts.collate or stack_samples)}
-        own_step = describer.call(trainer.train_one_iter) if trainer._has_own_step else {}
-        record["step"] = {name: own_step | {"type": "your own" if own_step else "the Trainer's"}}
-        native = trainer._backend.optimizer_settings(trainer.optimizer)
+        own = {key: describer.call(method) for key, method in self.own_methods().items()}
+        record["step"] = {name: own | {"type": "your own" if own else "the Trainer's"}}
+        native = state.backend.optimizer_settings(state.optimizers[0].native)
         record["optimizer"] = {
             name: Describer().whole(native),
-            "clip_grad_norm": step.clipping.norm,
-            "clip_grad_value": step.clipping.value,
+            "clip_grad_norm": state.clip_grad_norm,
+            "clip_grad_value": state.clip_grad_value,
         }
         if isinstance(self.optimizer, OptimizerSpec):
             groups = digest_of([(k, sorted(v.items())) for k, v in self.optimizer.groups.items()])
@@ -130,7 +125,7 @@ class Experiment:
         return copy.deepcopy(record)
 
     def _model(self, describer: Describer) -> Record:
-        backend, model = self.trainer._backend, self.trainer._model
+        backend, model = self.state.backend, self.state.model
         try:
             inspector = backend.inspector(backend.model(model.unwrapped))
             layers = inspector.layers()
@@ -154,12 +149,12 @@ class Experiment:
         return {backend.name: own, ANY: shared}
 
     def _data(self) -> Record:
-        trainer, stream = self.trainer, self.trainer._loop.stream
-        parts, num_ranks = loader_parts(stream.loader), trainer._ranks.world_size
+        state, stream = self.state, self.state.stream
+        parts, num_ranks = loader_parts(stream.loader), state.strategy.world_size
         size = parts.batch_size if parts else None
-        each = (size or 1) * trainer._progress.accumulate
+        each = (size or 1) * state.progress.accumulate
         record: Record = {BATCH[size is None]: [each, each * num_ranks]}
-        name = trainer._backend.name
+        name = state.backend.name
         if parts is None or parts.shuffle is None:
             inner = {} if parts else wrapped_loaders(stream.loader)
             found = {path: describe_data(each) for path, each in inner.items()}

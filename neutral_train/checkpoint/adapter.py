@@ -1,0 +1,40 @@
+"""Turns the named states of one model's run into those of its twin, on either backend."""
+
+from typing import Any
+
+from neutral_train.backend.contracts import Backend, Model, Optimizer
+from neutral_train.backend.values import to_numpy
+from neutral_train.checkpoint.cross_backend import CrossBackendWeights
+from neutral_train.checkpoint.cross_backend_optimizer import optimizer_state
+from neutral_train.checkpoint.layout import States
+from neutral_train.checkpoint.validate import holds_averages
+from neutral_train.weights.weight_map import as_weight_map
+
+
+def adapt(
+    states: States, backend: Backend, model: Model, optimizer: Optimizer, weight_map: Any
+) -> tuple[States, list[str]]:
+    """Return the twin's states, and what the user should know. What cannot be carried raises."""
+    weights = CrossBackendWeights(states, backend, model, as_weight_map(weight_map))
+    adapted = states | {
+        "model": weights.weights(),
+        "optimizer": optimizer_state(states, weights, optimizer),
+        "switches": weights.renamed_switches(states["switches"]),
+        "hooks": {key: _hook_state(state, weights) for key, state in states["hooks"].items()},
+    }
+    if weights.changes_backend:  # The file holds no state of this framework's generators.
+        adapted["random"] = states["random"] | {"must_seed": True}
+    return adapted, weights.notices
+
+
+def _hook_state(state: Any, weights: CrossBackendWeights) -> Any:
+    if not holds_averages(state, weights.saved):
+        return state
+    model, arrays = weights.model, weights.backend.arrays
+    wide_type = "float64" if model.float_type == "float64" else "float32"
+    saved = {name: to_numpy(values) for name, values in state["averages"].items()}
+    averages = {
+        name: arrays.from_numpy(values.astype(wide_type), model.device)
+        for name, values in weights.renamed(saved).items()
+    }
+    return state | {"averages": averages}

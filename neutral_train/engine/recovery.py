@@ -1,0 +1,129 @@
+"""After a failure, takes a run back to its last update and saves it there."""
+
+import copy
+import logging
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from neutral_train.backend import random_state
+from neutral_train.backend.registry import imported_backends
+from neutral_train.distributed.strategy import Failure
+from neutral_train.engine.saving import Saver
+from neutral_train.engine.signals import StopSignals, StopTimeout
+from neutral_train.engine.stages import is_users
+from neutral_train.engine.state import Phase, RunState
+from neutral_train.engine.step import TrainStep
+from neutral_train.errors import DistributedError
+
+_log = logging.getLogger("neutral_train")
+
+_BEFORE_THE_UPDATE = ("before_epoch", "before_iter", "after_backward", "on_stream_restart")
+
+
+class Recovery:
+    def __init__(
+        self, state: RunState, step: TrainStep, saver: Saver, signals: StopSignals
+    ) -> None:
+        self._state, self._step, self._saver, self._signals = state, step, saver, signals
+        self._backends = imported_backends()
+        # `remember` runs before each update, so it keeps only what can change before the next.
+        self._parts: list[Any] = []
+        has_windows = state.progress.accumulate > 1
+        hooks = state.hooks.listening_to(*_BEFORE_THE_UPDATE, *["after_iter"] * has_windows)
+        may_restart = state.progress.epoch_len is None and not state.progress.by_epoch
+        has_users = any(map(is_users, hooks))
+        if has_windows or may_restart or has_users:
+            stateful = [hook for hook in hooks if hook.checkpointable]
+            self._parts = [state.metrics, *stateful, *[state.frozen] * has_users]
+
+    def remember(self) -> None:
+        """The run stands between two updates."""
+        state = self._state
+        state.progress.caveat = None
+        self._step.has_begun_update = self._step.has_had_a_batch = False
+        self._counters = vars(state.progress).copy()
+        self._random = random_state.capture(self._backends)
+        self._place = state.stream.state_dict(cheaply=True)
+        parts = [state.scheduler, *self._parts] if self._parts else ()
+        self._states = [(part, _detached(part.state_dict())) for part in parts]
+
+    def save_last_update(self, error: BaseException, is_own_step: bool) -> bool:
+        """Return whether `error` was only part of a stop, which is now complete."""
+        state, signals = self._state, self._signals
+        was_fetching = state.stream.is_fetching
+        is_in_step = state.phase is Phase.STEP and not was_fetching
+        # No rank can have updated without the one that has failed.
+        is_whole = self._go_back(is_own_step and not isinstance(error, DistributedError))
+        own = Failure(
+            can_save=is_whole and not isinstance(error, KeyboardInterrupt),
+            is_part_of_stop=isinstance(error, StopTimeout)
+            or bool(signals.received and was_fetching),
+            num_iters_completed=state.progress.num_iters_completed,
+            signal=signals.received,
+        )
+        failure = state.strategy.agree_on_failure(error, own, is_in_step)
+        if not failure.can_save:
+            return False
+        signals.received = signals.received or failure.signal
+        try:
+            self._saver.gather()  # For `on_exception`, which may save too.
+            if not self._saver.is_saved and self._are_weights_finite():
+                _log.info("Saved the last update as %s.", self._saver.save_periodic())
+        except Exception as second:  # It must not hide the first one.
+            _log.error("The last update could not be saved: %s", second)
+            return False
+        finally:
+            state.hooks.running = None
+        return failure.is_part_of_stop
+
+    def _go_back(self, is_own_step: bool) -> bool:
+        """Leave a state that `train` can go on from. Return whether it is an update's, exactly."""
+        state, progress, hooks, step = (
+            self._state,
+            self._state.progress,
+            self._state.hooks,
+            self._step,
+        )
+        is_whole = False
+        if state.phase in (Phase.BEFORE_UPDATE, Phase.STEP):
+            # A step of the user's own may have changed anything, once it has had a batch.
+            is_whole = not (step.has_begun_update or (is_own_step and step.has_had_a_batch))
+            try:
+                step.give_up_window()
+                self._roll_back()
+            except Exception:  # A framework that has just failed may fail again.
+                is_whole = False
+            if not is_whole:
+                progress.caveat = "the file was saved after a failure in the middle of a step."
+        elif state.phase is Phase.AFTER_UPDATE:
+            cursor = hooks.cursor(running_hook_is_done=False)
+            is_whole = cursor is not None or hooks.running is None
+            progress.unfinished = cursor or hooks.cursor_at_end()
+        state.phase, hooks.running, state.stream.is_fetching = Phase.BETWEEN_UPDATES, None, False
+        progress.num_iters_in_window, progress.ends_window = 0, True
+        self._saver.drop_requests_of_update()
+        return is_whole
+
+    def _roll_back(self) -> None:
+        state = self._state
+        # `cur_iter` stays on the iteration that failed.
+        vars(state.progress).update({k: v for k, v in self._counters.items() if "num_" in k})
+        state.stream.load_state_dict(self._place)
+        for part, saved in self._states:
+            part.load_state_dict(saved)
+        random_state.restore(self._random, self._backends)
+
+    def _are_weights_finite(self) -> bool:
+        arrays, model = self._state.backend.arrays, self._state.model
+        weights = model.state()
+        trained = (n for n, p in model.parameters().items() if n in weights and p.is_trainable)
+        return all(np.isfinite(arrays.to_numpy_briefly(weights[name])).all() for name in trained)
+
+
+def _detached(state: Any) -> Any:
+    """Copy the containers, which a hook may go on to change. Arrays would cost too much."""
+    if type(state) is dict and len(state) < 64:
+        return {key: _detached(value) for key, value in state.items()}
+    return copy.copy(state) if isinstance(state, (dict, list, set, deque)) else state

@@ -1,0 +1,212 @@
+"""Finds the checkpoint that a run continues from, and puts it back into the run."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from neutral_train.backend.registry import imported_backends
+from neutral_train.checkpoint import layout, resume_rule
+from neutral_train.checkpoint.adapter import adapt
+from neutral_train.checkpoint.experiment.changes import changes
+from neutral_train.checkpoint.file_format import Checkpoint
+from neutral_train.checkpoint.folder import read_file_or_run
+from neutral_train.checkpoint.manager import CheckpointManager
+from neutral_train.checkpoint.validate import model_problems, optimizer_problems, shape_problems
+from neutral_train.engine.experiment import Experiment
+from neutral_train.engine.state import Phase, RunState
+from neutral_train.errors import CheckpointError, PairingError, UsageError
+from neutral_train.utils.files import StrPath
+from neutral_train.utils.launchers import Launch
+
+_log = logging.getLogger("neutral_train")
+
+
+class IncompatibleCheckpoint(CheckpointError):
+    """The file is of another model or optimizer."""
+
+
+class Resumer:
+    def __init__(
+        self, state: RunState, manager: CheckpointManager, experiment: Experiment, launch: Launch
+    ) -> None:
+        self._state, self._manager = state, manager
+        self._experiment, self._launch = experiment, launch
+        self.holds_a_run = False  # Loaded or trained in memory, so the folder is not consulted.
+        self.reason_to_set_aside = ""
+        self._keeps_the_weights = False  # In a second phase: they may have been pruned since.
+        self._has_warned_of_inexactness = False
+
+    def load(self, path: StrPath | None, auto_resume: bool, weight_map: Any) -> None:
+        state, is_starting = self._state, self._state.phase is Phase.LOADING
+        self._keeps_the_weights = False
+        if (checkpoint := self._find_for_all(path, auto_resume)) is None:
+            return
+        try:
+            self._restore(checkpoint, weight_map)
+        except IncompatibleCheckpoint:  # The record cannot tell that on the other backend.
+            was_found = path is None and is_starting and "experiment" in checkpoint.tree
+            if not was_found or self._has_work_left(checkpoint):
+                raise
+            self.reason_to_set_aside = "It is another experiment: its model or optimizer differs."
+            return
+        self.holds_a_run, self._manager.wrote_the_newest = True, path is None
+        state.start_iter = state.progress.num_iters_completed
+        _log.info("Resuming from %s at iteration %d.", checkpoint.path, state.start_iter)
+
+    def was_requeued(self) -> bool:
+        """Whether an earlier attempt of this very job left the folder's newest checkpoint."""
+        launch, saved = self._launch, None
+        if launch.attempt and not launch.rank and not self._manager.wrote_the_newest:
+            with suppress(CheckpointError):
+                newest = self._manager.folder().newest()
+                saved = newest and newest.tree.get("launch")
+        return bool(saved and saved["job"] == launch.job and saved["attempt"] < launch.attempt)
+
+    def _find_for_all(self, path: StrPath | None, auto_resume: bool) -> Checkpoint | None:
+        """At a run's start, rank 0 reads and decides for every rank."""
+        strategy, found, refusal = self._state.strategy, None, None
+        if self._state.phase is not Phase.LOADING:
+            return self._find(path, auto_resume)
+        try:
+            found = self._find(path, auto_resume) if strategy.rank == 0 else None
+        except UsageError as error:
+            refusal = error
+        if (refusal := strategy.all_gather(refusal, "reading the checkpoint")[0]) is not None:
+            raise refusal
+        return layout.from_rank_0(found, strategy)
+
+    def _find(self, path: StrPath | None, auto_resume: bool) -> Checkpoint | None:
+        """Return the checkpoint that is named, or else the newest, if it is to be continued."""
+        state, manager = self._state, self._manager
+        record = self._experiment.record() if state.strategy.rank == 0 else {}  # Before loading.
+        if state.scheduler.chooses_unit:  # Then it takes the run's.
+            record.pop("schedule's unit", None)
+        if path is not None:
+            named = read_file_or_run(Path(path))
+            resume_rule.check_classes(named, record)
+            if record:
+                resume_rule.report_changes(named, record)
+            return named
+        newest = manager.folder(state.phase is Phase.IDLE).newest() if auto_resume else None
+        if not (newest and record and "experiment" in newest.tree):
+            return newest
+        if newest.header.writer == manager.writer:
+            return newest
+        saved, misfits = newest.section("experiment"), self._misfits(newest)
+        if state.phase is not Phase.LOADING:  # The caller wants weights, and must get them.
+            if found := misfits or changes(saved, record, may_be_requeued=True):
+                raise resume_rule.refusal(newest, found)
+            return newest
+        is_unfinished, model = self._has_work_left(newest), state.model.native
+        self._keeps_the_weights = resume_rule.is_second_phase(newest, model)
+        # In one process, another `torch.manual_seed` is a loop over seeds, each stopped by a hook.
+        may_be_a_loop = resume_rule.was_trained_here(newest) and not self._keeps_the_weights
+        may_be_a_loop = may_be_a_loop and state.seeding.seed is None
+        found = misfits or changes(saved, record, is_unfinished and not may_be_a_loop)
+        self.reason_to_set_aside = resume_rule.reason_to_set_aside(
+            newest, found, is_unfinished, model
+        )
+        return None if self.reason_to_set_aside else newest
+
+    def _misfits(self, checkpoint: Checkpoint) -> list[str]:
+        state = self._state
+        if checkpoint.tree["backend"] != state.backend.name:  # Only the adapter can tell.
+            return []
+        optimizer = {"kind": checkpoint.tree["optimizer"]["kind"], "parameters": {}}
+        problems = model_problems(state.model, checkpoint.section("model"))
+        return problems + optimizer_problems(state.optimizers[0], optimizer)
+
+    def _has_work_left(self, checkpoint: Checkpoint) -> bool:
+        saved, progress = checkpoint.tree["progress"], self._state.progress
+        done, limit = saved["num_iters_completed"], progress.max_iters
+        if progress.by_epoch:
+            done, limit = saved["num_epochs_completed"], progress.max_epochs
+        if done == limit and saved["unfinished"] is not None:  # Say, its last evaluation.
+            return True
+        return done < limit and not self._state.hooks.has_ended_run(checkpoint.section("hooks"))
+
+    def _restore(self, checkpoint: Checkpoint, weight_map: Any) -> None:
+        state, saved_by = self._state, checkpoint.tree["backend"]
+
+        def to_native(values: NDArray[Any], tag: dict[str, Any]) -> Any:
+            backend = state.backend  # What was the model's framework is so again.
+            if tag["native"] != saved_by:
+                backend = next((b for b in imported_backends() if b.name == tag["native"]), backend)
+            on_host = tag["on_host"] or backend is not state.backend
+            device = backend.arrays.resolve_device("cpu") if on_host else state.model.device
+            return backend.arrays.from_numpy(values, device)
+
+        states = layout.from_file(checkpoint, state.strategy, to_native)
+        states, notices = self._fitted(states, weight_map, checkpoint.path)
+        notices += self._fit_the_place_in_the_data(states)
+        if self._keeps_the_weights:
+            del states["model"]
+        self._manager.load(states, checkpoint, to_native)
+        if saved_by != state.backend.name:
+            _log.info(
+                "Taking over a run from the %s backend. Dropout draws other numbers here.", saved_by
+            )
+        for notice in notices:
+            _log.warning("%s", notice)
+        self._warn_if_inexact(checkpoint)
+
+    def _fitted(
+        self, states: layout.States, weight_map: Any, path: Path
+    ) -> tuple[layout.States, list[str]]:
+        """Return states that fit the model and the optimizer, and notices. Or refuse them."""
+        state, optimizer, notices = self._state, self._state.optimizers[0], list[str]()
+        if weight_map is None and states["backend"] == state.backend.name:
+            problems = model_problems(state.model, states["model"])
+        else:
+            try:
+                states, notices = adapt(states, state.backend, state.model, optimizer, weight_map)
+                problems = shape_problems(state.model, states["model"])
+            except (CheckpointError, PairingError) as error:
+                problems = [str(error).removesuffix(".")]
+        if problems := problems or optimizer_problems(optimizer, states["optimizer"]):
+            raise IncompatibleCheckpoint(
+                f"{path} does not fit this run: {'; '.join(problems)}. Nothing was changed. For a "
+                "new run, choose another work_dir; to take only the weights, use nt.load_weights."
+            )
+        return states, notices
+
+    def _fit_the_place_in_the_data(self, states: layout.States) -> list[str]:
+        stream, data, progress, notices = self._state.stream, states["data"], states["progress"], []
+        changes_backend = states["backend"] != self._state.backend.name
+        if changes_backend and not stream.can_continue(data, states["backend"]):
+            data["mark"] = {}
+            notices.append(
+                "The loader is of another kind than the run's, so the rest of this epoch may "
+                "hold other samples. nt.data.Loader is the same on both backends."
+            )
+        if data["length"] != stream.length:
+            if progress["num_iters_completed_in_epoch"]:
+                notices.append(
+                    f"An epoch had {data['length']} batches when this checkpoint was saved, and "
+                    f"has {stream.length} now. Epoch {progress['num_epochs_completed']} starts "
+                    "again from its first batch."
+                )
+            progress["num_iters_completed_in_epoch"] = 0
+            data.update(position=0, mark={}, waiting=False)
+        return notices
+
+    def _warn_if_inexact(self, checkpoint: Checkpoint) -> None:
+        state, saved_ranks = self._state, layout.num_ranks(checkpoint)
+        if state.progress.is_finished or self._has_warned_of_inexactness:
+            return
+        if saved_ranks != state.strategy.world_size:
+            reason: str | None = (
+                f"the number of ranks was {saved_ranks} and is now {state.strategy.world_size}. "
+                "That changes the random numbers, and the batch unless batch_size has been "
+                "changed to make up for it."
+            )
+        elif len(checkpoint.tree["processes"]) < saved_ranks:
+            reason = "rank 0 saved the file by itself, without the other ranks' random state."
+        elif not (reason := state.progress.caveat) and (reason := state.stream.caveat()):
+            reason += " nt.data.Loader resumes exactly."
+        if reason:
+            self._has_warned_of_inexactness = True
+            _log.warning("This resume may not be exact: %s", reason)

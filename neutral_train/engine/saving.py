@@ -1,0 +1,105 @@
+"""When a checkpoint is written. `CheckpointManager` writes it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from neutral_train.checkpoint.manager import CheckpointManager
+from neutral_train.engine.state import Phase, RunState
+
+
+class PeriodicName(str):
+    """Marks a periodic file on its way through `save_checkpoint`, which a subclass may extend."""
+
+
+class SaveRequest(NamedTuple):
+    name: str
+    is_best: bool
+    waits_for_update: bool
+
+
+class Saver:
+    def __init__(
+        self, state: RunState, manager: CheckpointManager, save_checkpoint: Callable[[str], None]
+    ) -> None:
+        self._state, self._manager, self._save_checkpoint = state, manager, save_checkpoint
+        self._requests: list[SaveRequest] = []
+        self._saved_at: int | None = None
+
+    def save(self, name: str, is_best: bool = False) -> None:
+        """Write now, or at the loop's next vote if the state is not yet whole."""
+        state = self._state
+        is_mid_update = state.phase is Phase.STEP or state.progress.num_iters_in_window > 0
+        # The best are the weights that were judged, so they cannot wait for the next update.
+        request = SaveRequest(name, is_best, is_mid_update and not is_best)
+        # A hook may ask on one rank only, and the file needs the state of all.
+        needs_others = state.strategy.world_size > 1 and not isinstance(name, PeriodicName)
+        will_vote = state.phase not in (Phase.IDLE, Phase.LOADING, Phase.FAILED)
+        if request.waits_for_update or (needs_others and will_vote):
+            self._requests.append(request)
+        else:
+            self._write(name, is_best)
+
+    def ready(self) -> list[SaveRequest]:
+        ends_window = self._state.progress.ends_window
+        return [each for each in self._requests if ends_window or not each.waits_for_update]
+
+    def write_requested(self, requests: Sequence[SaveRequest]) -> None:
+        """On every rank, with the requests of all."""
+        state, unfinished = self._state, self._state.progress.unfinished
+        self._requests = [each for each in self._requests if each not in requests]
+        if state.phase is Phase.AFTER_UPDATE and state.checkpoint_requested:
+            state.progress.unfinished = state.hooks.cursor_at_end()  # A resume owes that one.
+        try:
+            self.gather()
+            for request in requests:
+                self._write(request.name, request.is_best)
+        finally:
+            state.progress.unfinished = unfinished
+
+    def drop_requests_of_update(self) -> None:
+        self._requests = [each for each in self._requests if not each.waits_for_update]
+
+    def write_leftovers(self) -> None:
+        """After a failure the ranks vote no more, so rank 0 writes what it was asked for."""
+        requests, self._requests = self._requests, []
+        for request in requests:
+            self._write(request.name, request.is_best)
+
+    def gather(self) -> None:
+        self._manager.gather()
+
+    @property
+    def is_saved(self) -> bool:
+        return self._state.progress.num_iters_completed in (self._saved_at, self._state.start_iter)
+
+    def save_periodic(self) -> str:
+        """On every rank. Return the file's name."""
+        state, progress = self._state, self._state.progress
+        if progress.by_epoch and not progress.num_iters_completed_in_epoch:
+            name = f"epoch_{progress.num_epochs_completed - 1}.safetensors"
+        else:
+            name = f"iter_{progress.num_iters_completed - 1}.safetensors"
+        state.checkpoint_requested = False  # As the file must record it.
+        try:
+            self.gather()
+            self._save_checkpoint(PeriodicName(name))
+        except BaseException:
+            state.checkpoint_requested = True  # Calling train() again tries again.
+            raise
+        self._saved_at = progress.num_iters_completed
+        return name
+
+    def _write(self, name: str, is_best: bool) -> None:
+        state = self._state
+        if state.strategy.rank:
+            return
+        self._manager.folder(rescan=state.phase is Phase.IDLE)
+        state.backend.arrays.synchronize()  # A queued update that fails must not be saved as made.
+        state.hooks.call("before_checkpoint")
+        self._manager.save(
+            name,
+            is_periodic=isinstance(name, PeriodicName),
+            is_best=is_best,
+            # Inside a window the gradients are not saved, so an earlier file is the better start.
+            is_resumable=not state.progress.num_iters_in_window,
+        )

@@ -1,0 +1,104 @@
+"""Everything that a run consists of, in one object."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, Protocol
+
+from neutral_train.backend.contracts import Backend, Model, Optimizer
+from neutral_train.distributed.strategy import Strategy
+from neutral_train.engine.batch_weight import BatchWeight
+from neutral_train.engine.frozen_state import FrozenState
+from neutral_train.engine.guard import Guard
+from neutral_train.engine.hook_list import HookList
+from neutral_train.engine.metric_storage import MetricStorage
+from neutral_train.engine.objective import Objective
+from neutral_train.engine.progress import Progress
+from neutral_train.engine.seeding import Seeding
+from neutral_train.engine.stream import BatchStream
+from neutral_train.lr_scheduler import LRWarmupScheduler
+from neutral_train.utils.files import StrPath
+
+
+class Phase(Enum):
+    IDLE = auto()  # Outside `train`.
+    LOADING = auto()  # `train` is looking for its checkpoint, on every rank.
+    BETWEEN_UPDATES = auto()
+    BEFORE_UPDATE = auto()  # In the hooks around the batches that lead to an update.
+    STEP = auto()  # In `train_one_iter`.
+    AFTER_UPDATE = auto()  # Until every hook has seen the update.
+    FAILED = auto()  # The ranks meet no more.
+
+
+@dataclass(eq=False, kw_only=True)
+class RunState:
+    """The state of a run, as `trainer.run_state`. The loop changes it, and hooks read it.
+
+    Attributes:
+        backend: Its `arrays` copy, convert and update the arrays of the model's framework.
+        model: The model behind an interface that is the same on every backend. `native` is yours.
+        optimizers: The same for the optimizers.
+        scheduler: The schedule with its warmup.
+        progress: The counters and limits.
+        stream: The data loader, and the place in it.
+        metrics: What has been logged.
+        hooks: The registered hooks, in the order that they run.
+        strategy: `rank`, `world_size` and `all_gather`.
+        work_dir: The run's folder.
+        start_iter: The iteration that this call of `train` started from.
+        superseded_dir: Where this call of `train` has moved an earlier run, if anywhere.
+
+    The other attributes are the library's own.
+    """
+
+    backend: Backend
+    model: Model
+    optimizers: list[Optimizer]
+    scheduler: LRWarmupScheduler
+    progress: Progress
+    stream: BatchStream
+    metrics: MetricStorage = field(default_factory=MetricStorage)
+    hooks: HookList = field(default_factory=HookList)
+    strategy: Strategy
+    work_dir: str
+    start_iter: int = 0
+    superseded_dir: Path | None = None
+
+    objective: Objective
+    batch_weight: BatchWeight
+    guard: Guard
+    clip_grad_norm: float
+    clip_grad_value: float
+    seeding: Seeding
+    frozen: FrozenState
+    declared_settings: dict[str, Any] = field(default_factory=dict)  # By a recipe, for the record.
+
+    phase: Phase = Phase.IDLE
+    is_evaluating: bool = False
+    stop_requested: bool = False
+    checkpoint_requested: bool = False
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside, the model is in evaluation mode, with the weights that the hooks put in it."""
+        with self.model.evaluating(), ExitStack() as scopes:
+            for hook in self.hooks:
+                scopes.enter_context(hook.evaluation_scope())
+            self.is_evaluating = True
+            try:
+                yield
+            finally:
+                self.is_evaluating = False
+
+
+class TrainerLike(Protocol):
+    """A Trainer, for the code below it. These are the methods that a subclass may override."""
+
+    run_state: RunState
+
+    def train_one_iter(self) -> None: ...
+    def save_checkpoint(self, file_name: StrPath) -> None: ...
+    def load_checkpoint(self, path: StrPath | None = None, auto_resume: bool = False) -> None: ...
+    def __getattr__(self, name: str) -> Any: ...
