@@ -238,7 +238,7 @@ def test_resuming_at_step_10000_loads_no_old_sample(kit, trainer_for, monkeypatc
 
     class OnlyFetches(nt.Trainer):
         def train_one_iter(self):
-            self._loop.stream.next_batch()
+            self.run_state.stream.next_batch()
 
     monkeypatch.setattr("neutral_train.engine.passes._SECONDS_BETWEEN_REPORTS", 0.05)
     for name, make in {"ours": nt.data.Loader, "native": kit.native_loader}.items():

@@ -139,6 +139,25 @@ def test_a_step_of_ones_own(ranks, with_second_optimizer):
     assert "WARNING" not in Path("2/log_rank0.txt").read_text()
 
 
+def train_by_the_pieces(kit, options):
+    class Own(nt.Trainer):
+        def train_one_iter(self):
+            inputs, targets = self.next_batch()
+            for power in (2, 4):
+                with self.forward_scope():
+                    loss = ((self.model(inputs) - targets) ** power).mean()
+                self.backward(loss)
+            self.update()
+
+    fit(model := kit.mlp(dtype="float64"), nt.optim.AdamW(0.05), loader_of(kit, 49), Own, **options)
+    return kit.weights(model)
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2, "clip_grad_norm": 0.1}], ids=str)
+def test_a_step_made_of_the_pieces(ranks, options):
+    assert_like_one_process(ranks, train_by_the_pieces, options)
+
+
 def test_a_step_that_lets_the_ranks_drift_is_told_the_fix(ranks):
     for failure in ranks.outcomes(train_by_own_step, True, False):
         assert failure.kind == "UsageError" and "Call self.average_gradients()" in failure.message

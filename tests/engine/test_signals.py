@@ -67,7 +67,7 @@ def test_a_second_ctrl_c_stops_at_once(trainer_for):
 
 @pytest.mark.parametrize(
     ("iteration", "stage", "last"),
-    [(3, "_after_boundary", "iter_3"), (5, "after_train", "epoch_1")],
+    [(2, "after_checkpoint", "epoch_0"), (5, "after_train", "epoch_1")],
 )
 def test_a_signal_at_an_awkward_moment_still_saves_and_exits(trainer_for, iteration, stage, last):
     trainer = trainer_for()
@@ -162,6 +162,19 @@ def test_a_stop_does_not_wait_for_a_worker_that_hangs(kit, trainer_for, monkeypa
     whole.train()
     assert resumed.start_iter == 4 - accumulate
     assert_same_bits(kit.weights(resumed.model), kit.weights(whole.model))
+
+
+def test_a_stop_does_not_wait_for_a_dataset_that_hangs_before_the_first_step(
+    trainer_for, monkeypatch
+):
+    class Hanging(list):
+        def __getitem__(self, index):
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(200)
+
+    monkeypatch.setattr("neutral_train.engine.signals._SECONDS_OF_PATIENCE", 0.2)
+    with pytest.raises(TrainingInterrupted):
+        trainer_for(loader=nt.data.Loader(Hanging(range(24)), 4)).train()
 
 
 def test_a_stop_cuts_a_long_evaluation_short_and_the_resume_makes_it(trainer_for, monkeypatch):

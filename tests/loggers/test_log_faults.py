@@ -253,5 +253,5 @@ def test_cleared_metrics_start_again_and_stay_cleared_when_loaded():
     loaded.load_state_dict(storage.state_dict())
     for each in (storage, loaded):
         assert each.values_maybe_smooth == {"a": (1, 3)} and list(each) == ["a"]
-        assert each._last_points() == {"a": (1, 3), "b": (0, 5)}
+        assert each.last_points() == {"a": (1, 3), "b": (0, 5)}
         assert [each._num_recorded(name) for name in "abc"] == [2, 1, 0]

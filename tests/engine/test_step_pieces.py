@@ -1,0 +1,139 @@
+"""`forward_scope`, `backward` and `update` give an own step all that the Trainer's has."""
+
+import numpy as np
+import pytest
+
+import neutral_train as nt
+from neutral_train.errors import NonFiniteError, UsageError
+from support import assert_close, assert_same_bits, stop_after
+
+
+class Pieces(nt.Trainer):
+    def train_one_iter(self):
+        inputs, targets = self.next_batch()
+        with self.forward_scope():
+            loss = ((self.model(inputs) - targets) ** 2).mean()
+        self.backward(loss)
+        self.update(self.optimizer)
+
+
+def squared_error(output, targets):
+    return ((output - targets) ** 2).mean()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"accumulate": 2, "clip_grad_norm": 0.1},
+        {"clip_grad_value": 0.01},
+        {"enable_amp": True, "amp_dtype": "float16", "accumulate": 3},
+        {"enable_amp": True, "amp_dtype": "bfloat16"},
+    ],
+    ids=str,
+)
+def test_an_own_step_of_the_pieces_equals_the_trainers_also_when_resumed(kit, trainer_for, options):
+    def train(kind, *hooks):
+        loader = nt.data.Loader(nt.data.ArrayDataset(*kit.data(29)), 8, shuffle=True)
+        model, settings = kit.mlp(norm=True), {"loss_fn": squared_error, **options}
+        trainer = trainer_for(model, loader=loader, kind=kind, work_dir=kind.__name__, **settings)
+        trainer.register_hooks(hooks)
+        trainer.train()
+        return kit.weights(model), trainer.metric_storage["total_loss"].global_avg
+
+    train(Pieces, stop_after(1))
+    (weights, loss), (expected, expected_loss) = train(Pieces), train(nt.Trainer)
+    assert_same_bits(weights, expected)
+    assert loss == expected_loss
+
+
+@pytest.mark.parametrize("on_nonfinite", ["raise", "skip"])
+def test_the_guard_covers_an_own_step(kit, trainer_for, on_nonfinite):
+    good, *_ = kit.batches()
+    model, clean = kit.mlp(norm=True), kit.mlp(norm=True)
+    batches, options = [good, (good[0] * np.nan, good[1])], {"max_epochs": 1}
+    trainer = trainer_for(model, loader=batches, kind=Pieces, on_nonfinite=on_nonfinite, **options)
+    if on_nonfinite == "raise":
+        pytest.raises(NonFiniteError, trainer.train)
+    else:
+        trainer.train()
+    trainer_for(clean, loader=[good], loss_fn=squared_error, work_dir="clean", **options).train()
+    assert_same_bits(kit.weights(model), kit.weights(clean))
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_two_backward_passes_add_up(kit, trainer_for, accumulate):
+    class Twice(nt.Trainer):
+        def train_one_iter(self):
+            inputs, targets = self.next_batch()
+            for power in (2, 4):
+                with self.forward_scope():
+                    loss = ((self.model(inputs) - targets) ** power).mean()
+                self.backward(loss)
+            self.update()
+
+    def both(output, targets):
+        return ((output - targets) ** 2).mean() + ((output - targets) ** 4).mean()
+
+    twice = trainer_for(kind=Twice, accumulate=accumulate)
+    once = trainer_for(loss_fn=both, accumulate=accumulate, work_dir="once")
+    twice.train()
+    once.train()
+    assert_close(kit.weights(twice.model), kit.weights(once.model), 1e-5)
+    logged, expected = (each.metric_storage["total_loss"].global_avg for each in (twice, once))
+    assert logged == pytest.approx(expected, 1e-5)
+
+
+def test_a_loss_of_ones_own_needs_only_compute_loss_and_is_part_of_the_experiment(kit, trainer_for):
+    class Doubled(nt.Trainer):
+        def compute_loss(self, batch):
+            loss = super().compute_loss(batch)
+            with self.forward_scope():
+                return 2 * loss
+
+    trainer_for().train()
+    doubled, faster = trainer_for(kind=Doubled, max_epochs=3), nt.optim.SGD(0.2)
+    with pytest.raises(UsageError, match="another experiment"):
+        doubled.train()
+    doubled.train(auto_resume=False)
+    (plain := trainer_for(optimizer=faster, max_epochs=3, work_dir="plain")).train()
+    assert_close(kit.weights(doubled.model), kit.weights(plain.model), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("calls", "message"),
+    [
+        ("backward", r"but not self.update\(\)"),
+        ("update", r"needs the gradients of self.backward"),
+        ("backward foreign", "not another"),
+        ("backward update backward update", "one self.update"),
+    ],
+)
+def test_pieces_in_an_order_that_would_train_wrongly_are_refused(kit, trainer_for, calls, message):
+    class Own(nt.Trainer):
+        def train_one_iter(self):
+            batch = self.next_batch()
+            for call in calls.split():
+                if call == "backward":
+                    self.backward(self.compute_loss(batch))
+                else:
+                    self.update(kit.native_sgd(self.model, 0.1) if call == "foreign" else None)
+
+    with pytest.raises(UsageError, match=message):
+        trainer_for(kind=Own, accumulate=2).train()
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_the_optimizers_of_the_list_are_clipped_and_stepped_together(kit, trainer_for, accumulate):
+    class Unsaved(nt.Trainer):
+        def save_checkpoint(self, file_name):
+            pass
+
+    options = {"clip_grad_norm": 0.1, "accumulate": accumulate}
+    model, whole = kit.mlp(), kit.mlp()
+    split = trainer_for(model, kit.native_sgd(model[0], 0.1), kind=Unsaved, **options)
+    state = split.run_state
+    state.optimizers.append(state.backend.optimizer(kit.native_sgd(model[2], 0.1), state.model))
+    split.train()
+    trainer_for(whole, kit.native_sgd(whole, 0.1), work_dir="whole", **options).train()
+    assert_close(kit.weights(model), kit.weights(whole), 1e-6)
