@@ -6,22 +6,23 @@ from dataclasses import replace
 from typing import Any
 
 from neutral_train.backend.contracts import Shape
+from neutral_train.engine.objective import LossFunction
 from neutral_train.errors import UsageError
 from neutral_train.parity import static_stages as static
 from neutral_train.parity.causes import first_divergence
 from neutral_train.parity.compiled import compiled_divergence
-from neutral_train.parity.entries import for_b
-from neutral_train.parity.evidence import Evidence, Training, Weights
-from neutral_train.parity.forward import Outcome, run_beside
-from neutral_train.parity.pairing import Search, limits_for, search
-from neutral_train.parity.recording import MODES, evidence_of, is_recording
+from neutral_train.parity.forward import ForwardResult, ModelPair
+from neutral_train.parity.layers import WeightedLayer
+from neutral_train.parity.pairing import find_pairing
+from neutral_train.parity.recording import MODES, is_recording, reference_for
+from neutral_train.parity.reference import Reference, TrainingRecord, Weights
 from neutral_train.parity.report import OUTPUT, Divergence, Measurement, Report
-from neutral_train.parity.subject import Subject
+from neutral_train.parity.runner import ModelRunner
 from neutral_train.parity.training_run import OWN_LOSS, PROJECTION
 from neutral_train.parity.training_stages import TrainingStages
-from neutral_train.parity.units import Unit
+from neutral_train.parity.weight_mapping import weights_for_b
 from neutral_train.utils.checks import check_choice, listing
-from neutral_train.weights.weight_map import as_weight_map
+from neutral_train.weights.weight_map import WeightMap, WeightMapLike, as_weight_map
 
 
 def compare(
@@ -29,10 +30,10 @@ def compare(
     b: Any,
     example: Any = None,
     *,
-    loss_fn: Any = None,
+    loss_fn: LossFunction | Sequence[LossFunction] = None,
     targets: Any = None,
     steps: int = 5,
-    weight_map: Any = None,
+    weight_map: WeightMapLike = None,
     weights: str = "auto",
     modes: Sequence[str] = MODES,
 ) -> Report:
@@ -51,30 +52,31 @@ def compare(
     """
     check_choice("weights", weights, ("auto", "own", "copy"))
     given = as_weight_map(weight_map)
-    is_pair = isinstance(loss_fn, (tuple, list)) and len(loss_fn) == 2
-    loss_a, loss_b = loss_fn if is_pair else (loss_fn, loss_fn)
+    losses: Any = loss_fn
+    is_pair = isinstance(losses, (tuple, list)) and len(losses) == 2
+    loss_a, loss_b = losses if is_pair else (losses, losses)
     if is_recording(b):
         raise UsageError("Only the first of the two can be a recording. Swap them.")
-    evidence = evidence_of(a, example, loss_a, targets, steps, modes)
-    subject = Subject.twin_of(evidence, b, _loss_for_b(evidence, loss_b))
-    own = subject.look.weights()
-    is_judged = weights == "own" or (
-        weights == "auto" and static.seem_transferred(evidence.weights, own)
+    reference = reference_for(a, example, loss_a, targets, steps, modes)
+    runner = ModelRunner.for_twin(reference, b, _loss_for_b(reference, loss_b))
+    own = runner.probe.weights()
+    checks_weights = weights == "own" or (
+        weights == "auto" and static.seem_transferred(reference.weights, own)
     )
 
     def work() -> Report:
-        return _Comparison(evidence, subject, search(evidence, subject, given)).run(own, is_judged)
+        return _Comparison(ModelPair(reference, runner), given).run(own, checks_weights)
 
-    return subject.examine(work)
+    return runner.run_prepared(work)
 
 
-def _loss_for_b(evidence: Evidence, given: Any) -> Any:
-    if evidence.training is None and given is not None:
+def _loss_for_b(reference: Reference, given: LossFunction) -> LossFunction:
+    if reference.training is None and given is not None:
         raise UsageError(
             "A loss is compared in train mode, and the first model has no pass in it. Leave "
-            f"loss_fn out, or add 'train' to modes. {' '.join(evidence.notes)}".strip()
+            f"loss_fn out, or add 'train' to modes. {' '.join(reference.notes)}".strip()
         )
-    recorded = None if evidence.training is None else evidence.training.loss_name
+    recorded = None if reference.training is None else reference.training.loss_name
     if recorded == PROJECTION and given is not None:
         raise UsageError(
             "The recording was made without a loss. Leave loss_fn out, or record again."
@@ -85,34 +87,35 @@ def _loss_for_b(evidence: Evidence, given: Any) -> Any:
 
 
 class _Comparison:
-    def __init__(self, evidence: Evidence, subject: Subject, found: Search) -> None:
-        self._evidence, self._subject = evidence, subject
-        self._found, self._pairing = found, found.best
-        self._report = Report(evidence.title, subject.title)
+    def __init__(self, models: ModelPair, given: WeightMap) -> None:
+        self._models, self._reference, self._runner = models, models.reference, models.runner
+        self._search = find_pairing(models, given)
+        self._pairing = self._search.best
+        self._weight_map = self._pairing.mapped.weight_map
+        self._report = Report(models.reference.title, models.runner.title)
 
-    def run(self, own: Weights, are_own_judged: bool) -> Report:
-        report, pairing, training = self._report, self._pairing, self._evidence.training
+    def run(self, own: Weights, checks_weights: bool) -> Report:
+        report, pairing, training = self._report, self._pairing, self._reference.training
         self._add_notes()
-        self._stage("structure", static.structure(self._found))
+        self._stage("structure", static.structure(self._search))
         if not report.ok:
             return report
         # These come together, so that the plot has the errors even where a setting gives it away.
         self._stage("settings", static.settings(pairing))
         report.notes += static.harmless_settings(pairing)
-        expected = self._for_b(self._evidence.weights)
-        if are_own_judged:
-            limit = 1e-3 if self._subject.own_type == "float16" else 1e-6
-            self._stage("weights", static.weights(pairing, expected, own, limit))
+        expected = weights_for_b(self._weight_map, self._reference.weights, self._runner.layers)
+        if checks_weights:
+            tolerance = 1e-3 if self._runner.native_float_type == "float16" else 1e-6
+            self._stage("weights", static.weights(pairing, expected, own, tolerance))
         elif own or expected:
             report.notes.append(
                 "b has weights of its own. It was compared with a's in their place."
             )
-            report.notes += static.other_constants(pairing, expected, own)
-        self._stage("forward", [self._forward()])
-        if report.ok and (
-            self._evidence.is_compiled or self._subject.look.inspector.compiled_paths()
-        ):
-            self._stage("compiled", [self._compiled()])
+            report.notes += static.differing_constants(pairing, expected, own)
+        self._stage("forward", [self._forward(expected)])
+        is_compiled = self._reference.is_compiled or self._runner.probe.inspector.compiled_paths()
+        if report.ok and is_compiled:
+            self._stage("compiled", [self._reference.compiled_divergence or self._compiled_b()])
         if report.ok and training is not None:
             self._train(training)
         return report
@@ -123,20 +126,17 @@ class _Comparison:
         report.divergences += [d for d in divergences if (d.a, d.b, d.cause) not in said]
         report.passed += [] if divergences else [name]
 
-    def _for_b(self, weights: Weights) -> Weights:
-        return for_b(self._pairing.mapped.map, weights, self._subject.units)
-
     def _add_notes(self) -> None:
-        evidence, report, pairing = self._evidence, self._report, self._pairing
-        report.notes += [f"The layers are paired by {pairing.method}.", *pairing.mapped.map.notes]
-        report.notes += dict.fromkeys([*evidence.notes, *filter(None, [self._found.doubt])])
-        rates = [each.theirs.dropout + each.guided.dropout for each in pairing.outcomes]
-        if any(rates) or any(unit.settings.get("dropout") for unit in evidence.units):
+        reference, report, pairing = self._reference, self._report, self._pairing
+        report.notes += [f"The layers are paired by {pairing.method}.", *self._weight_map.notes]
+        report.notes += dict.fromkeys([*reference.notes, *filter(None, [self._search.ambiguity])])
+        rates = [each.pass_a.dropout + each.pass_b.dropout for each in pairing.results]
+        if any(rates) or any(layer.settings.get("dropout") for layer in reference.layers):
             report.notes.append(
                 "Dropout was switched off in both, and only its rates and places compared."
             )
-        for side, float_type in (("a", evidence.float_type), ("b", self._subject.float_type)):
-            if float_type != "float64" and self._subject.failure is None:
+        for side, float_type in (("a", reference.float_type), ("b", self._runner.float_type)):
+            if float_type != "float64" and self._runner.failure is None:
                 report.notes.append(
                     f"{side} does not run in float64, so the tolerances are float32's."
                 )
@@ -149,41 +149,37 @@ class _Comparison:
                 "updates."
             )
 
-    def _forward(self) -> Divergence | None:
-        pairing, evidence = self._pairing, self._evidence
-        limits, outcomes = limits_for(evidence, self._subject), list(pairing.outcomes)
-        # Random weights come first: fresh ones may hide an earlier fault.
-        for theirs in (
-            each for each in evidence.passes if not each.is_randomised or each.scale != 1
-        ):
-            weights = self._for_b(evidence.randomised if theirs.is_randomised else evidence.weights)
-            outcomes.append(run_beside(self._subject, theirs, weights, pairing.partners, limits))
-        self._report.measurements += [each for o in outcomes for each in _measurements(o)]
-        paired = set(pairing.partners.values()), set(pairing.partners)
-        for outcome in outcomes:
-            if found := first_divergence(outcome, evidence.example, paired):
-                is_large = outcome.theirs.scale != 1
-                return replace(
-                    found, cause=found.cause + " This shows on large inputs only." * is_large
-                )
+    def _forward(self, own_weights: Weights) -> Divergence | None:
+        """`own_weights` are a's real weights, under b's names."""
+        models, partners = self._models, self._pairing.partners
+        random_weights = models.random_weights_for_b(self._weight_map)
+        results = list(self._pairing.results)  # First, as fresh weights may hide an earlier fault.
+        for pass_a in self._reference.passes:
+            if not pass_a.is_randomised or pass_a.scale != 1:
+                weights = random_weights if pass_a.is_randomised else own_weights
+                results.append(models.compare_forward(pass_a, weights, partners))
+        self._report.measurements += [each for result in results for each in _measurements(result)]
+        paired = set(partners.values()), set(partners)
+        for result in results:
+            if found := first_divergence(result, self._reference.example, paired):
+                caveat = " This shows on large inputs only." * (result.pass_a.scale != 1)
+                return replace(found, cause=found.cause + caveat)
         return None
 
-    def _compiled(self) -> Divergence | None:
-        evidence, start = self._evidence, self._for_b(self._evidence.randomised)
-        return evidence.when_compiled or compiled_divergence(
-            self._subject, start, evidence.probes, "b"
-        )
+    def _compiled_b(self) -> Divergence | None:
+        weights = self._models.random_weights_for_b(self._weight_map)
+        return compiled_divergence(self._runner, weights, self._reference.random_passes, "b")
 
-    def _train(self, training: Training) -> None:
+    def _train(self, training: TrainingRecord) -> None:
         report = self._report
-        stages = TrainingStages(self._evidence, training, self._subject, self._pairing, report)
+        stages = TrainingStages(self._models, training, self._pairing, report)
         found = stages.loss()
         if training.loss_name != PROJECTION:
             self._stage("loss", [found])
         if not report.ok:
             return
         found = stages.gradients()
-        if found is not None and (known := stages.known_fault(found)):
+        if found is not None and (known := stages.known_framework_bug(found)):
             report.known.append(known)
             return
         self._stage("gradients", [found])
@@ -191,19 +187,19 @@ class _Comparison:
             self._stage("updates", [stages.updates()])
 
 
-def _shapes(unit: Unit) -> list[Shape]:
-    return [entry.shape for entry in unit.entries.values()]
+def _shapes(layer: WeightedLayer) -> list[Shape]:
+    return [entry.shape for entry in layer.entries.values()]
 
 
-def _measurements(outcome: Outcome) -> Iterator[Measurement]:
-    theirs = outcome.theirs
-    what = "random weights" if theirs.is_randomised else "own weights"
-    series = f"{theirs.mode}, {what if theirs.scale == 1 else 'large inputs'}"
-    for each in outcome.meetings:
-        options = [(each.output_error, each.limit)]
-        if not (outcome.forgives_inputs and each.input_differs):
-            options.append((each.input_error, each.input_limit))
+def _measurements(result: ForwardResult) -> Iterator[Measurement]:
+    pass_a = result.pass_a
+    what = "random weights" if pass_a.is_randomised else "own weights"
+    series = f"{pass_a.mode}, {what if pass_a.scale == 1 else 'large inputs'}"
+    for each in result.call_pairs:
+        options = [(each.output_error, each.tolerance)]
+        if not (result.tolerates_input_errors and each.input_differs):
+            options.append((each.input_error, each.input_tolerance))
         worst = max(options, key=lambda option: option[0] / option[1])
-        if math.isfinite(worst[0]) or not outcome.outputs_agree:
+        if math.isfinite(worst[0]) or not result.outputs_agree:
             yield Measurement("forward", series, each.a.path, each.b.path, *worst)
-    yield Measurement("forward", series, OUTPUT, OUTPUT, outcome.output_error, outcome.limit)
+    yield Measurement("forward", series, OUTPUT, OUTPUT, result.output_error, result.tolerance)

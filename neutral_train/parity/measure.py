@@ -1,41 +1,14 @@
-"""The distance between two arrays, element by element, and how much of it is allowed."""
+"""The relative error between two arrays."""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from neutral_train.parity.evidence import Values, Weights
-
-_TIMES_THE_FLOOR = 30
+from neutral_train.parity.reference import Values, Weights
 
 
-class Limits(NamedTuple):
-    layer: float  # Given the same input.
-    between: float  # Of what a layer is given.
-    output: float
-    gradient: float
-    change: float
-
-
-# MXNet's operators take their settings in float32, so float64 twins still differ by 1e-7.
-LIMITS = {
-    "float64": Limits(1e-6, 1e-6, 1e-5, 1e-5, 1e-3),
-    "float32": Limits(1e-4, 1e-4, 1e-3, 5e-2, 1e-1),
-}
-
-
-def for_images(limits: Limits, longest_side: int) -> Limits:
-    """MXNet resizes by coordinates in float32, whose rounding grows with the image."""
-    return Limits(limits.layer, *(max(limit, 2e-7 * longest_side) for limit in limits[1:]))
-
-
-def allowed(limit: float, floor: float) -> float:
-    return max(limit, _TIMES_THE_FLOOR * floor)
-
-
-def error(expected: Values | None, actual: Values | None, least_scale: float = 0.0) -> float:
+def error(expected: Values | None, actual: Values | None, min_scale: float = 0.0) -> float:
     """Return the largest difference over the largest magnitude. Axes of length 1 may differ."""
     if expected is None or actual is None:
         return 0.0 if expected is actual else math.inf
@@ -55,7 +28,7 @@ def error(expected: Values | None, actual: Values | None, least_scale: float = 0
     difference = float(np.abs(expected - actual).max(initial=0))
     if not difference or not math.isfinite(difference):
         return math.inf if difference else 0.0
-    return difference / float(max(np.abs(expected).max(), np.abs(actual).max(), least_scale))
+    return difference / float(max(np.abs(expected).max(), np.abs(actual).max(), min_scale))
 
 
 def worst_error(expected: Sequence[Values], actual: Sequence[Values]) -> float:
@@ -66,7 +39,7 @@ def worst_error(expected: Sequence[Values], actual: Sequence[Values]) -> float:
     return max(map(error, expected, actual), default=0.0) if shapes[0] == shapes[1] else math.inf
 
 
-def laid_out_like(
+def in_layout_of(
     expected: Values | None, actual: Values | None, features_last: bool = True
 ) -> Values | None:
     """Return `expected` in the layout of `actual`, or None if it cannot have that shape.
@@ -85,18 +58,16 @@ def laid_out_like(
                 yield swapped.reshape(actual.shape)
 
     options = list(layouts(expected))
-    return (
-        options[0]
-        if len(options) == 1
-        else min(options, key=lambda each: error(each, actual), default=None)
-    )
+    if len(options) == 1:
+        return options[0]
+    return min(options, key=lambda each: error(each, actual), default=None)
 
 
-def are_alike(first: Values | None, second: Values | None, limit: float) -> bool:
-    fitted = laid_out_like(first, second)
-    return fitted is not None and error(fitted, second) <= limit
+def are_close(first: Values | None, second: Values | None, tolerance: float) -> bool:
+    fitted = in_layout_of(first, second)
+    return fitted is not None and error(fitted, second) <= tolerance
 
 
-def least_scale(arrays: Weights) -> float:
+def min_scale(arrays: Weights) -> float:
     """A bias before a BatchNorm has a gradient of pure rounding, so small arrays get this scale."""
     return 1e-3 * max((float(np.abs(each).max(initial=0)) for each in arrays.values()), default=0.0)

@@ -8,13 +8,14 @@ from typing import Any
 
 from neutral_train.checkpoint import container
 from neutral_train.debug.model_probe import arrays_in, on_host
+from neutral_train.engine.objective import LossFunction
 from neutral_train.errors import UsageError
-from neutral_train.parity.evidence import Evidence, Pass, Step, Training
+from neutral_train.parity.capture import capture_reference
+from neutral_train.parity.layers import StateEntry, WeightedLayer
 from neutral_train.parity.measure import worst_error
-from neutral_train.parity.observe import observe
+from neutral_train.parity.reference import ForwardPass, LayerCall, Reference, TrainingRecord
 from neutral_train.parity.report import Divergence
-from neutral_train.parity.subject import Subject, checked_example
-from neutral_train.parity.units import Entry, Unit
+from neutral_train.parity.runner import ModelRunner, checked_example
 from neutral_train.utils.checks import check_choice, check_int
 from neutral_train.utils.files import StrPath
 
@@ -25,6 +26,23 @@ _FORMAT = container.Format(
     "a recording",
     "nt.parity.record writes one; that of `convert` serves its own test only.",
 )
+# The file's keys are fixed. They are the names of the dataclasses' fields, except for these.
+_KEYS = {
+    "layers": "units",
+    "owner": "layer",
+    "calls": "steps",
+    "noise_floor": "floor",
+    "lr": "rate",
+    "random_weights": "randomised",
+    "compiled_divergence": "when_compiled",
+}
+_FIELD_TYPES: dict[str, type] = {
+    "layers": WeightedLayer,
+    "passes": ForwardPass,
+    "calls": LayerCall,
+    "training": TrainingRecord,
+    "compiled_divergence": Divergence,
+}
 
 
 def record(
@@ -32,7 +50,7 @@ def record(
     example: Any,
     path: StrPath,
     *,
-    loss_fn: Any = None,
+    loss_fn: LossFunction = None,
     targets: Any = None,
     steps: int = 5,
     modes: Sequence[str] = MODES,
@@ -40,8 +58,8 @@ def record(
     """Write a file that stands in for `model` in `transfer` and `compare`, and return its path."""
     if is_recording(model):
         raise UsageError("record needs a model first, then the example, then the path.")
-    evidence = evidence_of(model, example, loss_fn, targets, steps, modes)
-    container.write(_FORMAT, Path(path), container.plain(evidence))
+    reference = reference_for(model, example, loss_fn, targets, steps, modes)
+    container.write(_FORMAT, Path(path), container.plain(_to_stored(reference)))
     return Path(path)
 
 
@@ -49,14 +67,12 @@ def is_recording(source: Any) -> bool:
     return isinstance(source, (str, os.PathLike))
 
 
-def evidence_of(
+def reference_for(
     source: Any, example: Any, loss_fn: Any, targets: Any, steps: int | None, modes: Sequence[str]
-) -> Evidence:
-    """With `steps` None, only what pairing needs."""
-    wanted = [
-        check_choice("modes", mode, MODES)
-        for mode in ([modes] if isinstance(modes, str) else modes)
-    ]
+) -> Reference:
+    """Read a recording, or run a live model. With `steps` None, get only what pairing needs."""
+    given = [modes] if isinstance(modes, str) else modes
+    wanted = [check_choice("modes", mode, MODES) for mode in given]
     if not (modes := tuple(mode for mode in MODES if mode in wanted)):
         raise UsageError("modes must hold 'eval', 'train' or both.")
     steps = None if steps is None else check_int("steps", steps)
@@ -65,42 +81,43 @@ def evidence_of(
         return _read(Path(source), None if steps is None else example, listed, modes)
     if targets is not None and loss_fn is None:
         raise UsageError("targets are for a loss: pass loss_fn too.")
-    return observe(
-        Subject(source, checked_example(example), modes, loss_fn), on_host(listed), steps
-    )
+    runner = ModelRunner(source, checked_example(example), modes, loss_fn)
+    return capture_reference(runner, on_host(listed), steps)
 
 
-def _read(path: Path, example: Any, targets: list[Any], modes: tuple[str, ...]) -> Evidence:
-    state = container.read(_FORMAT, path)
-    units = [
-        Unit(**unit | {"entries": {role: Entry(**each) for role, each in unit["entries"].items()}})
-        for unit in state["units"]
-    ]
-    passes = [
-        Pass(**each | {"steps": [Step(**step) for step in each["steps"]]})
-        for each in state["passes"]
-    ]
-    when_compiled = state["when_compiled"] and Divergence(**state["when_compiled"])
-    evidence = Evidence(
-        **state
-        | {
-            "units": units,
-            "passes": [each for each in passes if each.mode in modes],
-            "training": Training(**state["training"])
-            if state["training"] and "train" in modes
-            else None,
-            "when_compiled": when_compiled
-            if when_compiled and when_compiled.mode in modes
-            else None,
-        }
-    )
-    if not evidence.probes:
+def _read(path: Path, example: Any, targets: list[Any], modes: tuple[str, ...]) -> Reference:
+    reference: Reference = _from_stored(Reference, container.read(_FORMAT, path))
+    reference.passes = [each for each in reference.passes if each.mode in modes]
+    if "train" not in modes:
+        reference.training = None
+    if reference.compiled_divergence and reference.compiled_divergence.mode not in modes:
+        reference.compiled_divergence = None
+    if not reference.random_passes:
         raise UsageError(f"{path} holds no pass in {modes[0]} mode.")
-    if example is not None and worst_error(arrays_in(evidence.example), arrays_in(example)) > 1e-6:
+    if example is not None and worst_error(arrays_in(reference.example), arrays_in(example)) > 1e-6:
         raise UsageError(
             f"{path} was recorded on another example. Leave the example out to use its own."
         )
-    recorded = evidence.training and arrays_in(evidence.training.targets)
+    recorded = reference.training and arrays_in(reference.training.targets)
     if targets and recorded and worst_error(recorded, arrays_in(targets)) > 1e-6:
         raise UsageError(f"{path} was recorded with other targets. Leave them out to use its own.")
-    return replace(evidence, title=f"{evidence.title} (recorded)")
+    return replace(reference, title=f"{reference.title} (recorded)")
+
+
+def _to_stored(node: Any) -> Any:
+    if isinstance(node, (Reference, *_FIELD_TYPES.values())):
+        return {_KEYS.get(name, name): _to_stored(value) for name, value in vars(node).items()}
+    return list(map(_to_stored, node)) if type(node) is list else node
+
+
+def _from_stored(kind: type, stored: Any) -> Any:
+    if isinstance(stored, list):
+        return [_from_stored(kind, each) for each in stored]
+    names = {key: name for name, key in _KEYS.items()}
+    values = {names.get(key, key): value for key, value in stored.items()}
+    for name, value in values.items():
+        if name == "entries":
+            values[name] = {role: StateEntry(**each) for role, each in value.items()}
+        elif name in _FIELD_TYPES and value is not None:
+            values[name] = _from_stored(_FIELD_TYPES[name], value)
+    return kind(**values)

@@ -74,18 +74,11 @@ class Report:
                 own = [each for each in measured if each.series == series]
                 worst = max(own, key=lambda each: each.error / each.tolerance, default=None)
                 differs = stage not in self.passed and (worst is None or not worst.ok)
-                figures = (
-                    (f"{worst.error:.1e}", f"{worst.tolerance:.0e}", worst.a)
-                    if worst
-                    else ("", "", "")
-                )
-                rows.append(
-                    (
-                        f"{stage}: {series}" if series else stage,
-                        "DIFFERS" if differs else "same",
-                        *figures,
-                    )
-                )
+                figures = ("", "", "")
+                if worst:
+                    figures = (f"{worst.error:.1e}", f"{worst.tolerance:.0e}", worst.a)
+                label = f"{stage}: {series}" if series else stage
+                rows.append((label, "DIFFERS" if differs else "same", *figures))
         return rows
 
     def _verdict(self) -> list[str]:

@@ -1,7 +1,9 @@
 """Says in words how two layers' settings differ."""
 
 import math
-from typing import Any
+
+from neutral_train.parity.layers import WeightedLayer
+from neutral_train.parity.reference import LayerCall
 
 _NOT_SETTINGS = ("fixed", "ignores_scale", "biased_variance", "flatten", "faulty_gradient")
 _WORDS = {
@@ -11,8 +13,10 @@ _WORDS = {
 }
 
 
-def differing_settings(a: Any, b: Any, only: tuple[str, ...] | None = None) -> str | None:
-    """`a` and `b` are units or steps."""
+def differing_settings(
+    a: WeightedLayer | LayerCall, b: WeightedLayer | LayerCall, only: tuple[str, ...] | None = None
+) -> str | None:
+    """Compare the settings that both have, or `only` those. None if they agree."""
     kinds = {a.kind, b.kind}
     # A convolution of size 1 is a dense layer.
     if len(kinds) > 1 and not kinds & {"other", "fused"} and kinds != {"conv", "dense"}:
@@ -24,10 +28,7 @@ def differing_settings(a: Any, b: Any, only: tuple[str, ...] | None = None) -> s
         is_same = math.isclose(first, second, rel_tol=1e-6) if are_numbers else first == second
         if not is_same and (only is None or name in only):
             shown = (f"{each:g}" if isinstance(each, float) else each for each in (first, second))
-            word = (
-                "the activation"
-                if (name, a.kind) == ("function", "activation")
-                else _WORDS.get(name, name)
-            )
+            is_activation = (name, a.kind) == ("function", "activation")
+            word = "the activation" if is_activation else _WORDS.get(name, name)
             found.append("{} is {} in a, and {} in b".format(word, *shown))
     return f"The settings differ: {'; '.join(found)}." if found else None

@@ -7,15 +7,14 @@ import numpy as np
 
 from neutral_train.debug.model_probe import arrays_in
 from neutral_train.parity import training_run
-from neutral_train.parity.entries import for_b
-from neutral_train.parity.evidence import Evidence, Training, Values, Weights
-from neutral_train.parity.forward import SameInputs
-from neutral_train.parity.measure import allowed, error, least_scale
-from neutral_train.parity.pairing import Pairing, limits_for
+from neutral_train.parity.forward import ActivationPatcher, ModelPair
+from neutral_train.parity.layers import STATISTICS, WeightedLayer
+from neutral_train.parity.measure import error, min_scale
+from neutral_train.parity.pairing import Pairing
+from neutral_train.parity.reference import TrainingRecord, Values, Weights
 from neutral_train.parity.report import Divergence, Measurement, Report
 from neutral_train.parity.settings import differing_settings
-from neutral_train.parity.subject import Subject
-from neutral_train.parity.units import STATISTICS, Unit
+from neutral_train.parity.tolerances import above_noise
 from neutral_train.utils.checks import listing
 from neutral_train.weights.carrying import carry
 
@@ -25,48 +24,41 @@ _UNEXPLAINED = "The outputs agree, but not the gradient"
 
 class TrainingStages:
     def __init__(
-        self,
-        evidence: Evidence,
-        training: Training,
-        subject: Subject,
-        pairing: Pairing,
-        report: Report,
+        self, models: ModelPair, training: TrainingRecord, pairing: Pairing, report: Report
     ) -> None:
-        self._evidence, self._theirs, self._subject = evidence, training, subject
+        self._reference, self._runner = models.reference, models.runner
+        self._expected, self._tolerances = training, models.tolerances
         self._pairing, self._report = pairing, report
-        self._limits = limits_for(evidence, subject)
-        self._start = for_b(pairing.mapped.map, evidence.randomised, subject.units)
-        self._outcome = next(each for each in pairing.outcomes if each.theirs.mode == "train")
+        self._start = models.random_weights_for_b(pairing.mapped.weight_map)
+        self._result = next(each for each in pairing.results if each.pass_a.mode == "train")
+
+    def _measure(self, stage: str, a: str, b: str, distance: float, tolerance: float) -> bool:
+        """Add a measurement to the report, and return whether it exceeds the tolerance."""
+        self._report.measurements.append(Measurement(stage, "", a, b, distance, tolerance))
+        return distance > tolerance
 
     def loss(self) -> Divergence | None:
-        outcome, expected = self._outcome, self._theirs.loss
+        """Call this first: it also computes b's gradients."""
+        runner, result, expected = self._runner, self._result, self._expected.loss
         # With the same values everywhere, no ReLU can fall on the other side of zero.
-        guide = (
-            None
-            if outcome.num_faults
-            else SameInputs(outcome.theirs, self._pairing.partners, self._limits)
+        patcher = ActivationPatcher(result.pass_a, self._pairing.partners, self._tolerances)
+        runner.probe.load(self._start)
+        actual, self._gradients = training_run.loss_and_gradients(
+            runner, self._expected.targets, None if result.num_differences else patcher
         )
-        self._subject.look.load(self._start)
-        actual, self._gradients = training_run.gradients_of(
-            self._subject, self._theirs.targets, guide
-        )
-        if self._theirs.loss_name == training_run.PROJECTION:  # It follows from the outputs.
+        if self._expected.loss_name == training_run.PROJECTION:  # It follows from the outputs.
             return None
         distance = error(np.array(expected), np.array(actual))
-        self._report.measurements.append(
-            Measurement("loss", "", LOSS, LOSS, distance, outcome.limit)
-        )
-        if distance <= outcome.limit:
+        if not self._measure("loss", LOSS, LOSS, distance, result.tolerance):
             return None
         cause = f"The outputs agree, but the loss is {expected:.6g} in a, and {actual:.6g} in b."
-        return Divergence(
-            LOSS, LOSS, "loss", distance, f"{cause} {self._about_ratio(expected, actual)}".strip()
-        )
+        cause = f"{cause} {self._explain_loss_ratio(expected, actual)}".strip()
+        return Divergence(LOSS, LOSS, "loss", distance, cause)
 
-    def _about_ratio(self, first: float, second: float) -> str:
+    def _explain_loss_ratio(self, first: float, second: float) -> str:
         ratio = max(first / second, second / first) if first * second > 0 else 0
-        outputs = self._outcome.theirs.outputs[0]
-        num_samples = len(np.atleast_1d(arrays_in(self._evidence.example)[0]))
+        outputs = self._result.pass_a.outputs[0]
+        num_samples = len(np.atleast_1d(arrays_in(self._reference.example)[0]))
         sums = {
             "the batch": num_samples,
             "all elements": outputs.size,
@@ -78,14 +70,14 @@ class TrainingStages:
         ]
         return " Or: ".join(text for n, text in reasons if math.isclose(ratio, n, rel_tol=1e-4))
 
-    def _side_by_side(
-        self, theirs: Weights, ours: Weights
-    ) -> Iterator[tuple[Unit, Unit, str, Values, Values]]:
-        weight_map = self._pairing.mapped.map
+    def _paired_arrays(
+        self, expected: Weights, actual: Weights
+    ) -> Iterator[tuple[WeightedLayer, WeightedLayer, str, Values, Values]]:
+        weight_map = self._pairing.mapped.weight_map
         for a, b in self._pairing.pairs:
             for role, entry in a.entries.items():
-                first = carry({entry.name: role}, theirs, {}).get(role)
-                second = carry({weight_map.get(entry.name, ""): role}, ours, {}).get(role)
+                first = carry({entry.name: role}, expected, {}).get(role)
+                second = carry({weight_map.get(entry.name, ""): role}, actual, {}).get(role)
                 if first is None or second is None:
                     continue
                 if first.size != second.size:  # GroupNorm: a group's is its channels' sum.
@@ -93,113 +85,88 @@ class TrainingStages:
                     first, second = (each.reshape(groups, -1).sum(1) for each in (first, second))
                 yield a, b, role, first, second.reshape(first.shape)
 
-    def known_fault(self, found: Divergence) -> str | None:
-        """Return the framework's own fault that explains a wrong gradient, if it may."""
+    def known_framework_bug(self, found: Divergence) -> str | None:
+        """Return the framework's own bug that explains a wrong gradient, if it may."""
         if not found.cause.startswith(_UNEXPLAINED):
             return None
-        for steps, path in (
-            (self._outcome.theirs.steps, found.a),
-            (self._outcome.guided.steps, found.b),
+        for calls, path in (
+            (self._result.pass_a.calls, found.a),
+            (self._result.pass_b.calls, found.b),
         ):
-            start = next((n for n, step in enumerate(steps) if step.path == path), 0)
-            for step in steps[start:]:
-                if fault := step.settings.get("faulty_gradient"):  # In a recording from 0.1.0.
+            start = next((n for n, call in enumerate(calls) if call.path == path), 0)
+            for call in calls[start:]:
+                if bug := call.settings.get("faulty_gradient"):  # In a recording from 0.1.0.
                     return (
-                        f"The gradients differ from {found.a!r} back, and {fault} ({step.path!r}). "
+                        f"The gradients differ from {found.a!r} back, and {bug} ({call.path!r}). "
                         "So these gradients and the updates are not proven."
                     )
         return None
 
     def gradients(self) -> Divergence | None:
-        theirs, last = self._theirs, None
-        scale = least_scale(theirs.gradients)
-        for a, b, role, first, second in self._side_by_side(theirs.gradients, self._gradients):
-            limit = allowed(
-                self._limits.gradient, theirs.gradient_floors.get(a.entries[role].name, 0)
-            )
+        expected, last = self._expected, None
+        scale = min_scale(expected.gradients)
+        for a, b, role, first, second in self._paired_arrays(expected.gradients, self._gradients):
+            noise_floor = expected.gradient_floors.get(a.entries[role].name, 0)
+            tolerance = above_noise(self._tolerances.gradient, noise_floor)
             distance = error(first, second, scale)
-            self._report.measurements.append(
-                Measurement("gradients", "", a.path, b.path, distance, limit)
-            )
-            if distance > limit:  # The last layer is the first that backward reaches.
-                last = Divergence(
-                    a.path,
-                    b.path,
-                    "gradients",
-                    distance,
-                    _about_gradient(a, b, role, first, second),
-                )
-        return last
+            if self._measure("gradients", a.path, b.path, distance, tolerance):
+                cause = _explain_gradient(a, b, role, first, second)
+                last = Divergence(a.path, b.path, "gradients", distance, cause)
+        return last  # The last layer is the first that backward reaches.
 
     def updates(self) -> Divergence | None:
-        theirs, subject = self._theirs, self._subject
-        training_run.freeze_group_norms(subject)
-        subject.look.inspector.freeze(self._pairing.mapped.to_freeze)
-        subject.look.load(self._start)
-        losses, changes = training_run.updates_of(
-            subject, theirs.targets, theirs.rate, len(theirs.losses)
+        expected, runner = self._expected, self._runner
+        training_run.freeze_group_norms(runner)
+        runner.probe.inspector.freeze(self._pairing.mapped.to_freeze)
+        runner.probe.load(self._start)
+        losses, changes = training_run.run_updates(
+            runner, expected.targets, expected.lr, len(expected.losses)
         )
         found, biased = [], []
-        moved = {n: c for n, c in theirs.changes.items() if not n.endswith(STATISTICS)}
-        scale = least_scale(moved)
-        for a, b, role, first, second in self._side_by_side(theirs.changes, changes):
+        moved = {n: c for n, c in expected.changes.items() if not n.endswith(STATISTICS)}
+        scale = min_scale(moved)
+        for a, b, role, first, second in self._paired_arrays(expected.changes, changes):
             name = a.entries[role].name
-            limit = allowed(self._limits.change, theirs.change_floors.get(name, 0))
+            tolerance = above_noise(self._tolerances.update, expected.change_floors.get(name, 0))
             distance = error(first, second, scale)
-            if (
-                distance > 1e-9
-                and role == "running_var"
-                and self._is_only_the_bias(a, b, first, second, limit)
-            ):
+            variance_differs = role == "running_var" and distance > 1e-9
+            if variance_differs and self._is_bessel_correction(a, b, first, second, tolerance):
                 biased.append(a.path)
-                continue
-            self._report.measurements.append(
-                Measurement("updates", "", a.path, b.path, distance, limit)
-            )
-            if distance > limit:
-                found.append(
-                    Divergence(
-                        a.path, b.path, "updates", distance, _about_update(role, first, second)
-                    )
-                )
+            elif self._measure("updates", a.path, b.path, distance, tolerance):
+                cause = _explain_update(role, first, second)
+                found.append(Divergence(a.path, b.path, "updates", distance, cause))
         if biased:
             self._report.known.append(
                 f"The running variance of {listing(biased, 3)} differs by up to n/(n - 1), for n "
                 "values a channel: MXNet's BatchNorm keeps the biased variance, and PyTorch's the "
                 "unbiased. It affects evaluation after further training only."
             )
-        distance = error(np.array(theirs.losses), np.array(losses))
-        limit = allowed(self._limits.change, theirs.loss_floor)
-        self._report.measurements.append(Measurement("updates", "", LOSS, LOSS, distance, limit))
-        if distance > limit:
+        distance = error(np.array(expected.losses), np.array(losses))
+        tolerance = above_noise(self._tolerances.update, expected.loss_floor)
+        if self._measure("updates", LOSS, LOSS, distance, tolerance):
             cause = "The gradients agree at first, but the losses drift apart over the updates."
             found.append(Divergence(LOSS, LOSS, "updates", distance, cause))
         # One wrong rate moves every other weight a little, too.
         return max(found, key=lambda each: (each.a != LOSS, each.error), default=None)
 
-    def _is_only_the_bias(
-        self, a: Unit, b: Unit, first: Values, second: Values, limit: float
+    def _is_bessel_correction(
+        self, a: WeightedLayer, b: WeightedLayer, first: Values, second: Values, tolerance: float
     ) -> bool:
+        """Whether two running variances move apart only by the factor n/(n - 1)."""
         if a.settings.get("biased_variance") == b.settings.get("biased_variance"):
             return False
-        sizes = [
-            s.input.size
-            for s in self._outcome.theirs.steps
-            if s.path == a.path and s.input is not None
-        ]
-        count = min(sizes, default=0) / first.size
-        variance = self._evidence.randomised[a.entries["running_var"].name] + np.maximum(
-            first, second
-        )
-        return bool(
-            count > 1
-            and (
-                np.abs(first - second) <= variance / (count - 1) + limit * np.abs(first).max()
-            ).all()
-        )
+        inputs = [call.input for call in self._result.pass_a.calls if call.path == a.path]
+        count = min((each.size for each in inputs if each is not None), default=0) / first.size
+        if count <= 1:
+            return False
+        start = self._reference.random_weights[a.entries["running_var"].name]
+        bound = (start + np.maximum(first, second)) / (count - 1) + tolerance * np.abs(first).max()
+        return bool((np.abs(first - second) <= bound).all())
 
 
-def _about_gradient(a: Unit, b: Unit, role: str, first: Values, second: Values) -> str:
+def _explain_gradient(
+    a: WeightedLayer, b: WeightedLayer, role: str, first: Values, second: Values
+) -> str:
     if not (first.any() and second.any()):
         return (
             f"The {role} gets no gradient in {'b' if first.any() else 'a'}. Look for a detach or a "
@@ -218,7 +185,7 @@ def _about_gradient(a: Unit, b: Unit, role: str, first: Values, second: Values) 
     )
 
 
-def _about_update(role: str, first: Values, second: Values) -> str:
+def _explain_update(role: str, first: Values, second: Values) -> str:
     if role in STATISTICS:
         return f"The {role} moves differently. Check the momentum, and whether one side is frozen."
     ratio = float(np.linalg.norm(second)) / max(float(np.linalg.norm(first)), 1e-300)

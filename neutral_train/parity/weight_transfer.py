@@ -6,12 +6,14 @@ from typing import Any
 
 from neutral_train.backend.registry import wrap_model
 from neutral_train.errors import PairingError
-from neutral_train.parity.entries import for_b
-from neutral_train.parity.pairing import Search, search
-from neutral_train.parity.recording import MODES, evidence_of, is_recording
-from neutral_train.parity.subject import Subject
+from neutral_train.parity.forward import ModelPair
+from neutral_train.parity.layers import layers_by_entry
+from neutral_train.parity.pairing import SearchResult, find_pairing
+from neutral_train.parity.recording import MODES, is_recording, reference_for
+from neutral_train.parity.runner import ModelRunner
+from neutral_train.parity.weight_mapping import weights_for_b
 from neutral_train.utils.checks import listing
-from neutral_train.weights.weight_map import WeightMap, as_weight_map
+from neutral_train.weights.weight_map import WeightMap, WeightMapLike, as_weight_map
 
 _log = logging.getLogger("neutral_train")
 
@@ -19,7 +21,12 @@ _FIX = "Nothing was copied. Pass weight_map={'layer in a': 'layer in b'} to sett
 
 
 def transfer(
-    a: Any, b: Any, example: Any = None, *, weight_map: Any = None, modes: Sequence[str] = MODES
+    a: Any,
+    b: Any,
+    example: Any = None,
+    *,
+    weight_map: WeightMapLike = None,
+    modes: Sequence[str] = MODES,
 ) -> WeightMap:
     """Pair the weights of `a`, a model or a recording, with those of `b`, and copy them into `b`.
 
@@ -27,15 +34,17 @@ def transfer(
     settles any part of it: a `WeightMap`, its file, or a dict of parameters' or layers' names.
     """
     given = as_weight_map(weight_map)
-    evidence = evidence_of(a, example, None, None, None, modes)
-    subject = Subject.twin_of(evidence, b)
-    found = subject.examine(lambda: search(evidence, subject, given))
-    _refuse_if_unsound(found)
-    pairing, result = found.best, found.best.mapped.map
-    weights = for_b(result, evidence.weights, subject.units)
-    result.notes += [f"At {first.path!r}: {fault}" for first, _, fault, _ in pairing.mapped.faults]
+    reference = reference_for(a, example, None, None, None, modes)
+    runner = ModelRunner.for_twin(reference, b)
+    found = runner.run_prepared(lambda: find_pairing(ModelPair(reference, runner), given))
+    _check_pairing(found)
+    pairing, result = found.best, found.best.mapped.weight_map
+    weights = weights_for_b(result, reference.weights, runner.layers)
+    result.notes += [
+        f"At {first.path!r}: {text}" for first, _, text, _ in pairing.mapped.mismatches
+    ]
     placed = {*result, *result.ignored}
-    constants = [e.name for u in evidence.units if u.is_optional for e in u.entries.values()]
+    constants = layers_by_entry([layer for layer in reference.layers if layer.is_optional])
     if left := [name for name in constants if name not in placed]:
         result.ignored += left
         result.notes.append(f"b has no place for the constants {listing(left)}.")
@@ -47,31 +56,33 @@ def transfer(
     for note in result.notes:
         _log.warning("%s", note)
     result.notes.insert(0, f"Paired by {pairing.method}{', and proven' * pairing.is_proven}.")
-    subject.look.load(weights)
+    runner.probe.load(weights)
     if not is_recording(a):  # Its deferred weights were drawn on a copy, and must now be these.
         source = wrap_model(a)
         deferred = source.deferred_names()
-        source.load_state({n: w for n, w in evidence.weights.items() if n in deferred})
+        source.load_state({n: w for n, w in reference.weights.items() if n in deferred})
     return result
 
 
-def _refuse_if_unsound(found: Search) -> None:
-    if found.lone_a or found.lone_b:
+def _check_pairing(found: SearchResult) -> None:
+    if found.unpaired_a or found.unpaired_b:
         sides = [
-            listing([str(unit) for unit in units], 8) or "nothing"
-            for units in (found.lone_a, found.lone_b)
+            listing([str(layer) for layer in layers], 8) or "nothing"
+            for layers in (found.unpaired_a, found.unpaired_b)
         ]
         raise PairingError(
             f"The models cannot be paired. Left over in a: {sides[0]}. The candidates left in b: "
             f"{sides[1]}. Nothing was copied. Mend the twin, or in a weight map list a's under "
             "`ignored`, and give b's weights a value under `filled`."
         )
-    if found.doubt:
-        raise PairingError(f"The pairing is ambiguous. {found.doubt} {_FIX}")
-    if faults := [
-        f"{a} and {b}: {fault}" for a, b, fault, blocks in found.best.mapped.faults if blocks
+    if found.ambiguity:
+        raise PairingError(f"The pairing is ambiguous. {found.ambiguity} {_FIX}")
+    if mismatches := [
+        f"{a} and {b}: {text}" for a, b, text, is_fatal in found.best.mapped.mismatches if is_fatal
     ]:
-        raise PairingError(f"The weights do not fit. {' '.join(faults[:5])} Nothing was copied.")
+        raise PairingError(
+            f"The weights do not fit. {' '.join(mismatches[:5])} Nothing was copied."
+        )
     if found.guessed:
         pairs = {first.path: second.path for first, second in found.guessed}
         raise PairingError(

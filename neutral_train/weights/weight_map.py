@@ -12,6 +12,8 @@ from neutral_train.errors import ConfigError, UsageError
 from neutral_train.utils.checks import suggestion, type_name
 from neutral_train.utils.files import StrPath, write_text, writing
 
+WeightMapLike = Mapping[str, str] | StrPath | None
+
 VERSION = 1
 _KEYS = ("format_version", "pairs", "filled", "ignored", "notes")
 _HEADER = """\
@@ -110,15 +112,11 @@ def _section(document: Document, key: str, kind: type) -> Any:
     return value
 
 
-def as_weight_map(given: Any) -> WeightMap:
+def as_weight_map(given: WeightMapLike) -> WeightMap:
+    if isinstance(given, WeightMap):
+        return given
     if isinstance(given, (str, os.PathLike)):
         return WeightMap.load(given)
-    if not (given is None or isinstance(given, Mapping)):
-        raise UsageError(
-            f"weight_map must be a WeightMap, its file or a dict, not {type_name(given)}."
-        )
-    return (
-        given
-        if isinstance(given, WeightMap)
-        else WeightMap({str(k): str(v) for k, v in (given or {}).items()})
-    )
+    if given is None or isinstance(given, Mapping):
+        return WeightMap({str(k): str(v) for k, v in (given or {}).items()})
+    raise UsageError(f"weight_map must be a WeightMap, its file or a dict, not {type_name(given)}.")

@@ -10,20 +10,20 @@ from neutral_train.backend.patching import attribute
 from neutral_train.backend.registry import frameworks
 from neutral_train.debug.model_probe import ModelProbe, arrays_in, on_host
 from neutral_train.errors import UsageError
-from neutral_train.parity.evidence import Evidence, Pass, Step, Values
-from neutral_train.parity.units import Unit, units_of
+from neutral_train.parity.layers import WeightedLayer, weighted_layers
+from neutral_train.parity.reference import ForwardPass, LayerCall, Reference, Values
 from neutral_train.utils.checks import type_name
 from neutral_train.utils.nested import leaves, map_leaves
 
 Result = TypeVar("Result")
 
 
-class Guide(Protocol):
+class LayerHook(Protocol):
     """Sees each layer's input and output, and may return other values to go on with."""
 
-    def before(self, step: Step) -> Values | None: ...
+    def before(self, call: LayerCall) -> Values | None: ...
 
-    def after(self, step: Step) -> Values | None: ...
+    def after(self, call: LayerCall) -> Values | None: ...
 
 
 def checked_example(example: Any) -> Any:
@@ -38,99 +38,93 @@ def checked_example(example: Any) -> Any:
 
 def has_fractions(leaf: Any) -> bool:
     """Whole numbers are likely to be indices, even in a float array."""
-    return (
-        isinstance(leaf, np.ndarray)
-        and leaf.dtype.kind == "f"
-        and bool((leaf != leaf.round()).any())
-    )
+    is_float = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
+    return is_float and bool((leaf != leaf.round()).any())
 
 
-class Subject:
-    units: list[Unit]
+class ModelRunner:
+    """Runs a model on the example, and traces its layers' activations."""
+
+    layers: list[WeightedLayer]
     float_type: str
 
     def __init__(
         self, model: Any, example: Any, modes: tuple[str, ...], loss_fn: Any = None
     ) -> None:
-        self.look, self.example, self.modes, self.loss_fn = (
-            ModelProbe(model),
-            example,
-            modes,
-            loss_fn,
-        )
-        self.title = f"{frameworks()[self.look.backend.name].title} {self.look.type_of('')}"
-        self.own_type = self.look.model.float_type
-        self._spreads = isinstance(example, (tuple, list))
+        self.probe = ModelProbe(model)
+        self.example, self.modes, self.loss_fn = example, modes, loss_fn
+        self.title = f"{frameworks()[self.probe.backend.name].title} {self.probe.type_of('')}"
+        self.native_float_type = self.probe.model.float_type
+        self._unpacks_example = isinstance(example, (tuple, list))
         self.scale = 1.0
-        self.key_orders: list[list[Any]] = []
+        self._key_orders: list[list[Any]] = []
         self._dropout: list[float] = []
         self.failure: Exception | None = None  # Of a plain pass, in every float type.
 
     @classmethod
-    def twin_of(cls, evidence: Evidence, model: Any, loss_fn: Any = None) -> "Subject":
-        subject = cls(
-            model, evidence.example, tuple(each.mode for each in evidence.probes), loss_fn
-        )
-        subject.key_orders = [keys for each in evidence.passes for keys in each.keys]
-        return subject
+    def for_twin(cls, reference: Reference, model: Any, loss_fn: Any = None) -> "ModelRunner":
+        modes = tuple(each.mode for each in reference.random_passes)
+        runner = cls(model, reference.example, modes, loss_fn)
+        runner._key_orders = [keys for each in reference.passes for keys in each.keys]
+        return runner
 
-    def examine(self, work: Callable[[], Result]) -> Result:
-        """Run `work` with the weights born, in the widest type that the model runs in."""
-        inspector = self.look.inspector
+    def run_prepared(self, work: Callable[[], Result]) -> Result:
+        """Run `work` on copies of the weights, lazy ones too, in the widest type that works."""
+        inspector = self.probe.inspector
 
         def prepared() -> list[Result]:
             with inspector.without_dropout() as self._dropout:
-                self.failure = self._first_passes()
+                self.failure = self._warm_up()
             if self.failure is not None and self.float_type == "float64":
                 return []
             # Deferred sizes are known now, and outside that scope the dropout rates are real.
-            self.descriptions = {path: self.look.describe(path) for path in self.look.layers}
-            self.units = units_of(self.look)
+            self._descriptions = {path: self.probe.describe(path) for path in self.probe.layers}
+            self.layers = weighted_layers(self.probe)
             with inspector.without_dropout() as self._dropout:
                 return [work()]
 
         for self.float_type in ("float64", "float32"):
-            if done := self.look.aside(prepared, self.float_type, self.loss_fn):
+            if done := self.probe.aside(prepared, self.float_type, self.loss_fn):
                 break
         return done[0]
 
-    def _first_passes(self) -> Exception | None:
-        look = self.look
-        before = look.weights()
+    def _warm_up(self) -> Exception | None:
+        probe = self.probe
+        before = probe.weights()
         failure = None
         for mode in self.modes:
             try:
-                self._call_in_either_way(mode)
+                self._call_packed_or_unpacked(mode)
             except Exception as error:
                 failure = failure or error
-        born = [name for name in look.model.state() if name not in before]
+        created = [name for name in probe.model.state() if name not in before]
         fresh = {
             n: np.full_like(w, n.endswith("var"))
-            for n, w in look.weights().items()
-            if n in born and "running_" in n
+            for n, w in probe.weights().items()
+            if n in created and "running_" in n
         }
-        look.load(before | fresh)  # The training pass has moved the statistics.
+        probe.load(before | fresh)  # The training pass has moved the statistics.
         return failure
 
-    def _call_in_either_way(self, mode: str) -> None:
+    def _call_packed_or_unpacked(self, mode: str) -> None:
         try:
             self.outputs(mode)
         except TypeError as error:  # A tuple may be one argument, and a dict may be keywords.
             if not isinstance(self.example, (tuple, list, dict)):
                 raise
-            self._spreads = not self._spreads
+            self._unpacks_example = not self._unpacks_example
             try:
                 self.outputs(mode)
             except Exception:
-                self._spreads = not self._spreads
+                self._unpacks_example = not self._unpacks_example
                 raise error from None
 
     def forward(self) -> Any:
-        inputs = self.look.place(map_leaves(self._scaled, self.example))
+        inputs = self.probe.place(map_leaves(self._scaled, self.example))
         args, kwargs = [inputs], dict[str, Any]()
-        if self._spreads:
+        if self._unpacks_example:
             args, kwargs = ([], inputs) if isinstance(inputs, dict) else (inputs, {})
-        return self._in_order(self.look.model.forward(*args, **kwargs))
+        return self._in_order(self.probe.model.forward(*args, **kwargs))
 
     def _scaled(self, leaf: Any) -> Any:
         return leaf * self.scale if self.scale != 1 and has_fractions(leaf) else leaf
@@ -138,58 +132,61 @@ class Subject:
     def _in_order(self, node: Any) -> Any:
         """Outputs are compared by position, so a dict gets the order of the first model's."""
         if isinstance(node, Mapping):
-            keys = next((keys for keys in self.key_orders if set(keys) == set(node)), None)
+            keys = next((keys for keys in self._key_orders if set(keys) == set(node)), None)
             if keys is None:
-                self.key_orders.append(keys := list(node))
+                self._key_orders.append(keys := list(node))
             return node if list(node) == keys else {key: self._in_order(node[key]) for key in keys}
         return type(node)(map(self._in_order, node)) if type(node) in (list, tuple) else node
 
     def outputs(self, mode: str, compiled: str | None = None, scale: float = 1.0) -> list[Values]:
-        inspector = self.look.inspector
+        inspector = self.probe.inspector
         scope = nullcontext() if compiled is None else inspector.compiling(compiled)
         with inspector.mode(mode == "train", False), scope, attribute(self, "scale", scale):
             return arrays_in(self.forward())
 
     def trace(
-        self, found: Pass, guide: Guide | None = None, then: Callable[[Any], None] | None = None
-    ) -> Pass:
-        """Fill `found` with one pass. `then` gets the native outputs, with gradients recorded."""
-        inspector, entered = self.look.inspector, []
+        self,
+        forward_pass: ForwardPass,
+        hook: LayerHook | None = None,
+        on_output: Callable[[Any], None] | None = None,
+    ) -> ForwardPass:
+        """Run and fill `forward_pass`. `on_output` gets the native outputs, with their graph."""
+        inspector, entered = self.probe.inspector, []
 
         def around(path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             entered.append(path)
             count = len(entered)
-            step = Step(
-                path, self.look.type_of(path), *self.descriptions[path], self._first((args, kwargs))
-            )
-            if guide is not None:
-                args, kwargs = self._forced((args, kwargs), step.input, guide.before(step))
+            first_input = self._first_array((args, kwargs))
+            call = LayerCall(path, self.probe.type_of(path), *self._descriptions[path], first_input)
+            if hook is not None:
+                args, kwargs = self._patched((args, kwargs), call.input, hook.before(call))
             output = forward(*args, **kwargs)
             if len(entered) > count:
                 return output
-            step.output = self._first(output)
-            found.steps.append(step)
-            return output if guide is None else self._forced(output, step.output, guide.after(step))
+            call.output = self._first_array(output)
+            forward_pass.calls.append(call)
+            return output if hook is None else self._patched(output, call.output, hook.after(call))
 
         self._dropout.clear()
-        self.scale = found.scale
+        self.scale = forward_pass.scale
         try:
-            with inspector.mode(found.mode == "train", then is not None):
+            with inspector.mode(forward_pass.mode == "train", on_output is not None):
                 with inspector.intercepting(around, split=True):
                     output = self.forward()
-                found.outputs, found.dropout = arrays_in(output), list(self._dropout)
-                if then is not None:
-                    then(output)
+                forward_pass.outputs, forward_pass.dropout = arrays_in(output), list(self._dropout)
+                if on_output is not None:
+                    on_output(output)
         finally:
-            found.order, found.keys = list(dict.fromkeys(entered)), list(self.key_orders)
+            forward_pass.order = list(dict.fromkeys(entered))
+            forward_pass.keys = list(self._key_orders)
             self.scale = 1.0
-        return found
+        return forward_pass
 
-    def _first(self, tree: Any) -> Values | None:
-        first = next((leaf for leaf in leaves(tree) if self.look.arrays.is_array(leaf)), None)
+    def _first_array(self, tree: Any) -> Values | None:
+        first = next((leaf for leaf in leaves(tree) if self.probe.arrays.is_array(leaf)), None)
         return None if first is None else on_host(first)
 
-    def _forced(self, tree: Any, held: Values | None, wanted: Values | None) -> Any:
+    def _patched(self, tree: Any, held: Values | None, wanted: Values | None) -> Any:
         """Give the first array other values. Adding the difference lets gradients pass."""
         if wanted is None or held is None or held.dtype.kind != "f":
             return tree
@@ -197,7 +194,7 @@ class Subject:
             difference = np.nan_to_num(wanted - held, posinf=0, neginf=0).astype(held.dtype)
         if not difference.any():
             return tree
-        arrays = self.look.arrays
+        arrays = self.probe.arrays
         first = next(leaf for leaf in leaves(tree) if arrays.is_array(leaf))
         moved = first + arrays.from_numpy(difference, arrays.device_of(first))
         return map_leaves(lambda leaf: moved if leaf is first else leaf, tree)
