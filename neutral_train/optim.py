@@ -38,10 +38,7 @@ class OptimizerSpec:
 
 
 def _check_groups(groups: object) -> None:
-    is_well_formed = isinstance(groups, Mapping) and all(
-        isinstance(settings, Mapping) for settings in groups.values()
-    )
-    if not is_well_formed or not isinstance(groups, Mapping):
+    if not isinstance(groups, Mapping) or not all(isinstance(g, Mapping) for g in groups.values()):
         example = "{'*.bias': {'weight_decay': 0}}"
         raise BadArgument(f"groups must map patterns to settings, as in {example}.", "groups")
     for pattern, settings in groups.items():

@@ -79,12 +79,12 @@ def test_gluons_multipliers_are_honoured(kit, trainer_for, rule):
 @pytest.mark.parametrize("spec", [*SPECS[:3], SPECS[4]], ids=repr)
 def test_many_arrays_of_mixed_sizes_follow_the_same_rule(kit, trainer_for, spec):
     """More arrays than one fused call takes, beside one too large for it, and for SGD in NumPy."""
-    from neutral_train.testing.reference import Rule
+    from neutral_train.testing.reference import ReferenceOptimizer
 
     sizes = [4, 600, 600, *[3] * 35, 2]
     model = kit.sequential(*(kit.linear(a, b, "float64") for a, b in itertools.pairwise(sizes)))
     expected = kit.weights(model)
-    rules = {name: Rule(spec) for name in expected}
+    rules = {name: ReferenceOptimizer(spec) for name in expected}
 
     class Follow(nt.HookBase):
         def after_backward(self):

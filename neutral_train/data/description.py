@@ -1,4 +1,4 @@
-"""Describes a loader's data, so that it can be told from other data. Reading it leaves no mark."""
+"""Describes a loader's data, so that it can be told from other data. Reading it changes nothing."""
 
 import itertools
 import math
@@ -20,16 +20,16 @@ from neutral_train.backend.patching import remembered
 from neutral_train.backend.registry import backend_of, backend_of_array, imported_backends
 from neutral_train.backend.values import to_numpy
 from neutral_train.data.array_dataset import ArrayDataset
-from neutral_train.data.loader import Loader
-from neutral_train.data.loader_state import Generators, parts_of, samplers_among, seed_generator
+from neutral_train.data.loader import Loader, settings_of
+from neutral_train.data.loader_state import Generators, find_samplers, parts_of, seed_rng
 from neutral_train.utils.checksum import agree, checksum
 from neutral_train.utils.nested import leaves
 
-_MOST_VALUES = 2**24  # Of an array in memory. A larger one is read at evenly spaced rows.
+_MAX_VALUES = 2**24  # Of an array in memory. A larger one is read at evenly spaced rows.
 _NUM_SAMPLES = 32  # Spread over the data set.
-_FEWEST_SAMPLES = 8
+_MIN_SAMPLES = 8
 _SECONDS_FOR_SAMPLES = 0.5
-_MOST_FOR_ALL = 4096
+_MAX_SAMPLES_FOR_ALL = 4096
 _SECONDS_FOR_ALL = 0.15
 
 Sample = list[NDArray[Any] | None]
@@ -38,8 +38,7 @@ Sample = list[NDArray[Any] | None]
 def loader_parts(loader: Any) -> LoaderParts | None:
     """Return None for a stream. A list of batches is its own dataset."""
     if isinstance(loader, Loader):
-        settings = loader.batch_size, loader.shuffle, loader.drop_last
-        return LoaderParts(loader.dataset, *settings, collate=loader._collate)
+        return settings_of(loader)
     if type(loader) in (list, tuple):
         return LoaderParts(loader, shuffle=False)
     backend = backend_of(loader)
@@ -54,7 +53,7 @@ def wrapped_loaders(loader: Any) -> dict[str, LoaderParts]:
 def describe_samplers(loader: Any) -> dict[str, Any]:
     """Return checksums of the indices that they choose from, and the weights that they draw by."""
     found = {}
-    for sampler in {id(each): each for each in samplers_among(parts_of(loader)).values()}.values():
+    for sampler in {id(each): each for each in find_samplers(parts_of(loader)).values()}.values():
         for name, held in getattr(sampler, "__dict__", {}).items():
             is_listed = isinstance(held, (list, range, np.ndarray)) or backend_of_array(held)
             values = _as_numbers(held) if is_listed and "data" not in name else None
@@ -67,7 +66,7 @@ def describe_samplers(loader: Any) -> dict[str, Any]:
 def seeds_of(loader: Any) -> list[int]:
     """Those of its samplers and its own generator."""
     generator: Any = getattr(loader, "generator", None)
-    seeds = [getattr(each, "seed", None) for each in samplers_among(parts_of(loader)).values()]
+    seeds = [getattr(each, "seed", None) for each in find_samplers(parts_of(loader)).values()]
     seeds += [generator.initial_seed()] if hasattr(generator, "initial_seed") else []
     return [seed for seed in seeds if type(seed) is int]
 
@@ -90,23 +89,24 @@ def describe_data(source: LoaderParts) -> dict[str, Any]:
     if subsets := [to_numpy(indices) for indices in subsets if indices is not None]:
         found["subset"] = checksum(subsets)
     if (arrays := _arrays_of(dataset)) is not None:
-        rows = (_as_numbers(a[:: math.prod(a.shape) // _MOST_VALUES + 1]) for a in arrays)
+        rows = (_as_numbers(a[:: math.prod(a.shape) // _MAX_VALUES + 1]) for a in arrays)
         whole = {f"part {n}": checksum([a]) for n, a in enumerate(rows) if a is not None}
         return found | {"contents": {"all": whole}}
     read = partial(_read_contents, dataset, Generators(parts))
-    with _leaving_no_mark(parts):
+    with _preserving_state(parts):
         if callable(getattr(dataset, "set_epoch", None)):
             dataset.set_epoch(0)
-        return found | {"contents": read() if _is_plain(dataset) else _aside(read)}
+        contents = read() if _is_builtin_sequence(dataset) else _without_drawing(read)
+    return found | {"contents": contents}
 
 
-def _is_plain(dataset: Any) -> bool:
+def _is_builtin_sequence(dataset: Any) -> bool:
     return type(dataset) in (list, tuple, range)
 
 
 def _arrays_of(dataset: Any) -> list[Any] | None:
     if type(dataset) is ArrayDataset:
-        return dataset._arrays
+        return list(dataset[:])
     if isinstance(dataset, np.ndarray):
         return [dataset]
     backend = backend_of(dataset)
@@ -114,7 +114,7 @@ def _arrays_of(dataset: Any) -> list[Any] | None:
 
 
 @contextmanager
-def _leaving_no_mark(parts: dict[str, Any]) -> Iterator[None]:
+def _preserving_state(parts: dict[str, Any]) -> Iterator[None]:
     """A file that a dataset opens at its first read must not be open when workers fork."""
     generators = Generators(parts)
     state = generators.state_dict()
@@ -126,7 +126,8 @@ def _leaving_no_mark(parts: dict[str, Any]) -> Iterator[None]:
         generators.load_state_dict(state)
 
 
-def _aside(work: Callable[[], Any]) -> Any:
+def _without_drawing(work: Callable[[], Any]) -> Any:
+    """Run `work` without using up the frameworks' random numbers."""
     for backend in imported_backends():
         work = partial(backend.arrays.aside, work)
     return work()
@@ -134,24 +135,23 @@ def _aside(work: Callable[[], Any]) -> Any:
 
 def _read_contents(dataset: Any, generators: Generators) -> dict[str, Any]:
     started, length, backends = time.monotonic(), len(dataset), imported_backends()
-    is_plain = _is_plain(dataset)
+    is_builtin = _is_builtin_sequence(dataset)
 
     def read_once(index: int) -> Sample:
-        if not is_plain:
+        if not is_builtin:
             random_state.seed_python_and_numpy(index)
             for backend in backends:
                 backend.arrays.seed_host(index)
             for generator in generators.by_path.values():
-                seed_generator(generator, index)
+                seed_rng(generator, index)
         return [_as_numbers(leaf) for leaf in leaves(dataset[index])]
 
     unrepeatable: set[int] = set()
 
     def read(index: int) -> Sample:
         sample = read_once(index)
-        for n, pair in enumerate(
-            () if is_plain else itertools.zip_longest(sample, read_once(index))
-        ):
+        twice = () if is_builtin else itertools.zip_longest(sample, read_once(index))
+        for n, pair in enumerate(twice):
             sums = [checksum([array]) for array in pair if array is not None]
             if len(sums) < 2 or not agree(*sums):
                 unrepeatable.add(n)
@@ -159,14 +159,14 @@ def _read_contents(dataset: Any, generators: Generators) -> dict[str, Any]:
 
     sums: dict[str, dict[int, Any]] = {}
     size = 0  # Of the largest sample.
-    for count, index in enumerate(_spread(length)):
-        if count >= _FEWEST_SAMPLES and time.monotonic() - started > _SECONDS_FOR_SAMPLES:
+    for count, index in enumerate(_sample_indices(length)):
+        if count >= _MIN_SAMPLES and time.monotonic() - started > _SECONDS_FOR_SAMPLES:
             break
         with suppress(Exception):  # A sample that fails is for the run to report, in its turn.
             sample = {n: array for n, array in enumerate(read(index)) if array is not None}
             sums[f"sample {index}"] = {n: checksum([a]) for n, a in sample.items()}
             size = max(size, sum(array.size for array in sample.values()))
-    if _NUM_SAMPLES < length <= _MOST_FOR_ALL and size * length < 2**23:
+    if _NUM_SAMPLES < length <= _MAX_SAMPLES_FOR_ALL and size * length < 2**23:
         with suppress(Exception):
             first, again = (_checksums_of_all(read_once, length) for _ in range(2))
             sums["all"] = {n: first[n] for n in {*first} & {*again} if agree(first[n], again[n])}
@@ -187,7 +187,7 @@ def _checksums_of_all(read: Callable[[int], Sample], length: int) -> dict[int, A
     return {n: checksum([np.concatenate(arrays)]) for n, arrays in by_part.items()}
 
 
-def _spread(length: int) -> list[int]:
+def _sample_indices(length: int) -> list[int]:
     """Any first few of these cover the whole range, and share no period with sorted classes."""
     if length <= _NUM_SAMPLES:
         return list(range(length))

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.backend import random_state
+from neutral_train.backend.contracts import LoaderParts
 from neutral_train.backend.registry import imported_backends
 from neutral_train.data.array_dataset import ArrayDataset
 from neutral_train.data.collate import stack_samples
@@ -19,6 +20,12 @@ from neutral_train.utils.launchers import Launch
 from neutral_train.utils.seeds import derive_seed
 
 __all__ = ["Loader"]
+
+
+class MapStyleDataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
 
 
 class Loader:
@@ -41,7 +48,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapStyleDataset,
         batch_size: int,
         shuffle: bool = False,
         *,
@@ -86,7 +93,7 @@ class Loader:
         return launch.rank, launch.world_size
 
     def _share_of(self, position: int) -> range:
-        return _share(position, len(self.dataset), self.batch_size, *self._ranks())
+        return _shard(position, len(self.dataset), self.batch_size, *self._ranks())
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the augmentation of the next pass."""
@@ -103,8 +110,8 @@ class Loader:
         if self.shuffle:
             # RandomState, because NumPy promises to keep its stream across versions.
             np.random.RandomState(derive_seed(self.seed, "order", epoch)).shuffle(order)
-        fills, self._fills_next_pass = self._fills_next_pass, False
-        if not fills and positions and not self._share_of(positions[-1]):
+        pads, self._fills_next_pass = self._fills_next_pass, False
+        if not pads and positions and not self._share_of(positions[-1]):
             positions = positions[:-1]
         if self._ranks()[1] > 1:
             note_share(self)
@@ -116,8 +123,18 @@ class Loader:
         return map_in_workers(load, positions, self.workers)
 
 
-def _share(position: int, num_samples: int, batch_size: int, rank: int, num_ranks: int) -> range:
-    """Return one rank's places in the epoch's order.
+def settings_of(loader: Loader) -> LoaderParts:
+    settings = loader.batch_size, loader.shuffle, loader.drop_last
+    return LoaderParts(loader.dataset, *settings, collate=loader._collate)
+
+
+def explicit_seed(loader: Loader) -> int | None:
+    """Return None if the loader takes the Trainer's seed."""
+    return loader._own_seed
+
+
+def _shard(position: int, num_samples: int, batch_size: int, rank: int, num_ranks: int) -> range:
+    """Return one rank's positions in the epoch's order.
 
     A short last batch goes to fewer ranks rather than a sample to each: BatchNorm needs two.
     """
@@ -137,15 +154,15 @@ class _BatchLoader:
         self._epoch = epoch
         self._order = order
         self._ranks = loader._ranks()
-        self._draws_nothing = loader._collate is None and (
+        self._is_deterministic = loader._collate is None and (
             type(loader.dataset) in (ArrayDataset, np.ndarray, list, tuple, range)
         )
 
     def __call__(self, position: int) -> Any:
         dataset, size = self._loader.dataset, self._loader.batch_size
-        share = _share(position, len(self._order), size, *self._ranks)
-        indices = self._order[share.start : share.stop] if share else self._order[-min(size, 2) :]
-        if self._draws_nothing:
+        shard = _shard(position, len(self._order), size, *self._ranks)
+        indices = self._order[shard.start : shard.stop] if shard else self._order[-min(size, 2) :]
+        if self._is_deterministic:
             if isinstance(dataset, (ArrayDataset, np.ndarray)):
                 return dataset[indices]
             return stack_samples([dataset[index] for index in indices.tolist()])

@@ -11,9 +11,9 @@ import numpy as np
 
 from neutral_train.backend.registry import backend_of, backend_of_array
 
-_MOST_PARTS = 256
-_MOST_ITEMS = 32  # A longer list holds samples, not parts.
-_NO_PARTS = (
+_MAX_OBJECTS = 256
+_MAX_ITEMS = 32  # A longer list holds samples, not samplers or transforms.
+_SKIPPED_MODULES = (
     "multiprocessing",
     "threading",
     "logging",
@@ -27,36 +27,36 @@ def parts_of(loader: Any) -> dict[str, Any]:
     """Return the loader and the objects that it holds, by a path such as ".dataset.transform"."""
     parts: dict[str, Any] = {}
     waiting, seen = deque([] if type(loader) in (list, tuple) else [("", loader)]), {id(loader)}
-    while waiting and len(parts) < _MOST_PARTS:
+    while waiting and len(parts) < _MAX_OBJECTS:
         path, node = waiting.popleft()
         if isinstance(node, (list, tuple, dict)) and not hasattr(node, "__dict__"):
             held: Any = node.items() if isinstance(node, dict) else enumerate(node)
-            held = held if len(node) <= _MOST_ITEMS else ()
+            held = held if len(node) <= _MAX_ITEMS else ()
         else:
             parts[path] = node
             held = getattr(node, "__dict__", {}).items()
         for name, child in held:
-            if id(child) not in seen and _may_be_a_part(child):
+            if id(child) not in seen and _may_hold_state(child):
                 seen.add(id(child))
                 waiting.append((f"{path}.{name}", child))
     return parts
 
 
-def _may_be_a_part(value: object) -> bool:
-    if isinstance(value, (list, tuple, dict)) or is_generator(value):
+def _may_hold_state(value: object) -> bool:
+    if isinstance(value, (list, tuple, dict)) or _is_rng(value):
         return True
     if isinstance(value, (type, ModuleType, Iterator)) or not hasattr(value, "__dict__"):
         return False
-    return not type(value).__module__.startswith(_NO_PARTS) and not backend_of_array(value)
+    return not type(value).__module__.startswith(_SKIPPED_MODULES) and not backend_of_array(value)
 
 
-def is_generator(value: object) -> bool:
+def _is_rng(value: object) -> bool:
     if isinstance(value, (random.Random, np.random.Generator, np.random.RandomState)):
         return not isinstance(value, random.SystemRandom)
     return type(value).__name__ == "Generator" and backend_of(value) is not None
 
 
-def _state_of(generator: Any) -> Any:
+def _rng_state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.Generator):
@@ -66,7 +66,7 @@ def _state_of(generator: Any) -> Any:
     return generator.get_state().numpy()
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def _set_rng_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.Generator):
@@ -77,30 +77,30 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(backend.arrays.from_numpy(state, backend.arrays.resolve_device("cpu")))
 
 
-def seed_generator(generator: Any, seed: int) -> None:
+def seed_rng(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
-        _set_state(generator, type(generator.bit_generator)(seed).state)
+        _set_rng_state(generator, type(generator.bit_generator)(seed).state)
     else:
         getattr(generator, "manual_seed", generator.seed)(seed)
 
 
 class Generators:
+    """The random generators among a loader's objects. Their paths are keys in checkpoints."""
+
     def __init__(self, parts: Mapping[str, Any]) -> None:
         self.by_path = {
-            f"{path} {type(part).__name__}": part
-            for path, part in parts.items()
-            if is_generator(part)
+            f"{path} {type(part).__name__}": part for path, part in parts.items() if _is_rng(part)
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {path: _state_of(generator) for path, generator in self.by_path.items()}
+        return {path: _rng_state(generator) for path, generator in self.by_path.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for path in state.keys() & self.by_path.keys():
-            _set_state(self.by_path[path], state[path])
+            _set_rng_state(self.by_path[path], state[path])
 
 
-def samplers_among(parts: Mapping[str, Any]) -> dict[str, Any]:
+def find_samplers(parts: Mapping[str, Any]) -> dict[str, Any]:
     return {
         path: part
         for path, part in parts.items()
@@ -115,11 +115,11 @@ class SamplerCounters:
     """
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
-        self._samplers = samplers_among(parts)
-        self._first = self._now()
+        self._samplers = find_samplers(parts)
+        self._first = self._snapshot()
         self._changed: set[str] = set()
 
-    def _now(self) -> dict[str, Any]:
+    def _snapshot(self) -> dict[str, Any]:
         return {
             f"{path}.{name}": packed
             for path, sampler in self._samplers.items()
@@ -128,7 +128,7 @@ class SamplerCounters:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        now = self._now()
+        now = self._snapshot()
         for key, packed in now.items():
             first = self._first.get(key, [None])
             if len(first) != len(packed) or not all(map(np.array_equal, first, packed)):

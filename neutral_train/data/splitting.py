@@ -1,4 +1,4 @@
-"""Splits a loader that every rank holds whole, as `nt.data.Loader` splits itself."""
+"""Shards a loader that every rank holds whole, as `nt.data.Loader` shards itself."""
 
 import zlib
 from collections.abc import Iterator
@@ -8,18 +8,18 @@ from neutral_train.backend.contracts import Communicator, LoaderParts
 from neutral_train.backend.registry import backend_of, backend_of_array
 from neutral_train.backend.values import to_numpy
 from neutral_train.data.description import describe_data, loader_parts
-from neutral_train.data.loader import Loader
+from neutral_train.data.loader import Loader, explicit_seed
 from neutral_train.errors import DataError
 from neutral_train.utils.differences import differences
 from neutral_train.utils.nested import leaves
 
 
 class Share:
-    """One rank's batches of a list or a native loader. A Loader of indices deals them out."""
+    """One rank's batches of a list or a native loader. A Loader of indices picks them."""
 
     def __init__(self, whole: Any, parts: LoaderParts) -> None:
         indices = range(len(parts.dataset)) if parts.indices is None else list(parts.indices)
-        self.indices = _Indices(
+        self.indices = _IndexLoader(
             indices, parts.batch_size or 1, bool(parts.shuffle), drop_last=parts.drop_last
         )
         backend = backend_of(whole)
@@ -40,7 +40,7 @@ class Share:
         return batches
 
 
-class _Indices(Loader):
+class _IndexLoader(Loader):
     def __iter__(self) -> Iterator[list[int]]:
         # PyTorch asks twice for each pass. Only the pass that it runs may count.
         for batch in super().__iter__():
@@ -48,7 +48,7 @@ class _Indices(Loader):
 
 
 def share_of(loader: Any, ranks: Communicator, must_split: bool = False) -> Any:
-    """Return this rank's share if all ranks hold the same data in plain order, else `loader`."""
+    """Return this rank's shard if all ranks hold the same data in plain order, else `loader`."""
     if ranks.world_size == 1:
         return loader
     parts = None if isinstance(loader, Loader) else loader_parts(loader)
@@ -57,18 +57,19 @@ def share_of(loader: Any, ranks: Communicator, must_split: bool = False) -> Any:
     is_read = all(each and any(each["contents"].values()) for each in (first, *others))
     if parts is None or not is_read or any(differences(first, other) for other in others):
         return loader
-    share = Share(loader, parts)
-    if share.native is not None or backend_of(loader) is None:
-        return share
+    shard = Share(loader, parts)
+    if shard.native is not None or backend_of(loader) is None:
+        return shard
     if must_split:
         raise not_split("Every rank holds the same data")
     return loader
 
 
 def common_seed(seed: int, loader: Any, ranks: Communicator) -> int:
-    """Return rank 0's. Ranks that shuffled each in their own way would get overlapping shares."""
-    deals = isinstance(loader, Loader) and loader.shuffle and loader.split
-    seeds = ranks.exchange((seed, loader._own_seed if deals else None), "comparing the seeds")
+    """Return rank 0's. Ranks that shuffled each in their own way would get overlapping shards."""
+    is_sharded = isinstance(loader, Loader) and loader.shuffle and loader.split
+    own_seed = explicit_seed(loader) if is_sharded else None
+    seeds = ranks.exchange((seed, own_seed), "comparing the seeds")
     if len({own for _, own in seeds}) > 1:
         raise DataError(
             "The Loader's seed differs between the ranks, so their shares would overlap. Give all "
@@ -103,5 +104,5 @@ def _is_array(leaf: Any) -> bool:
 def is_repeated_on_all(batch: Any, ranks: Communicator, purpose: str) -> bool:
     if ranks.world_size == 1:
         return False
-    prints = ranks.exchange(fingerprint(batch), f"the first batch of {purpose}")
-    return prints[0] is not None and len(set(prints)) == 1
+    checksums = ranks.exchange(fingerprint(batch), f"the first batch of {purpose}")
+    return checksums[0] is not None and len(set(checksums)) == 1

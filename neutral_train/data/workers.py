@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from neutral_train.backend.registry import imported_backends
@@ -27,7 +28,7 @@ class WorkerTraceback(Exception):
 
 def map_in_workers(load: Callable[[int], Any], positions: range, workers: int) -> Iterator[Any]:
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    processes: list[Any] = []
+    processes: list[BaseProcess] = []
     pipes: list[Connection] = []
 
     def stop() -> None:
@@ -43,7 +44,7 @@ def map_in_workers(load: Callable[[int], Any], positions: range, workers: int) -
             receiver, sender = context.Pipe(duplex=False)
             pipes.append(receiver)
             arguments = (load, positions[number::workers], sender, pipes)
-            process = context.Process(target=_work, args=arguments, daemon=True)
+            process = context.Process(target=_worker_loop, args=arguments, daemon=True)
             process.start()
             processes.append(process)
             sender.close()
@@ -54,7 +55,7 @@ def map_in_workers(load: Callable[[int], Any], positions: range, workers: int) -
         stop()
 
 
-def _receive(pipe: Connection, process: Any) -> Any:
+def _receive(pipe: Connection, process: BaseProcess) -> Any:
     try:
         result, failure = pipe.recv()
     except (EOFError, OSError):
@@ -68,7 +69,7 @@ def _receive(pipe: Connection, process: Any) -> Any:
     return result
 
 
-def _work(
+def _worker_loop(
     load: Callable[[int], Any], positions: range, sender: Connection, receivers: list[Connection]
 ) -> None:
     for receiver in receivers:  # Otherwise a send would not fail once the parent is gone.
@@ -84,12 +85,12 @@ def _work(
             try:
                 message = pickle.dumps((load(position), None), pickle.HIGHEST_PROTOCOL)
             except Exception as error:
-                sender.send((_sendable(error), traceback.format_exc()))
+                sender.send((_picklable(error), traceback.format_exc()))
                 return
             sender.send_bytes(message)
 
 
-def _sendable(error: Exception) -> Exception:
+def _picklable(error: Exception) -> Exception:
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:

@@ -1,4 +1,4 @@
-"""Tools that name the cause of a failure, on either backend. Looking changes nothing."""
+"""Tools that name the cause of a failure, on either backend. They leave the model as it was."""
 
 from neutral_train.debug.conv_arithmetic import output_size
 from neutral_train.debug.curvature import Curvature, hessian

@@ -13,23 +13,23 @@ Result = TypeVar("Result")
 
 @dataclass
 class CheckInputs:
-    look: ModelProbe
+    probe: ModelProbe
     loss_fn: LossFunction
     unpack: bool
     batches: list[Any]  # In NumPy.
 
-    def in_training(self, work: Callable[[], Result]) -> Result:
+    def run_in_train_mode(self, work: Callable[[], Result]) -> Result:
         """Run `work` on copies, in the mode that `train` would start in."""
 
         def in_mode() -> Result:
-            with self.look.inspector.mode(True, True):
+            with self.probe.inspector.mode(True, True):
                 return work()
 
-        return self.look.aside(in_mode, also=self.loss_fn)
+        return self.probe.run_on_copies(in_mode, also=self.loss_fn)
 
     def replay(self) -> Replay:
-        return Replay(self.look, self.loss_fn, self.unpack)
+        return Replay(self.probe, self.loss_fn, self.unpack)
 
     def loss(self, batch: Any) -> Any:
-        objective = self.look.objective(self.loss_fn, self.unpack)
-        return objective.losses_in_present_mode(self.look.place(batch))[TOTAL_LOSS]
+        objective = self.probe.objective(self.loss_fn, self.unpack)
+        return objective.losses_in_present_mode(self.probe.place(batch))[TOTAL_LOSS]

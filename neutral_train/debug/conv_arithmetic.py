@@ -37,17 +37,15 @@ def output_size(
     counts = {len(value) for value in given.values() if isinstance(value, (list, tuple))}
     if len(counts) > 1:
         raise UsageError(f"output_size needs tuples of one length, but got {given}.")
-    flags = (
-        check_bool("ceil_mode", ceil_mode),
-        check_bool("keep_padding_window", keep_padding_window),
-    )
+    rounds_up = check_bool("ceil_mode", ceil_mode)
+    keeps_window = check_bool("keep_padding_window", keep_padding_window)
     lengths = []
     for axis in range(max(counts, default=1)):
         values = [
             check_int(name, v[axis] if isinstance(v, (list, tuple)) else v, int(name != "padding"))
             for name, v in given.items()
         ]
-        lengths.append(_along_one_axis(values, *flags))
+        lengths.append(_along_one_axis(values, rounds_up, keeps_window))
     return tuple(lengths) if counts else lengths[0]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.debug.model_probe import ModelProbe, on_host
-from neutral_train.debug.spectrum import Product, estimate_trace, top_eigenpairs
+from neutral_train.debug.spectrum import MatVec, estimate_trace, top_eigenpairs
 from neutral_train.engine.objective import TOTAL_LOSS, LossFunction
 from neutral_train.errors import NonFiniteError, UsageError
 from neutral_train.utils.checks import check_choice, check_int
@@ -43,33 +43,33 @@ def hessian(
     """
     top, samples = check_int("top", top, 1), check_int("trace_samples", trace_samples, 2)
     training = check_choice("mode", mode, ("eval", "train")) == "train"
-    look = ModelProbe(model)
+    probe = ModelProbe(model)
 
     def work() -> Curvature:
-        placed, objective = look.place(on_host(batch)), look.objective(loss_fn, unpack_batch_dict)
+        placed, objective = probe.place(on_host(batch)), probe.objective(loss_fn, unpack_batch_dict)
 
         def loss() -> Any:
-            look.seed(0)  # The same dropout each time.
+            probe.seed(0)  # The same dropout each time.
             return objective.losses_in_present_mode(placed)[TOTAL_LOSS]
 
-        with look.inspector.mode(training, True):
-            product, size = _product_of(look, loss)
+        with probe.inspector.mode(training, True):
+            matvec, size = _hessian_matvec(probe, loss)
             if top > size:
                 raise UsageError(f"top is {top}, but the model has {size} trainable weights.")
-            values, has_converged, basis, images = top_eigenpairs(product, size, top)
+            values, has_converged, basis, products = top_eigenpairs(matvec, size, top)
             if not has_converged:
                 _log.warning("The eigenvalues have not settled, so they may be too small.")
-            return Curvature(values, *estimate_trace(product, basis, images, samples))
+            return Curvature(values, *estimate_trace(matvec, basis, products, samples))
 
-    return look.aside(work, "float64", also=loss_fn)
+    return probe.run_on_copies(work, "float64", also=loss_fn)
 
 
-def _product_of(look: ModelProbe, loss: Callable[[], Any]) -> tuple[Product, int]:
+def _hessian_matvec(probe: ModelProbe, loss: Callable[[], Any]) -> tuple[MatVec, int]:
     first = loss()  # Deferred weights exist from here on.
     if not np.isfinite(on_host(first)).all():
         raise NonFiniteError("The loss is not finite. nt.debug.find_nonfinite tells why.")
-    trainable = {name for name, each in look.model.parameters().items() if each.is_trainable}
-    weights = {name: values for name, values in look.weights().items() if name in trainable}
+    trainable = {name for name, each in probe.model.parameters().items() if each.is_trainable}
+    weights = {name: values for name, values in probe.weights().items() if name in trainable}
     if not weights:
         raise UsageError("The model has no trainable weights, so its loss has no Hessian.")
     ends = np.cumsum([values.size for values in weights.values()])
@@ -80,20 +80,19 @@ def _product_of(look: ModelProbe, loss: Callable[[], Any]) -> tuple[Product, int
 
     def by_name(vector: NDArray[np.float64]) -> Any:
         parts = zip(weights.items(), np.split(vector, ends[:-1]), strict=True)
-        return look.place({name: part.reshape(values.shape) for (name, values), part in parts})
+        return probe.place({name: part.reshape(values.shape) for (name, values), part in parts})
 
-    if (exact := look.inspector.hessian_product(first)) is not None:
+    if (exact := probe.inspector.hessian_product(first)) is not None:
         return lambda vector: flat(exact(by_name(vector))), int(ends[-1])
-    centre, state = flat(weights), look.model.state()
+    centre, state = flat(weights), probe.model.state()
 
     def gradient_at(point: NDArray[np.float64]) -> NDArray[np.float64]:
-        look.arrays.assign([state[name] for name in weights], list(by_name(point).values()))
-        return flat(look.inspector.gradients(loss())[0])
+        probe.arrays.assign([state[name] for name in weights], list(by_name(point).values()))
+        return flat(probe.inspector.gradients(loss())[0])
 
     def by_differences(vector: NDArray[np.float64]) -> NDArray[np.float64]:
         step = _STEP / max(float(np.linalg.norm(vector)), 1e-300)
-        return (gradient_at(centre + step * vector) - gradient_at(centre - step * vector)) / (
-            2 * step
-        )
+        change = gradient_at(centre + step * vector) - gradient_at(centre - step * vector)
+        return change / (2 * step)
 
     return by_differences, int(ends[-1])

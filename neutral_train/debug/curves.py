@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from neutral_train.debug.events import Scalar
 from neutral_train.utils.imports import require
 from neutral_train.utils.text import printable
 
 
 def draw_curves(
-    runs: Mapping[str, Mapping[str, list[Any]]], tags: list[str], window: int, is_log: bool
+    runs: Mapping[str, Mapping[str, list[Scalar]]], tags: list[str], window: int, is_log: bool
 ) -> Any:
     figures = require("matplotlib.figure", "plot", "plot")
     columns = min(len(tags), 2 if len(tags) == 4 else 3)
@@ -36,7 +37,7 @@ def draw_curves(
     return figure
 
 
-def _draw(axes: Any, points: list[Any], window: int, index: int) -> Any:
+def _draw(axes: Any, points: list[Scalar], window: int, index: int) -> Any:
     steps, values = np.array(sorted((p.step, p.value) for p in points)).T
     style = {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3]}
     is_sparse = len(steps) < 30  # Such as evaluations, which smoothing would only delay.

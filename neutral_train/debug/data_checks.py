@@ -7,33 +7,35 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from neutral_train.debug.census import census
 from neutral_train.debug.check_inputs import CheckInputs
 from neutral_train.debug.finding import ERROR, WARNING, Finding
-from neutral_train.debug.model_probe import arrays_in
+from neutral_train.debug.model_probe import numpy_leaves
+from neutral_train.debug.nonfinite_counts import count_nonfinite
 from neutral_train.utils.nested import leaves_with_paths
 
 
-def check_data(patient: CheckInputs) -> Iterator[Finding]:
+def check_data(context: CheckInputs) -> Iterator[Finding]:
     by_path: dict[str, list[NDArray[Any]]] = defaultdict(list)
-    for batch in patient.batches:
+    for batch in context.batches:
         for path, values in leaves_with_paths(batch, "batch"):
             if isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and values.size:
                 by_path[path].append(values)
     for path, arrays in by_path.items():
-        if bad := [n for n, values in enumerate(arrays) if census(values).is_more_than_a_mask]:
-            message = f"{path} has {census(arrays[bad[0]])} in batch {bad[0]}."
-            yield Finding("nonfinite_data", ERROR, f"{message} Drop or fill those samples.")
+        for number, counts in enumerate(map(count_nonfinite, arrays)):
+            if counts.has_nan_or_posinf:
+                message = f"{path} has {counts} in batch {number}. Drop or fill those samples."
+                yield Finding("nonfinite_data", ERROR, message)
+                break
     if not by_path:
         return
     # The largest array is taken for the input: the others may be masks, ids or targets.
-    fed = [path for path in by_path if patient.loss_fn is None or path.startswith("batch[0]")]
+    fed = [path for path in by_path if context.loss_fn is None or path.startswith("batch[0]")]
     path = max(fed or by_path, key=lambda path: by_path[path][0].size)
     inputs = by_path[path]
-    look = patient.look
+    probe = context.probe
     takes_indices = any(
-        look.describe(at).kind == "embedding" or look.type_of(at) == "EmbeddingBag"
-        for at in look.layers
+        probe.describe(at).kind == "embedding" or probe.type_of(at) == "EmbeddingBag"
+        for at in probe.layers
     )
     if not takes_indices:
         yield from _check_range(path, inputs)
@@ -46,7 +48,7 @@ def check_data(patient: CheckInputs) -> Iterator[Finding]:
             "uses its index, and that a cast or a scale has not rounded everything away.",
         )
     else:
-        yield from _check_repeats(patient.batches, inputs, samples)
+        yield from _check_repeats(context.batches, inputs, samples)
 
 
 def _check_range(path: str, inputs: list[NDArray[Any]]) -> Iterator[Finding]:
@@ -78,15 +80,13 @@ def _check_repeats(
     # Few possible values repeat by chance.
     if inputs[0].size < 4 or (inputs[0].ndim < 3 and len(np.unique(inputs[0])) < 3):
         return
-    contents = [b"".join(array.tobytes() for array in arrays_in(batch)) for batch in batches]
+    contents = [b"".join(array.tobytes() for array in numpy_leaves(batch)) for batch in batches]
     for number, content in enumerate(contents):
         if (first := contents.index(content)) < number:
             message = f"The loader repeats itself: batch {number} is the same as batch {first}."
             yield Finding("repeated_data", WARNING, f"{message} {fix}")
             return
-    if len(set(samples)) <= len(samples) / 2 and inputs[0][0].size >= 4:
-        message = (
-            f"The loader repeats itself: {len(samples)} samples hold {len(set(samples))} different "
-            "ones."
-        )
+    count, distinct = len(samples), len(set(samples))
+    if distinct <= count / 2 and inputs[0][0].size >= 4:
+        message = f"The loader repeats itself: {count} samples hold {distinct} different ones."
         yield Finding("repeated_data", WARNING, f"{message} {fix}")

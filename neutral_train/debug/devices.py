@@ -10,7 +10,7 @@ from neutral_train.errors import UsageError
 from neutral_train.utils.checks import listing
 from neutral_train.utils.nested import leaves_with_paths
 
-_SIGNS = re.compile(r"device|context|\bctx\b|meta tensor|should be the same", re.I)
+_DEVICE_WORDS = re.compile(r"device|context|\bctx\b|meta tensor|should be the same", re.I)
 
 
 def check_devices(model: Any, batch: Any = None) -> None:
@@ -20,38 +20,38 @@ def check_devices(model: Any, batch: Any = None) -> None:
 
 
 def is_about_devices(error: Exception) -> bool:
-    return _SIGNS.search(str(error)) is not None
+    return _DEVICE_WORDS.search(str(error)) is not None
 
 
-def device_mismatch(look: ModelProbe, batch: Any, loss_fn: Any = None) -> str | None:
-    devices = look.inspector.devices()
+def device_mismatch(probe: ModelProbe, batch: Any, loss_fn: Any = None) -> str | None:
+    devices = probe.inspector.devices()
     counts = Counter(devices.values())
-    home = max(counts, key=counts.__getitem__, default=look.model.device)
-    if strays := [name for name, device in devices.items() if device != home]:
+    usual = max(counts, key=counts.__getitem__, default=probe.model.device)
+    if others := [name for name, device in devices.items() if device != usual]:
         return (
-            f"The model's {listing(strays)} is on {devices[strays[0]]}, but the rest of it is on "
-            f"{home}. Move the whole model, or pass device= to the Trainer. An array that a layer "
+            f"The model's {listing(others)} is on {devices[others[0]]}, but the rest of it is on "
+            f"{usual}. Move the whole model, or pass device= to the Trainer. An array that a layer "
             "holds moves only if it is registered as a parameter, a buffer or a constant."
         )
-    for path, array in _arrays(look, batch, "batch"):
-        if (device := look.arrays.device_of(array)) != home:
+    for path, array in _arrays(probe, batch, "batch"):
+        if (device := probe.arrays.device_of(array)) != usual:
             return (
-                f"{path} is on {device}, but the model is on {home}. Move it with nt.to_device. "
+                f"{path} is on {device}, but the model is on {usual}. Move it with nt.to_device. "
                 "The Trainer moves what is in dicts, lists, tuples and dataclasses, and any "
                 "object that has a to(device) method."
             )
-    if look.backend.is_model(loss_fn):
+    if probe.backend.is_model(loss_fn):
         for name, device in ModelProbe(loss_fn).inspector.devices().items():
-            if device != home:
-                return f"The loss's {name} is on {device}, but the model is on {home}. Move it."
+            if device != usual:
+                return f"The loss's {name} is on {device}, but the model is on {usual}. Move it."
     return None
 
 
-def _arrays(look: ModelProbe, node: Any, path: str, depth: int = 3) -> Iterator[tuple[str, Any]]:
+def _arrays(probe: ModelProbe, node: Any, path: str, depth: int = 3) -> Iterator[tuple[str, Any]]:
     """Look into objects of any class too: those are what placement passes over."""
     for leaf_path, leaf in leaves_with_paths(node, path):
-        if look.arrays.is_array(leaf):
+        if probe.arrays.is_array(leaf):
             yield leaf_path, leaf
         elif depth and not isinstance(leaf, type):
             for name, value in getattr(leaf, "__dict__", {}).items():
-                yield from _arrays(look, value, f"{leaf_path}.{name}", depth - 1)
+                yield from _arrays(probe, value, f"{leaf_path}.{name}", depth - 1)

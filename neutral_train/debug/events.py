@@ -89,14 +89,14 @@ def read_events(path: StrPath) -> Events:
     top = next(
         p for p in (files[0].parent, *files[0].parents) if all(f.is_relative_to(p) for f in folders)
     )
-    reader = _Reader()
+    reader = _EventReader()
     for file in sorted(files):
         reader.read(file, "".join(f"{part}/" for part in file.parent.relative_to(top).parts))
     reader.events.tags = list(reader.plugins)
     return reader.events
 
 
-class _Reader:
+class _EventReader:
     def __init__(self) -> None:
         self.events = Events()
         self.plugins: dict[str, str] = {}  # By tag. Some writers name it only at the first point.
@@ -122,16 +122,14 @@ class _Reader:
 
     def _add(self, tag: str, value: Any, event: Any) -> None:
         events, step, time = self.events, event.step, event.wall_time
-        plugin = self.plugins[tag] = value.metadata.plugin_data.plugin_name or self.plugins.get(
-            tag, ""
-        )
+        plugin = value.metadata.plugin_data.plugin_name or self.plugins.get(tag, "")
+        self.plugins[tag] = plugin
         kind = value.WhichOneof("value")
         if kind == "simple_value":
             events.scalars.setdefault(tag, []).append(Scalar(step, value.simple_value, time))
         elif kind == "image":
-            events.images.setdefault(tag, []).append(
-                Image(step, value.image.encoded_image_string, time)
-            )
+            image = Image(step, value.image.encoded_image_string, time)
+            events.images.setdefault(tag, []).append(image)
         elif kind == "histo":
             old = value.histo
             edges = np.clip([old.min, *old.bucket_limit], old.min, old.max)
@@ -143,9 +141,8 @@ class _Reader:
     def _add_tensor(self, tag: str, plugin: str, tensor: Any, step: int, time: float) -> None:
         events, numbers = self.events, _numbers(tensor)
         if plugin == "images":  # The width and the height come first.
-            events.images.setdefault(tag, []).extend(
-                Image(step, s, time) for s in tensor.string_val[2:]
-            )
+            images = (Image(step, encoded, time) for encoded in tensor.string_val[2:])
+            events.images.setdefault(tag, []).extend(images)
         elif plugin == "text" and tensor.dtype == _STRING:
             text = "\n".join(each.decode(errors="replace") for each in tensor.string_val)
             events.texts.setdefault(tag, []).append(Text(step, text, time))

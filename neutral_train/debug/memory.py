@@ -30,10 +30,8 @@ class MemoryReport:
             (f"{d.backend} {d.device}", size(d.allocated), size(d.reserved)) for d in self.devices
         ]
         text = table([("", "Allocated", "Reserved"), *rows], right=(1, 2))
-        return (
-            f"{text}\nThe process holds {size(self.process)}, and has held "
-            f"{size(self.peak_process)}."
-        )
+        now, peak = size(self.process), size(self.peak_process)
+        return f"{text}\nThe process holds {now}, and has held {peak}."
 
 
 def memory_report() -> MemoryReport:

@@ -1,4 +1,4 @@
-"""A look at a model that leaves no mark on it, nor on any generator."""
+"""Inspects and runs a model without changing it, or any random generator."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -29,29 +29,32 @@ def on_host(tree: Any) -> Any:
         return tuple(child for _, child in copied) if isinstance(tree, tuple) else dict(copied)
 
 
-def arrays_in(tree: Any) -> list[NDArray[Any]]:
+def numpy_leaves(tree: Any) -> list[NDArray[Any]]:
+    """Return the numeric arrays in `tree`, in NumPy."""
     found = (leaf for leaf in map(on_host, leaves(tree)) if isinstance(leaf, np.ndarray))
     return [array for array in found if array.dtype.kind in "biuf"]
 
 
 class ModelProbe:
+    """A model's layers and weights on any backend. A layer is named by its path."""
+
     def __init__(self, model: Any) -> None:
         self.backend = backend_of_model(model)
         self.arrays = self.backend.arrays
         self.model = self.backend.model(self.backend.model(model).unwrapped)
         self.inspector = self.backend.inspector(self.backend.model(model))
         self.layers = self.inspector.layers()
-        self.float_type: str | None = None  # What the copies are cast to, unless `aside` is told.
+        self.float_type: str | None = None  # What the copies are cast to by default.
 
-    def aside(
+    def run_on_copies(
         self, work: Callable[[], Result], float_type: str | None = None, also: Any = None
     ) -> Result:
         """Run `work` on copies of the model's state, and of `also`'s if that is a model too."""
 
         def on_copies() -> Result:
             with ExitStack() as scopes:
-                for look in (self, *([ModelProbe(also)] if self.backend.is_model(also) else ())):
-                    scopes.enter_context(look.inspector.scratch(float_type or self.float_type))
+                for probe in (self, *([ModelProbe(also)] if self.backend.is_model(also) else ())):
+                    scopes.enter_context(probe.inspector.scratch(float_type or self.float_type))
                 self.seed(0)
                 return work()
 
@@ -78,7 +81,7 @@ class ModelProbe:
         with self.arrays.no_gradients():
             self.model.load_state(weights)
 
-    def tapped(self, tree: Any, on_tap: Callable[[Any], object]) -> Any:
+    def tap_gradients(self, tree: Any, on_tap: Callable[[Any], object]) -> Any:
         """Tap each float array in `tree` for its gradient, and give `on_tap` the handle."""
 
         def tap(leaf: Any) -> Any:

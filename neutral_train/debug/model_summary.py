@@ -6,8 +6,8 @@ from typing import Any
 
 from neutral_train.backend.contracts import Form, Shape
 from neutral_train.debug.model_probe import ModelProbe
-from neutral_train.debug.shapes import follow
-from neutral_train.debug.trace import Call
+from neutral_train.debug.shapes import trace_shapes
+from neutral_train.debug.trace import CallNode
 from neutral_train.utils.checks import check_int
 from neutral_train.utils.text import bytes_text, shapes_text, table
 
@@ -42,15 +42,12 @@ class Summary:
 
     def __repr__(self) -> str:
         heading = ("Layer", "Type", "Output", "Memory", "Parameters", "Trainable")
-        in_layers = sum(layer.output_bytes for layer in self.layers)
+        in_layers = bytes_text(sum(layer.output_bytes for layer in self.layers))
+        memory = f"{bytes_text(self.parameter_bytes)} of parameters, {in_layers} of layer outputs"
         totals = [
             ("Outputs", shapes_text(self.output_shapes)),
             ("Parameters", f"{self.num_params:,}, of which {self.num_trainable:,} are trainable"),
-            (
-                "Memory",
-                f"{bytes_text(self.parameter_bytes)} of parameters, {bytes_text(in_layers)} of "
-                "layer outputs",
-            ),
+            ("Memory", memory),
         ]
         return f"{table([heading, *map(_row, self.layers)], right=(3, 4))}\n\n{table(totals)}"
 
@@ -74,10 +71,10 @@ def summary(model: Any, *inputs: Any, mode: str = "eval", depth: int | None = No
     into their block's row. Running statistics do not count as parameters.
     """
     depth = None if depth is None else check_int("depth", depth, 1)
-    look = ModelProbe(model)
-    found = follow(look, list(inputs), mode)
-    parameters = look.model.parameters()
-    owners = {name: look.owner(name) for name in parameters}
+    probe = ModelProbe(model)
+    found = trace_shapes(probe, list(inputs), mode)
+    parameters = probe.model.parameters()
+    owners = {name: probe.owner(name) for name in parameters}
     calls = list(found.trace.calls)
     has_been_called = {call.path for call in calls}
     rows: list[LayerSummary] = []
@@ -86,7 +83,7 @@ def summary(model: Any, *inputs: Any, mode: str = "eval", depth: int | None = No
         if (depth is None or _level(call) <= depth) and (is_end or call.path in owners.values()):
             size = sum(map(_num_bytes, call.outputs or ())) if is_end else 0
             shapes = [form.shape for form in call.outputs or ()]
-            rows.append(LayerSummary(call.path, look.type_of(call.path), shapes, size))
+            rows.append(LayerSummary(call.path, probe.type_of(call.path), shapes, size))
     ends = {call.path for call in calls if not call.children or _level(call) == depth}
     first_rows = {row.name: row for row in reversed(rows)}
     for name, path in owners.items():
@@ -94,15 +91,15 @@ def summary(model: Any, *inputs: Any, mode: str = "eval", depth: int | None = No
         if path not in first_rows and (depth or path not in has_been_called):
             path = next((end for end in _ancestors(path) if end in ends), path)
         if path not in first_rows:
-            rows.append(first_rows.setdefault(path, LayerSummary(path, look.type_of(path), [], 0)))
-        count = math.prod(found.parameters.get(name) or (int(name in look.model.state()),))
+            rows.append(first_rows.setdefault(path, LayerSummary(path, probe.type_of(path), [], 0)))
+        count = math.prod(found.parameters.get(name) or (int(name in probe.model.state()),))
         first_rows[path].num_params += count
         first_rows[path].num_trainable += count * parameters[name].is_trainable
-    values = Form((sum(row.num_params for row in rows),), look.model.float_type)
+    values = Form((sum(row.num_params for row in rows),), probe.model.float_type)
     return Summary(rows, [form.shape for form in found.outputs], _num_bytes(values))
 
 
-def _level(call: Call) -> int:
+def _level(call: CallNode) -> int:
     return 0 if call.parent is None else _level(call.parent) + 1
 
 

@@ -18,8 +18,9 @@ _SMALLEST_GAIN, _LARGEST_GAIN = 2e-3, 5.0
 _NUM_BATCHES = 4
 
 
-def check_optimizer(patient: CheckInputs, optimizer: Optimizer) -> Iterator[Finding]:
-    parameters, held = patient.look.model.parameters(), optimizer.state_names()
+def check_optimizer(context: CheckInputs, optimizer: Optimizer) -> Iterator[Finding]:
+    probe = context.probe
+    parameters, held = probe.model.parameters(), optimizer.state_names()
     if left_out := [n for n, each in parameters.items() if each.is_trainable and n not in held]:
         yield Finding(
             "optimizer",
@@ -27,10 +28,9 @@ def check_optimizer(patient: CheckInputs, optimizer: Optimizer) -> Iterator[Find
             f"The optimizer leaves out {listing(left_out)}, which will never change. Build it from "
             "all the parameters, after any layer is replaced; or use nt.freeze_module on them.",
         )
-    look = patient.look
     num_outside = len(optimizer.state().get("outside", ()))
-    if look.backend.is_model(patient.loss_fn):
-        num_outside -= len(look.backend.model(patient.loss_fn).parameters())
+    if probe.backend.is_model(context.loss_fn):
+        num_outside -= len(probe.backend.model(context.loss_fn).parameters())
     if num_outside > 0:
         yield Finding(
             "optimizer",
@@ -41,14 +41,14 @@ def check_optimizer(patient: CheckInputs, optimizer: Optimizer) -> Iterator[Find
 
 
 def check_initialisation(
-    patient: CheckInputs, weights: Mapping[str, NDArray[Any]]
+    context: CheckInputs, weights: Mapping[str, NDArray[Any]]
 ) -> Iterator[Finding]:
-    look, constant, scaled = patient.look, [], []
-    for name, parameter in look.model.parameters().items():
+    probe, constant, scaled = context.probe, [], []
+    for name, parameter in probe.model.parameters().items():
         values = weights.get(name)
         if values is None or values.ndim < 2 or values.size < 2 or not parameter.is_trainable:
             continue
-        kind = look.describe(look.owner(name)).kind
+        kind = probe.describe(probe.owner(name)).kind
         if kind not in ("dense", "conv", "embedding", "conv_transpose", "lstm", "gru", "rnn"):
             continue
         size = float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
@@ -80,26 +80,26 @@ def check_initialisation(
         )
 
 
-def check_weights_and_gradients(patient: CheckInputs) -> list[Finding]:
-    look = patient.look
+def check_weights_and_gradients(context: CheckInputs) -> list[Finding]:
+    probe = context.probe
 
     def work() -> list[Finding]:
-        patient.loss(patient.batches[0])  # Deferred weights exist from here on.
-        weights = look.weights()
-        findings = list(check_initialisation(patient, weights))
-        trainable = [name for name, each in look.model.parameters().items() if each.is_trainable]
+        context.loss(context.batches[0])  # Deferred weights exist from here on.
+        weights = probe.weights()
+        findings = list(check_initialisation(context, weights))
+        trainable = [name for name, each in probe.model.parameters().items() if each.is_trainable]
         # A weight that starts at zero blocks the gradient for the first step only.
         zeros = [name for name in trainable if name in weights and not weights[name].any()]
-        look.load({n: np.random.normal(0, 0.01, weights[n].shape) for n in zeros})
+        probe.load({n: np.random.normal(0, 0.01, weights[n].shape) for n in zeros})
         reached, moved = set[str](), set[str]()
-        for batch in patient.batches[:_NUM_BATCHES]:
-            gradients = look.inspector.gradients(patient.loss(batch))[0]
+        for batch in context.batches[:_NUM_BATCHES]:
+            gradients = probe.inspector.gradients(context.loss(batch))[0]
             reached.update(gradients)
             # A bias before a normalisation has no effect, and that is no fault.
             moved.update(n for n, g in gradients.items() if len(g.shape) < 2 or on_host(g).any())
         return findings + list(_without_gradient(trainable, reached, moved))
 
-    return patient.in_training(work)
+    return context.run_in_train_mode(work)
 
 
 def _without_gradient(

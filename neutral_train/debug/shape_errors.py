@@ -8,17 +8,19 @@ import numpy as np
 from neutral_train.backend.contracts import Description, Form
 from neutral_train.backend.registry import backend_of_array
 from neutral_train.debug.model_probe import ModelProbe
-from neutral_train.debug.trace import Call, Trace
+from neutral_train.debug.trace import CallNode, Trace
 from neutral_train.utils.nested import leaves
 from neutral_train.utils.text import cause_line, shapes_text
 
-_SIGNS = re.compile(r"shape|size|dimension|\bdim\b|channel|elements|broadcast|\dD\b|kernel", re.I)
+_SHAPE_WORDS = re.compile(
+    r"shape|size|dimension|\bdim\b|channel|elements|broadcast|\dD\b|kernel", re.I
+)
 
 
 def is_about_shapes(error: Exception) -> bool:
     if isinstance(error, (NotImplementedError, AttributeError, MemoryError)):
         return False
-    return "out of memory" not in str(error) and _SIGNS.search(str(error)) is not None
+    return "out of memory" not in str(error) and _SHAPE_WORDS.search(str(error)) is not None
 
 
 def forms_in(tree: Any) -> list[Form]:
@@ -29,21 +31,21 @@ def forms_in(tree: Any) -> list[Form]:
     return [Form(tuple(shape), dtype) for shape, dtype in names]
 
 
-def explain_failure(look: ModelProbe, trace: Trace, error: Exception) -> str:
+def explain_failure(probe: ModelProbe, trace: Trace, error: Exception) -> str:
     cause = f"The framework says: {cause_line(error)}"
-    return cause if trace.failed is None else f"{describe_failed_call(look, trace.failed)} {cause}"
+    return cause if trace.failed is None else f"{describe_failed_call(probe, trace.failed)} {cause}"
 
 
-def describe_failed_call(look: ModelProbe, call: Call) -> str:
+def describe_failed_call(probe: ModelProbe, call: CallNode) -> str:
     got = shapes_text(form.shape for form in call.inputs) or "no array"
-    name = look.name(call.path)
+    name = probe.name(call.path)
     if returned := [child for child in call.children if child.has_returned]:
         gave = " and ".join(
             f"{child.path!r} gave {shapes_text(form.shape for form in child.outputs)}"
             for child in returned[-2:]
         )
         return f"The forward method of {name} got {got}, and failed after {gave}."
-    description = look.describe(call.path)
+    description = probe.describe(call.path)
     expected = call.inputs and _expected(description, call.inputs[0].shape)
     expectation = f", but expects {expected}" if expected else ""
     return f"T{name[1:]} got {got}{expectation}."
@@ -53,10 +55,8 @@ def _expected(description: Description, shape: tuple[int, ...]) -> str | None:
     kind, settings = description
     count, kernel = settings.get("inputs"), settings.get("kernel_size")
     if kernel and len(shape) != len(kernel) + 2:
-        return (
-            f"{len(kernel) + 2} axes: the batch, {count or 'the'} channels and {len(kernel)} of "
-            "space"
-        )
+        rank = len(kernel)
+        return f"{rank + 2} axes: the batch, {count or 'the'} channels and {rank} of space"
     if count and kind in ("dense", "layer_norm", "lstm", "gru", "rnn"):
         if settings.get("flatten"):
             return f"{count} features for each sample, not {np.prod(shape[1:], dtype=int)}"

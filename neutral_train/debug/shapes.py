@@ -1,4 +1,4 @@
-"""Follows shapes through a model, without computing where the framework allows."""
+"""Traces shapes through a model, without computing where the framework allows."""
 
 import logging
 import numbers
@@ -20,7 +20,7 @@ _log = logging.getLogger("neutral_train")
 
 
 @dataclass
-class Shapes:
+class ShapeTrace:
     trace: Trace
     outputs: list[Form]
     parameters: dict[str, Shape | None]
@@ -34,7 +34,7 @@ def infer_shapes(model: Any, *shapes: Any, mode: str = "eval") -> list[Shape]:
     given = [getattr(shape, "shape", shape) for shape in shapes]
     if wrong := [shape for shape in given if not _is_shape(shape)]:
         raise UsageError(f"A shape is a tuple such as (1, 3, 224, 224), not {type_name(wrong[0])}.")
-    return [form.shape for form in follow(ModelProbe(model), given, mode, warns=True).outputs]
+    return [form.shape for form in trace_shapes(ModelProbe(model), given, mode, warns=True).outputs]
 
 
 def _is_shape(value: Any) -> bool:
@@ -43,18 +43,20 @@ def _is_shape(value: Any) -> bool:
     )
 
 
-def follow(look: ModelProbe, inputs: list[Any], mode: str, warns: bool = False) -> Shapes:
+def trace_shapes(
+    probe: ModelProbe, inputs: list[Any], mode: str, warns: bool = False
+) -> ShapeTrace:
     training = check_choice("mode", mode, ("eval", "train")) == "train"
     if not inputs or any(isinstance(each, numbers.Integral) for each in inputs[:1]):
         raise UsageError("Give each input as an array or as a shape, such as (1, 3, 224, 224).")
     inputs = [
-        Form(tuple(check_int("Each length of a shape", n, 1) for n in each), look.model.float_type)
+        Form(tuple(check_int("Each length of a shape", n, 1) for n in each), probe.model.float_type)
         if _is_shape(each)
         else each
         for each in inputs
     ]
     if all(isinstance(each, Form) for each in inputs):
-        attempt = _Attempt(look, inputs, training, computes=False)
+        attempt = _ShapeRun(probe, inputs, training, computes=False)
         try:
             return attempt.run()
         except Exception as error:
@@ -63,11 +65,11 @@ def follow(look: ModelProbe, inputs: list[Any], mode: str, warns: bool = False) 
                 raise attempt.explained(error) from error
             if warns:
                 _log.warning("The shapes cannot be inferred, so the model runs on zeros.")
-    return _compute(look, inputs, training)
+    return _compute(probe, inputs, training)
 
 
-def _compute(look: ModelProbe, inputs: list[Any], training: bool) -> Shapes:
-    attempt = _Attempt(look, inputs, training, computes=True)
+def _compute(probe: ModelProbe, inputs: list[Any], training: bool) -> ShapeTrace:
+    attempt = _ShapeRun(probe, inputs, training, computes=True)
     try:
         return attempt.run()
     except NeutralTrainError:
@@ -76,51 +78,57 @@ def _compute(look: ModelProbe, inputs: list[Any], training: bool) -> Shapes:
         floats = [n for n, x in enumerate(inputs) if isinstance(x, Form) and x.dtype != "int64"]
         if attempt.failed_kind == "embedding" and floats:  # A shape does not say "indices".
             inputs[floats[0]] = inputs[floats[0]]._replace(dtype="int64")
-            return _compute(look, inputs, training)
-        if is_about_devices(error) and (mismatch := device_mismatch(look, inputs)):
+            return _compute(probe, inputs, training)
+        if is_about_devices(error) and (mismatch := device_mismatch(probe, inputs)):
             raise UsageError(mismatch) from error
         if not is_about_shapes(error):
             raise
         raise attempt.explained(error) from error
 
 
-class _Attempt:
-    def __init__(self, look: ModelProbe, inputs: list[Any], training: bool, computes: bool) -> None:
-        self._look, self._inputs, self._training, self._computes = look, inputs, training, computes
+class _ShapeRun:
+    def __init__(
+        self, probe: ModelProbe, inputs: list[Any], training: bool, computes: bool
+    ) -> None:
+        self._probe, self._inputs, self._training, self._computes = (
+            probe,
+            inputs,
+            training,
+            computes,
+        )
         self._trace = Trace(forms_in)
 
     @property
     def failed_kind(self) -> str | None:
-        return self._look.describe(self._trace.failed.path).kind if self._trace.failed else None
+        return self._probe.describe(self._trace.failed.path).kind if self._trace.failed else None
 
     def explained(self, error: Exception) -> ShapeError:
-        return ShapeError(explain_failure(self._look, self._trace, error))
+        return ShapeError(explain_failure(self._probe, self._trace, error))
 
-    def run(self) -> Shapes:
-        return self._look.aside(self._with_values if self._computes else self._without_values)
+    def run(self) -> ShapeTrace:
+        return self._probe.run_on_copies(
+            self._with_values if self._computes else self._without_values
+        )
 
-    def _with_values(self) -> Shapes:
-        look = self._look
+    def _with_values(self) -> ShapeTrace:
+        probe = self._probe
         inputs = [np.zeros(*each) if isinstance(each, Form) else each for each in self._inputs]
-        outputs = forms_in(self._forward(look.place(inputs)))
-        return Shapes(self._trace, outputs, look.model.state_shapes())
+        outputs = forms_in(self._forward(probe.place(inputs)))
+        return ShapeTrace(self._trace, outputs, probe.model.state_shapes())
 
-    def _without_values(self) -> Shapes:
-        look = self._look
-        with look.inspector.abstracted(self._inputs) as abstraction:
+    def _without_values(self) -> ShapeTrace:
+        probe = self._probe
+        with probe.inspector.abstracted(self._inputs) as abstraction:
 
             def read(tree: Any) -> list[Form]:
                 return [form for leaf in leaves(tree) for form in abstraction.forms(leaf)]
 
             self._trace = Trace(read)
             outputs = read(self._forward(abstraction.inputs))
-            shapes = look.model.state_shapes() | abstraction.parameter_shapes()
-        return Shapes(self._trace, outputs, shapes)
+            shapes = probe.model.state_shapes() | abstraction.parameter_shapes()
+        return ShapeTrace(self._trace, outputs, shapes)
 
     def _forward(self, inputs: list[Any]) -> Any:
-        inspector = self._look.inspector
-        with (
-            inspector.mode(self._training, False),
-            inspector.intercepting(self._trace.around),
-        ):
-            return self._look.model.forward(*inputs)
+        inspector = self._probe.inspector
+        with inspector.mode(self._training, False), inspector.intercepting(self._trace.around):
+            return self._probe.model.forward(*inputs)

@@ -9,18 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.debug.finding import WARNING, Finding
-from neutral_train.debug.model_probe import ModelProbe, arrays_in, on_host
+from neutral_train.debug.model_probe import ModelProbe, numpy_leaves, on_host
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import listing, suggestion
 from neutral_train.utils.text import table
 
 Patterns = str | Iterable[str]
 
-_DEAD_SHARE = 0.99  # Of a layer's outputs that are zero.
+_DEAD_FRACTION = 0.99  # Of a layer's outputs that are zero.
 _LARGEST_OUTPUT = 1e5
 _LARGEST_GRADIENT = 1e3
 _SMALLEST_GRADIENT = 1e-10
-_SMALLEST_SHARE = 1e-6  # Of the largest layer's gradient.
+_SMALLEST_FRACTION = 1e-6  # Of the largest layer's gradient.
 
 
 @contextmanager
@@ -40,20 +40,20 @@ class Watch:
     """NumPy copies: `outputs` by layer, `parameters` and `gradients` by parameter name."""
 
     def __init__(self, model: Any, layers: Patterns) -> None:
-        self._look = look = ModelProbe(model)
+        self._probe = probe = ModelProbe(model)
         self._paths: set[str] = set()
         for pattern in [layers] if isinstance(layers, str) else layers:
             matches = [
                 path
-                for path in look.layers
-                if (path or len(look.layers) == 1)
-                and any(fnmatchcase(name, pattern) for name in (path, look.type_of(path)))
+                for path in probe.layers
+                if (path or len(probe.layers) == 1)
+                and any(fnmatchcase(name, pattern) for name in (path, probe.type_of(path)))
             ]
             if not matches:
-                names = [*filter(None, look.layers), *map(look.type_of, look.layers)]
+                names = [*filter(None, probe.layers), *map(probe.type_of, probe.layers)]
                 raise UsageError(
                     f"The pattern {pattern!r} matches no layer.{suggestion(pattern, names)} The "
-                    f"layers are {listing([path for path in look.layers if path], 8)}."
+                    f"layers are {listing([path for path in probe.layers if path], 8)}."
                 )
             self._paths.update(matches)
         self.outputs: dict[str, Any] = {}
@@ -63,31 +63,26 @@ class Watch:
     def _listening(self) -> AbstractContextManager[object]:
         def around(path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             output = forward(*args, **kwargs)
-            if path in self._paths:
-                self.outputs[path] = on_host(
-                    output
-                )  # Now, because the next layer may work in place.
+            if path in self._paths:  # Copied now, because the next layer may work in place.
+                self.outputs[path] = on_host(output)
             return output
 
-        return self._look.inspector.intercepting(around)
+        return self._probe.inspector.intercepting(around)
 
     def _read_parameters(self) -> None:
-        look, state = self._look, self._look.model.state()
+        probe, state = self._probe, self._probe.model.state()
         prefixes = tuple(f"{path}." if path else "" for path in self._paths)
-        names = [n for n in look.model.parameters() if n.startswith(prefixes) and n in state]
-        gradients = look.inspector.stored_gradients()
+        names = [n for n in probe.model.parameters() if n.startswith(prefixes) and n in state]
+        gradients = probe.inspector.stored_gradients()
         self.parameters = {name: on_host(state[name]) for name in names}
         self.gradients = {name: on_host(gradients[name]) for name in names if name in gradients}
 
     def _arrays(self) -> Iterator[tuple[str, str, NDArray[Any]]]:
-        outputs = {path: next(iter(arrays_in(each)), None) for path, each in self.outputs.items()}
-        for kind, named in (
-            ("output", outputs),
-            ("parameter", self.parameters),
-            ("gradient", self.gradients),
-        ):
+        outputs = {path: a for path, each in self.outputs.items() for a in numpy_leaves(each)[:1]}
+        by_kind = {"output": outputs, "parameter": self.parameters, "gradient": self.gradients}
+        for kind, named in by_kind.items():
             for name, values in named.items():
-                if values is not None and values.size:
+                if values.size:
                     yield kind, name or "model", values
 
     def statistics(self) -> dict[tuple[str, str], dict[str, float]]:
@@ -106,11 +101,11 @@ class Watch:
     @property
     def findings(self) -> list[Finding]:
         """At most one of each check: the layer where the trouble begins."""
-        figures = self.statistics()
-        outputs = {name: each for (kind, name), each in figures.items() if kind == "output"}
+        stats = self.statistics()
+        outputs = {name: each for (kind, name), each in stats.items() if kind == "output"}
         sizes = {
             name: each["largest"]
-            for (kind, name), each in figures.items()
+            for (kind, name), each in stats.items()
             if kind == "gradient" and self.gradients[name].ndim > 1  # A bias may have none.
         }
         # Upwards only: a mask is a large negative number.
@@ -119,30 +114,25 @@ class Watch:
         return [finding for finding in found if finding is not None]
 
     def _dead(self, outputs: dict[str, dict[str, float]]) -> Finding | None:
-        for path, figures in outputs.items():
-            is_activation = path in self._paths and self._look.describe(path).kind == "activation"
-            if figures["zeros"] >= _DEAD_SHARE and (is_activation or figures["zeros"] == 1):
-                name = self._look.name(path if path in self._paths else "")
+        for path, stats in outputs.items():
+            is_activation = path in self._paths and self._probe.describe(path).kind == "activation"
+            if stats["zeros"] >= _DEAD_FRACTION and (is_activation or stats["zeros"] == 1):
+                name = self._probe.name(path if path in self._paths else "")
                 return Finding(
                     "dead",
                     WARNING,
-                    f"T{name[1:]} is dead: {figures['zeros']:.0%} of its outputs "
+                    f"T{name[1:]} is dead: {stats['zeros']:.0%} of its outputs "
                     "are zero. Lower the learning rate, check the bias before it, or use a leaky "
                     "activation.",
                 )
         return None
 
     def __repr__(self) -> str:
-        rows = [
-            (
-                kind,
-                name,
-                *(f"{each[key]:.3g}" for key in ("mean", "std", "largest")),
-                f"{each['zeros']:.0%}",
-            )
-            for (kind, name), each in self.statistics().items()
-        ]
-        text = table([("", "", "Mean", "Std", "Largest", "Zeros"), *rows], right=range(2, 6))
+        rows: list[tuple[str, ...]] = [("", "", "Mean", "Std", "Largest", "Zeros")]
+        for (kind, name), stats in self.statistics().items():
+            numbers = (f"{stats[key]:.3g}" for key in ("mean", "std", "largest"))
+            rows.append((kind, name, *numbers, f"{stats['zeros']:.0%}"))
+        text = table(rows, right=range(2, 6))
         return "\n".join([text, *(finding.message for finding in self.findings)])
 
 
@@ -164,7 +154,7 @@ def _exploding(outputs: dict[str, float], gradients: dict[str, float]) -> Findin
 
 def _vanishing(gradients: dict[str, float]) -> Finding | None:
     largest = max(filter(np.isfinite, gradients.values()), default=0.0)
-    limit = max(_SMALLEST_GRADIENT, _SMALLEST_SHARE * min(largest, 1.0))
+    limit = max(_SMALLEST_GRADIENT, _SMALLEST_FRACTION * min(largest, 1.0))
     if not (names := [name for name, size in gradients.items() if 0 < size < limit]):
         return None
     return Finding(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import product, takewhile
 from typing import Any
 
-from neutral_train.debug.model_probe import arrays_in
+from neutral_train.debug.model_probe import numpy_leaves
 from neutral_train.parity.forward import CallPair, ForwardResult
 from neutral_train.parity.guesses import guess_operations, guess_relation
 from neutral_train.parity.measure import are_close, error
@@ -87,7 +87,7 @@ class _UnpairedCalls:
             list(takewhile(lambda call: not at or (call is not at.a and call is not at.b), calls))
             for calls in (result.pass_a.calls, result.pass_b.calls)
         ]
-        self._example = arrays_in(example)[0] * result.pass_a.scale
+        self._example = numpy_leaves(example)[0] * result.pass_a.scale
 
     def explain(self, a: Values | None, b: Values | None, distance: float) -> Divergence:
         """`a` and `b` are the activations that differ."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.checkpoint import container
-from neutral_train.debug.model_probe import arrays_in, on_host
+from neutral_train.debug.model_probe import numpy_leaves, on_host
 from neutral_train.engine.objective import LossFunction
 from neutral_train.errors import UsageError
 from neutral_train.parity.capture import capture_reference
@@ -94,12 +94,15 @@ def _read(path: Path, example: Any, targets: list[Any], modes: tuple[str, ...]) 
         reference.compiled_divergence = None
     if not reference.random_passes:
         raise UsageError(f"{path} holds no pass in {modes[0]} mode.")
-    if example is not None and worst_error(arrays_in(reference.example), arrays_in(example)) > 1e-6:
+    if (
+        example is not None
+        and worst_error(numpy_leaves(reference.example), numpy_leaves(example)) > 1e-6
+    ):
         raise UsageError(
             f"{path} was recorded on another example. Leave the example out to use its own."
         )
-    recorded = reference.training and arrays_in(reference.training.targets)
-    if targets and recorded and worst_error(recorded, arrays_in(targets)) > 1e-6:
+    recorded = reference.training and numpy_leaves(reference.training.targets)
+    if targets and recorded and worst_error(recorded, numpy_leaves(targets)) > 1e-6:
         raise UsageError(f"{path} was recorded with other targets. Leave them out to use its own.")
     return replace(reference, title=f"{reference.title} (recorded)")
 

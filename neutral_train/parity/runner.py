@@ -8,7 +8,7 @@ import numpy as np
 
 from neutral_train.backend.patching import attribute
 from neutral_train.backend.registry import frameworks
-from neutral_train.debug.model_probe import ModelProbe, arrays_in, on_host
+from neutral_train.debug.model_probe import ModelProbe, numpy_leaves, on_host
 from neutral_train.errors import UsageError
 from neutral_train.parity.layers import WeightedLayer, weighted_layers
 from neutral_train.parity.reference import ForwardPass, LayerCall, Reference, Values
@@ -28,7 +28,7 @@ class LayerHook(Protocol):
 
 def checked_example(example: Any) -> Any:
     example = on_host(example)
-    if not arrays_in(example):
+    if not numpy_leaves(example):
         raise UsageError(
             f"example must be the model's input as NumPy arrays, not {type_name(example)}. Give "
             "several inputs in a tuple."
@@ -84,7 +84,7 @@ class ModelRunner:
                 return [work()]
 
         for self.float_type in ("float64", "float32"):
-            if done := self.probe.aside(prepared, self.float_type, self.loss_fn):
+            if done := self.probe.run_on_copies(prepared, self.float_type, self.loss_fn):
                 break
         return done[0]
 
@@ -142,7 +142,7 @@ class ModelRunner:
         inspector = self.probe.inspector
         scope = nullcontext() if compiled is None else inspector.compiling(compiled)
         with inspector.mode(mode == "train", False), scope, attribute(self, "scale", scale):
-            return arrays_in(self.forward())
+            return numpy_leaves(self.forward())
 
     def trace(
         self,
@@ -173,7 +173,10 @@ class ModelRunner:
             with inspector.mode(forward_pass.mode == "train", on_output is not None):
                 with inspector.intercepting(around, split=True):
                     output = self.forward()
-                forward_pass.outputs, forward_pass.dropout = arrays_in(output), list(self._dropout)
+                forward_pass.outputs, forward_pass.dropout = (
+                    numpy_leaves(output),
+                    list(self._dropout),
+                )
                 if on_output is not None:
                     on_output(output)
         finally:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from neutral_train.debug.model_probe import arrays_in
+from neutral_train.debug.model_probe import numpy_leaves
 from neutral_train.parity import training_run
 from neutral_train.parity.forward import ActivationPatcher, ModelPair
 from neutral_train.parity.layers import STATISTICS, WeightedLayer
@@ -58,7 +58,7 @@ class TrainingStages:
     def _explain_loss_ratio(self, first: float, second: float) -> str:
         ratio = max(first / second, second / first) if first * second > 0 else 0
         outputs = self._result.pass_a.outputs[0]
-        num_samples = len(np.atleast_1d(arrays_in(self._reference.example)[0]))
+        num_samples = len(np.atleast_1d(numpy_leaves(self._reference.example)[0]))
         sums = {
             "the batch": num_samples,
             "all elements": outputs.size,

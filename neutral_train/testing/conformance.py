@@ -19,7 +19,7 @@ from neutral_train.testing.reference import Values
 from neutral_train.trainer import Trainer
 from neutral_train.weights import freeze_module, unfreeze_module
 
-SPECS: Sequence[Any] = (
+SPECS: Sequence[optim.SGD | optim.Adam | optim.RMSprop] = (
     optim.SGD(0.1, weight_decay=1e-3),
     optim.SGD(0.1, momentum=0.9, weight_decay=1e-3),
     optim.SGD(0.1, momentum=0.9, weight_decay=1e-3, nesterov=True),
@@ -85,12 +85,13 @@ class BackendConformance(ABC):
             network = self._network()
             options: Any = {"by_epoch": False, "warmup_t": 20, "clip_grad_norm": 0.5}
             _train(network, spec, batches * 40, schedules.Cosine(200), **options)
-            weights, rules = _initial_weights(), [reference.Rule(spec) for _ in range(4)]
+            weights = _initial_weights()
+            optimizers = [reference.ReferenceOptimizer(spec) for _ in weights]
             for t, batch in enumerate(batches * 40):
                 lr = spec.lr * (t / 20 if t < 20 else (1 + math.cos(math.pi * t / 200)) / 2)
                 clipped = reference.clip_by_norm(reference.network_gradients(weights, *batch), 0.5)
-                each = zip(rules, weights, clipped, strict=True)
-                weights = [rule.updated(w, g, lr, spec.weight_decay) for rule, w, g in each]
+                each = zip(optimizers, weights, clipped, strict=True)
+                weights = [opt.updated(w, g, lr, spec.weight_decay) for opt, w, g in each]
             _assert_close(_state(network), weights, 5e-6, str(spec))
 
     def test_groups_and_clipping_by_value(self) -> None:

@@ -47,10 +47,10 @@ def clip_by_norm(gradients: Sequence[Values], max_norm: float) -> list[Values]:
     return [gradient * min(1.0, max_norm / (norm + 1e-6)) for gradient in gradients]
 
 
-class Rule:
-    """One parameter's optimizer."""
+class ReferenceOptimizer:
+    """The update rule and the optimizer state of one parameter."""
 
-    def __init__(self, spec: Any) -> None:
+    def __init__(self, spec: optim.SGD | optim.Adam | optim.RMSprop) -> None:
         self._spec = spec
         self._step = 0
         self._buffer = self._mean = self._square = np.zeros(())
@@ -66,7 +66,10 @@ class Rule:
             self._buffer = spec.momentum * self._buffer + gradient
             direction = gradient + spec.momentum * self._buffer if spec.nesterov else self._buffer
         elif isinstance(spec, optim.Adam):
-            direction = self._adam(gradient, *spec.betas)
+            beta1, beta2 = spec.betas
+            self._average(gradient, beta1, beta2)
+            mean = self._mean / (1 - beta1**self._step)
+            direction = mean / (np.sqrt(self._square / (1 - beta2**self._step)) + spec.eps)
         else:
             self._average(gradient, spec.alpha, spec.alpha)
             variance = self._square - self._mean**2 if spec.centered else self._square
@@ -77,8 +80,3 @@ class Rule:
     def _average(self, gradient: Values, for_mean: float, for_square: float) -> None:
         self._mean = for_mean * self._mean + (1 - for_mean) * gradient
         self._square = for_square * self._square + (1 - for_square) * gradient**2
-
-    def _adam(self, gradient: Values, beta1: float, beta2: float) -> Any:
-        self._average(gradient, beta1, beta2)
-        mean, square = self._mean / (1 - beta1**self._step), self._square / (1 - beta2**self._step)
-        return mean / (np.sqrt(square) + self._spec.eps)

@@ -1,4 +1,4 @@
-"""Applies a weight map: spells its names out, then cuts and joins the arrays."""
+"""Applies a weight map: expands its layers into weights, then slices and joins the arrays."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -15,33 +15,33 @@ from neutral_train.utils.checks import suggestion
 from neutral_train.weights.sources import Weights
 from neutral_train.weights.weight_map import WeightMap
 
-_PART = re.compile(r"(.+)#(\d+)/(\d+)")
+_SLICE = re.compile(r"(.+)#(\d+)/(\d+)")
 
 
 def whole_name(name: str) -> str:
-    return match[1] if (match := _PART.fullmatch(name)) else name
+    """Drop the suffix that names a slice, as in "in_proj_weight#1/3"."""
+    return match[1] if (match := _SLICE.fullmatch(name)) else name
 
 
 def resolved(given: WeightMap, sources: Collection[str], targets: Collection[str]) -> WeightMap:
-    """Turn the map round if it was made the other way, and spell paired layers out."""
+    """Invert the map if it was made the other way, and expand paired layers into their weights."""
 
     def count(names: Collection[str], among: Collection[str]) -> int:
-        return sum(bool(_under(whole_name(name), among)) for name in names)
+        return sum(bool(_names_under(whole_name(name), among)) for name in names)
 
     firsts, seconds = list(given), list(given.values())
-    if count(seconds, sources) + count(firsts, targets) > count(firsts, sources) + count(
-        seconds, targets
-    ):
+    as_given = count(firsts, sources) + count(seconds, targets)
+    if count(seconds, sources) + count(firsts, targets) > as_given:
         given = WeightMap(dict(zip(seconds, firsts, strict=True)))
     pairs: dict[str, str] = {}
     for first, second in sorted(given.items(), key=lambda pair: len(pair[0])):  # The longest wins.
         for name, among, side in ((first, sources, "first"), (second, targets, "second")):
-            if not _under(whole_name(name), among):
+            if not _names_under(whole_name(name), among):
                 hint = suggestion(name, [*among, *(each.rpartition(".")[0] for each in among)])
                 raise PairingError(
                     f"The weight map names {name!r}, which the {side} model lacks.{hint}"
                 )
-            if (part := _PART.fullmatch(name)) and int(part[2]) >= int(part[3]):
+            if (part := _SLICE.fullmatch(name)) and int(part[2]) >= int(part[3]):
                 raise PairingError(f"The weight map names {name!r}, but parts count from 0.")
         if (whole_name(first) in sources) != (whole_name(second) in targets):
             raise PairingError(
@@ -51,17 +51,17 @@ def resolved(given: WeightMap, sources: Collection[str], targets: Collection[str
         if whole_name(first) in sources:
             pairs[first] = second
             continue
-        free = {common_name(name).removeprefix(second): name for name in _under(second, targets)}
-        ends = {name: common_name(name).removeprefix(first) for name in _under(first, sources)}
+        free = {common_name(n).removeprefix(second): n for n in _names_under(second, targets)}
+        ends = {n: common_name(n).removeprefix(first) for n in _names_under(first, sources)}
         pairs |= {name: free[end] for name, end in ends.items() if end in free}
     for target in pairs.values():
-        if len(rivals := [name for name in pairs if pairs[name] == target]) > 1:
-            raise PairingError(f"The weight map sends both {' and '.join(rivals)} to {target}.")
-    ignored = [each for name in given.ignored for each in _under(name, sources) or [name]]
+        if len(clashing := [name for name in pairs if pairs[name] == target]) > 1:
+            raise PairingError(f"The weight map sends both {' and '.join(clashing)} to {target}.")
+    ignored = [each for name in given.ignored for each in _names_under(name, sources) or [name]]
     return WeightMap(pairs, dict(given.filled), ignored)
 
 
-def _under(path: str, names: Collection[str]) -> list[str]:
+def _names_under(path: str, names: Collection[str]) -> list[str]:
     return [name for name in names if name == path or name.startswith(f"{path}.")]
 
 
@@ -69,24 +69,24 @@ def carry(
     pairs: Mapping[str, str], values: Mapping[str, Any], shapes: Mapping[str, Shape | None]
 ) -> Weights:
     """Rename, cut and join `values`. GroupNorm's entries are repeated or merged to fit `shapes`."""
-    carried: Weights = {}
+    result: Weights = {}
     parts: dict[str, dict[int, NDArray[Any]]] = {}
     for source, target in pairs.items():
         if whole_name(source) not in values:
             continue
         array = np.asarray(values[whole_name(source)])
-        if match := _PART.fullmatch(source):
+        if match := _SLICE.fullmatch(source):
             array = np.array_split(array, int(match[3]))[int(match[2])]
-        if match := _PART.fullmatch(target):
+        if match := _SLICE.fullmatch(target):
             parts.setdefault(match[1], {})[int(match[2])] = array
         else:
-            carried[target] = _fitted(array, shapes.get(target), source, target)
-    return carried | {
+            result[target] = _reshaped(array, shapes.get(target), source, target)
+    return result | {
         n: np.concatenate([each[k] for k in sorted(each)]) for n, each in parts.items()
     }
 
 
-def _fitted(array: NDArray[Any], shape: Shape | None, source: str, target: str) -> NDArray[Any]:
+def _reshaped(array: NDArray[Any], shape: Shape | None, source: str, target: str) -> NDArray[Any]:
     if shape is not None and squeezed(shape) == squeezed(array.shape):
         return array.reshape(shape)
     is_per_group = shape is not None and len(shape) == array.ndim == 1 and shape[0] and array.size

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Unsupported(Exception):
+class UnreadableArray(Exception):
     """A sound array that cannot be read. The message goes on from its name, and gives the fix."""
 
 
@@ -28,7 +28,7 @@ _STORED_AS = {
 def stored_as(dtype: str, is_big_endian: bool = False) -> np.dtype[Any]:
     """The NumPy type that holds the bits of one element."""
     if dtype not in _STORED_AS:
-        raise Unsupported(f"has the type {dtype}, which is not supported. Save it as float32.")
+        raise UnreadableArray(f"has the type {dtype}, which is not supported. Save it as float32.")
     return np.dtype(_STORED_AS[dtype]).newbyteorder(">" if is_big_endian else "<")
 
 

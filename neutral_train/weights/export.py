@@ -33,7 +33,8 @@ def export_weights(model: Any, path: StrPath) -> None:
             elif (writer := get_backend(writers[target.suffix])) is own:
                 own.save_weights(state, partial)
             else:
-                of_norms = {id(own.arrays.array_of(p.native)) for p in _born_norms(wrapped, state)}
+                norms = [p for n, p in wrapped.parameters().items() if p.is_norm and n in state]
+                of_norms = {id(own.arrays.array_of(p.native)) for p in norms}
                 cpu = writer.arrays.resolve_device("cpu")
                 converted = {
                     new_name: writer.arrays.from_numpy(own.arrays.to_numpy(array), cpu)
@@ -43,10 +44,6 @@ def export_weights(model: Any, path: StrPath) -> None:
                 writer.save_weights(converted, partial)
     except OSError as error:
         raise CheckpointError(f"Cannot write {target}: {error}.") from error
-
-
-def _born_norms(model: Any, state: dict[str, Any]) -> list[Any]:
-    return [p for name, p in model.parameters().items() if p.is_norm and name in state]
 
 
 def _save_safetensors(arrays: dict[str, Any], path: Path) -> None:

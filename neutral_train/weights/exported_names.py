@@ -7,9 +7,9 @@ from typing import Any
 
 from neutral_train.backend.contracts import Shape
 from neutral_train.backend.weight_names import common_name
-from neutral_train.weights.spelling import by_layer
+from neutral_train.weights.key_names import group_by_layer
 
-MARKS = ("arg:", "aux:")
+EXPORT_PREFIX = re.compile("^(arg|aux):")
 _NUMBERED = re.compile(r"([^_]*?)(\d+)(_.*)")
 _LAST_PART = re.compile(r"(.*?)_?((?:running|moving)_(?:mean|var)|[^_]*)")
 
@@ -23,7 +23,7 @@ def structural_names(
     """
     if own_names:
         return _by_own_name(weights, own_names)
-    return _by_spelling(weights, shapes) or _by_shape(weights, shapes)
+    return _by_flat_name(weights, shapes) or _by_shape(weights, shapes)
 
 
 def _by_own_name(names: Collection[str], own_names: Mapping[str, str]) -> dict[str, str]:
@@ -31,19 +31,19 @@ def _by_own_name(names: Collection[str], own_names: Mapping[str, str]) -> dict[s
     structural = {own: name for name, own in own_names.items()}
     if all(name in structural for name in names):
         return {name: structural[name] for name in names}
-    ours, theirs = _numbers_by_kind(structural), _numbers_by_kind(names)
-    places = {}
+    in_model, in_file = _numbers_by_kind(structural), _numbers_by_kind(names)
+    targets = {}
     for name in names:
         match = _NUMBERED.fullmatch(name)
         own = name
         if match is not None:
             kind, number, rest = match.groups()
-            if len(theirs[kind]) != len(ours[kind]):  # Any pairing could be off by one.
+            if len(in_file[kind]) != len(in_model[kind]):  # Any pairing could be off by one.
                 continue
-            own = f"{kind}{ours[kind][theirs[kind].index(int(number))]}{rest}"
+            own = f"{kind}{in_model[kind][in_file[kind].index(int(number))]}{rest}"
         if own in structural:
-            places[name] = structural[own]
-    return places
+            targets[name] = structural[own]
+    return targets
 
 
 def _numbers_by_kind(names: Collection[str]) -> dict[str, list[int]]:
@@ -60,23 +60,23 @@ def dotted(name: str) -> str:
     return common_name(f"{match[1]}.{match[2]}") if match else name
 
 
-def _by_spelling(names: Collection[str], shapes: Mapping[str, Shape | None]) -> dict[str, str]:
+def _by_flat_name(names: Collection[str], shapes: Mapping[str, Shape | None]) -> dict[str, str]:
     """For layers that were given a prefix: "net0_fc1_weight" is "fc1.weight"."""
     flat = {common_name(name).replace(".", "_"): name for name in shapes}
     for num_dropped in (0, 1):  # The whole net's own prefix, if it has one.
-        spelt = {n: dotted(n).replace(".", "_").split("_", num_dropped)[-1] for n in names}
+        flattened = {n: dotted(n).replace(".", "_").split("_", num_dropped)[-1] for n in names}
         # Gluon's own "conv1" is the second convolution, not a layer of that name.
-        if all(new in flat for new in spelt.values()) and len(set(spelt.values())) == len(names):
-            return {name: flat[new] for name, new in spelt.items()}
+        if len(flat.keys() & flattened.values()) == len(names):
+            return {name: flat[new] for name, new in flattened.items()}
     return {}
 
 
 def _by_shape(weights: Mapping[str, Any], shapes: Mapping[str, Shape | None]) -> dict[str, str]:
     """Pair all the layers if their shapes allow exactly one way to, and else none."""
-    theirs = by_layer({name: dotted(name) for name in weights}).values()
-    ours = by_layer({name: common_name(name) for name in shapes}).values()
-    saved = {frozenset((r, weights[n].shape) for r, n in each.items()): each for each in theirs}
-    here = {frozenset((r, shapes[n]) for r, n in each.items()): each for each in ours}
-    if saved.keys() != here.keys() or not len(saved) == len(theirs) == len(ours):
+    in_file = group_by_layer({name: dotted(name) for name in weights}).values()
+    in_model = group_by_layer({name: common_name(name) for name in shapes}).values()
+    saved = {frozenset((r, weights[n].shape) for r, n in each.items()): each for each in in_file}
+    here = {frozenset((r, shapes[n]) for r, n in each.items()): each for each in in_model}
+    if saved.keys() != here.keys() or not len(saved) == len(in_file) == len(in_model):
         return {}
     return {name: here[key][role] for key, layer in saved.items() for role, name in layer.items()}

@@ -12,10 +12,11 @@ from neutral_train.backend.registry import wrap_model
 from neutral_train.backend.weight_names import BATCH_COUNTER
 from neutral_train.errors import CheckpointError
 from neutral_train.utils.checks import check_bool, listing
-from neutral_train.weights.other_forms import other_form
-from neutral_train.weights.placing import Placing, place
+from neutral_train.utils.files import StrPath
+from neutral_train.weights.incompatibilities import find_incompatibility
+from neutral_train.weights.key_matching import KeyMatch, match_keys
+from neutral_train.weights.rename_hints import suggest_rename
 from neutral_train.weights.renaming import Rename
-from neutral_train.weights.slips import naming_slip
 from neutral_train.weights.sources import Weights, read_weights
 
 _log = logging.getLogger("neutral_train")
@@ -37,7 +38,7 @@ class LoadReport:
 
 def load_weights(
     model: Any,
-    source: Any,
+    source: StrPath | Mapping[str, Any],
     *,
     strict: bool = False,
     rename: Rename = None,
@@ -62,71 +63,71 @@ def load_weights(
         check_bool("averaged", averaged)
     wrapped = wrap_model(model)
     shapes = wrapped.state_shapes()
-    placing = place(read_weights(source, averaged, shapes), wrapped, rename)
-    fitting = {target: placing.weights[name] for name, target in placing.fitting.items()}
-    report = _report(wrapped, placing, fitting)
+    keys = match_keys(read_weights(source, averaged, shapes), wrapped, rename)
+    loadable = {target: keys.weights[name] for name, target in keys.loadable.items()}
+    report = _report(wrapped, keys, loadable)
     origin = "The dict" if isinstance(source, Mapping) else str(source)
-    gaps = _gaps(report, placing)
-    fault = other_form(wrapped, placing) or _tie_fault(wrapped, placing, fitting)
-    fault = fault or naming_slip(placing, [*report.missing, *report.mismatched], rename)
-    if fault or not fitting or (strict and gaps):
-        raise CheckpointError(
-            f"{origin} does not fit the model, so nothing was loaded.{gaps} {fault or ''}".rstrip()
-        )
+    gaps = _describe_gaps(report, keys)
+    problem = find_incompatibility(wrapped, keys) or _tie_problem(wrapped, keys, loadable)
+    problem = problem or suggest_rename(keys, [*report.missing, *report.mismatched], rename)
+    if problem or not loadable or (strict and gaps):
+        message = f"{origin} does not fit the model, so nothing was loaded.{gaps} {problem or ''}"
+        raise CheckpointError(message.rstrip())
     was_deferred = bool(wrapped.deferred_names())
-    wrapped.load_state({n: a[()] if a.dtype == object else a for n, a in fitting.items()})
+    wrapped.load_state({n: a[()] if a.dtype == object else a for n, a in loadable.items()})
     # Ties between deferred weights show only now that they exist.
-    if was_deferred and (conflict := _tie_fault(wrapped, placing, fitting)):
+    if was_deferred and (conflict := _tie_problem(wrapped, keys, loadable)):
         raise CheckpointError(f"{conflict} Then load again.")
     if gaps:
-        _log.warning("%s: %d arrays were loaded.%s", origin, len(fitting), gaps)
+        _log.warning("%s: %d arrays were loaded.%s", origin, len(loadable), gaps)
     return report
 
 
-def conflict_between_tied(model: Model, fitting: Weights) -> str | None:
-    for name, first in _overruled(model, fitting).items():
+def conflict_between_tied(model: Model, loadable: Weights) -> str | None:
+    for name, first in _conflicting_ties(model, loadable).items():
         return f"The model ties {first} to {name}, but the source gives them different values."
     return None
 
 
-def _overruled(model: Model, fitting: Weights) -> dict[str, str]:
+def _conflicting_ties(model: Model, loadable: Weights) -> dict[str, str]:
     """Map each later name of a tied weight to its first, where their values differ."""
     first_names: dict[int, str] = {}
-    state = {n: a for n, a in model.state().items() if n in fitting and fitting[n].dtype != object}
-    firsts = {name: first_names.setdefault(id(array), name) for name, array in state.items()}
-    return {
-        name: first
-        for name, first in firsts.items()
-        if first != name and not np.array_equal(fitting[first], fitting[name], equal_nan=True)
-    }
+    conflicts = {}
+    for name, array in model.state().items():
+        if name in loadable and loadable[name].dtype != object:
+            first = first_names.setdefault(id(array), name)
+            values = loadable[first], loadable[name]
+            if first != name and not np.array_equal(*values, equal_nan=True):
+                conflicts[name] = first
+    return conflicts
 
 
-def _tie_fault(model: Model, placing: Placing, fitting: Weights) -> str | None:
-    if not (conflict := conflict_between_tied(model, fitting)):
+def _tie_problem(model: Model, keys: KeyMatch, loadable: Weights) -> str | None:
+    if not (conflict := conflict_between_tied(model, loadable)):
         return None
-    later = _overruled(model, fitting)
-    rename = {name: None for name, target in placing.fitting.items() if target in later}
+    later = _conflicting_ties(model, loadable)
+    rename = {name: None for name, target in keys.loadable.items() if target in later}
     return f"{conflict} Untie them, or keep the first with rename={rename}."
 
 
-def _report(model: Model, placing: Placing, fitting: Weights) -> LoadReport:
-    state, shapes, placed = model.state(), placing.shapes, set(placing.places.values())
+def _report(model: Model, keys: KeyMatch, loadable: Weights) -> LoadReport:
+    state, shapes, matched = model.state(), keys.shapes, set(keys.targets.values())
     # A tied weight may be saved under only one of its names.
-    filled = {id(state[name]) for name in fitting if name in state}
-    loaded = [name for name in shapes if name in fitting or id(state.get(name)) in filled]
-    accounted_for = placed.union(loaded)
+    filled = {id(state[name]) for name in loadable if name in state}
+    loaded = [name for name in shapes if name in loadable or id(state.get(name)) in filled]
+    accounted_for = matched.union(loaded)
     return LoadReport(
         loaded=loaded,
         missing=[n for n in shapes if n not in accounted_for and not n.endswith(BATCH_COUNTER)],
-        unused=placing.unused,
-        mismatched=[name for name in shapes if name in placed and name not in fitting],
+        unused=keys.unused,
+        mismatched=[name for name in shapes if name in matched and name not in loadable],
     )
 
 
-def _gaps(report: LoadReport, placing: Placing) -> str:
-    if not placing.weights:
+def _describe_gaps(report: LoadReport, keys: KeyMatch) -> str:
+    if not keys.weights:
         return " It holds no arrays."
-    saved = {target: placing.weights[name].shape for name, target in placing.places.items()}
-    sizes = [f"{n} ({saved[n]} saved, {placing.shapes[n]} here)" for n in report.mismatched]
+    saved = {target: keys.weights[name].shape for name, target in keys.targets.items()}
+    sizes = [f"{n} ({saved[n]} saved, {keys.shapes[n]} here)" for n in report.mismatched]
     findings = {"Shapes differ": sizes, "Missing": report.missing, "Unused": report.unused}
     return "".join(f" {kind}: {listing(names)}." for kind, names in findings.items() if names)

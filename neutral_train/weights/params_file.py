@@ -19,12 +19,12 @@ _TYPES = (  # In the order of their codes.
     *("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"),
     *("int16", "uint16", "uint32", "uint64", "bfloat16"),
 )
-_MOST_AXES = 32
+_MAX_AXES = 32
 
 
 def read_params(path: Path) -> dict[str, NDArray[Any]]:
     with path.open("rb") as file:
-        reader = _Reader(file, path)
+        reader = _ParamsReader(file, path)
         if reader.take(16)[:8] != MAGIC:
             raise reader.damaged("it does not start as one")
         arrays = [reader.array() for _ in range(reader.count())]
@@ -37,7 +37,7 @@ def read_params(path: Path) -> dict[str, NDArray[Any]]:
     return {name.decode(errors="replace"): array for name, array in pairs if array is not None}
 
 
-class _Reader:
+class _ParamsReader:
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file = file
         self._path = path
@@ -67,7 +67,7 @@ class _Reader:
         return count
 
     def shape(self, rank: int, code: str = "q") -> tuple[int, ...]:
-        if rank > _MOST_AXES:
+        if rank > _MAX_AXES:
             raise self.damaged(f"an array has {rank} axes")
         shape = tuple(self.number(code) for _ in range(rank))
         if any(not 0 <= length < 2**40 for length in shape):

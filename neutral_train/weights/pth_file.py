@@ -1,6 +1,7 @@
 """Reads the three layouts of a `torch.save` file, without PyTorch.
 
-Each reader returns what was saved, with `Tensor` for each tensor and `StandIn` for other objects.
+Each reader returns what was saved, with a `LazyTensor` for each tensor and a `PickleStub` for any
+other object.
 """
 
 import io
@@ -13,9 +14,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from neutral_train.errors import CheckpointError
-from neutral_train.weights.dtypes import Unsupported
+from neutral_train.weights.dtypes import UnreadableArray
 from neutral_train.weights.pth_pickle import unpickle
-from neutral_train.weights.pth_tensors import Storage, Tensor
+from neutral_train.weights.pth_tensors import LazyStorage, LazyTensor
 
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C
 
@@ -50,29 +51,31 @@ def _read_zip(path: Path) -> Any:
     def read(name: str) -> bytes:
         record = records[folder + name]
         if record.file_size and getattr(record, "CRC", None) == 0:
-            raise Unsupported("was saved under skip_data, so it has no values. Save it without.")
+            raise UnreadableArray(
+                "was saved under skip_data, so it has no values. Save it without."
+            )
         with zipfile.ZipFile(path) as archive:
             return archive.read(record)
 
     is_big_endian = f"{folder}byteorder" in records and read("byteorder") == b"big"
 
-    def storage(identity: Any) -> Storage:
+    def storage(identity: Any) -> LazyStorage:
         _, kind, key, *_ = identity
-        return Storage(kind.__name__, lambda: read(f"data/{key}"), is_big_endian)
+        return LazyStorage(kind.__name__, lambda: read(f"data/{key}"), is_big_endian)
 
     return unpickle(io.BytesIO(read("data.pkl")), storage)
 
 
 def _read_stream(path: Path) -> Any:
     """Before 1.6: five pickles, then the storages, which are little-endian on any machine."""
-    storages: dict[str, Storage] = {}
+    storages: dict[str, LazyStorage] = {}
     contents: dict[str, bytes] = {}
 
     def resolve(identity: Any) -> Any:
         if identity[0] == "module":  # Its class, with the source code.
             return identity[1]
         _, kind, key, _, _, view = identity
-        whole = storages.setdefault(key, Storage(kind.__name__, lambda: contents[key]))
+        whole = storages.setdefault(key, LazyStorage(kind.__name__, lambda: contents[key]))
         return whole.part(*view[1:]) if view else whole
 
     with path.open("rb") as file:
@@ -99,7 +102,7 @@ def _read_tar(path: Path) -> Any:
             found[key] = _next_storage(storages, kind.__name__, path)
         for key, whole, offset, count in unpickle(storages):
             found[key] = found[whole].part(offset, count)
-        make = type("_rebuild_tensor", (Tensor,), {})
+        make = type("_rebuild_tensor", (LazyTensor,), {})
         for _ in range(unpickle(tensors)):
             key, storage, _ = unpickle(tensors)
             (rank,) = struct.unpack("<i4x", tensors.read(8))
@@ -109,8 +112,8 @@ def _read_tar(path: Path) -> Any:
         return unpickle(saved, lambda key: key[0] if isinstance(key, tuple) else found[int(key)])
 
 
-def _next_storage(file: IO[bytes], kind: str, path: Path) -> Storage:
-    storage = Storage(kind, lambda: content)
+def _next_storage(file: IO[bytes], kind: str, path: Path) -> LazyStorage:
+    storage = LazyStorage(kind, lambda: content)
     content: bytes = _content(file, storage.itemsize, path)
     return storage
 

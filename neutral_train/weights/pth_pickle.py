@@ -1,6 +1,6 @@
 """Opens the pickles of a `torch.save` file without running anything in them.
 
-Every class and function that they name is replaced by an inert stand-in, so a checkpoint that also
+Every class and function that they name is replaced by an inert stub, so a checkpoint that also
 holds foreign objects still opens, and nothing is imported or called.
 """
 
@@ -9,17 +9,17 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import IO, Any
 
-from neutral_train.weights.pth_tensors import Tensor, is_tensor
+from neutral_train.weights.pth_tensors import LazyTensor, is_tensor
 
 
-class StandIn:
+class PickleStub:
     """Takes whatever pickle does to an object, and keeps what may lead to weights."""
 
     arguments: tuple[Any, ...]
     items: dict[Any, Any]  # Of a dict's subclass.
     state: Any = None
 
-    def __new__(cls, *arguments: Any, **_: object) -> "StandIn":  # Pickle may skip __init__.
+    def __new__(cls, *arguments: Any, **_: object) -> "PickleStub":  # Pickle may skip __init__.
         self = super().__new__(cls)
         self.arguments, self.items = arguments, {}
         return self
@@ -41,7 +41,7 @@ def unpickle(file: IO[bytes], resolve: Callable[[Any], Any] = lambda identity: N
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            return _stand_in(module, name)
+            return _stub_for(module, name)
 
         def persistent_load(self, identity: Any) -> Any:
             return resolve(identity)
@@ -49,11 +49,11 @@ def unpickle(file: IO[bytes], resolve: Callable[[Any], Any] = lambda identity: N
     return Unpickler(file, encoding="latin1").load()  # Files from Python 2 hold byte strings.
 
 
-def _stand_in(module: str, name: str) -> Any:
+def _stub_for(module: str, name: str) -> Any:
     if (module, name) == ("collections", "OrderedDict"):
         return OrderedDict
     if module in ("builtins", "__builtin__") and name in ("set", "bytes"):
         return set if name == "set" else lambda *_: b""  # Only empty bytes are spelt as a call.
     if (module, name) == ("_codecs", "encode"):  # Any other bytes, in protocol 2.
         return lambda text, *_: text.encode("latin1")
-    return type(name, (Tensor if is_tensor(module, name) else StandIn,), {})
+    return type(name, (LazyTensor if is_tensor(module, name) else PickleStub,), {})

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from neutral_train.weights.dtypes import Unsupported, decode, stored_as
+from neutral_train.weights.dtypes import UnreadableArray, decode, stored_as
 
 _STORAGE_TYPES = {
     "DoubleStorage": "float64",
@@ -31,7 +31,7 @@ _STORAGE_TYPES = {
 
 
 @dataclass
-class Storage:
+class LazyStorage:
     kind: str  # The name of its class.
     content: Callable[[], bytes]
     is_big_endian: bool = False
@@ -45,18 +45,18 @@ class Storage:
         """The types that cannot be read are all packed into single bytes."""
         return stored_as(_STORAGE_TYPES.get(self.kind, "uint8")).itemsize
 
-    def part(self, offset: int, count: int) -> "Storage":
+    def part(self, offset: int, count: int) -> "LazyStorage":
         start, stop = offset * self.itemsize, (offset + count) * self.itemsize
-        return Storage(self.kind, lambda: self.content()[start:stop])
+        return LazyStorage(self.kind, lambda: self.content()[start:stop])
 
 
-class Tensor:
+class LazyTensor:
     """Keeps what the file says of a tensor. It is read only if wanted: optimizer state is large."""
 
     arguments: tuple[Any, ...]
     state: Any = None
 
-    def __new__(cls, *arguments: Any) -> "Tensor":  # Pickle may skip __init__.
+    def __new__(cls, *arguments: Any) -> "LazyTensor":  # Pickle may skip __init__.
         self = super().__new__(cls)
         self.arguments = arguments
         return self
@@ -71,7 +71,7 @@ class Tensor:
     def read(self) -> NDArray[Any]:
         maker = type(self).__name__
         if maker not in _READERS:
-            raise Unsupported(_REFUSALS.get(maker, f"is made by {maker}, {_SAVE_IT_PLAIN}"))
+            raise UnreadableArray(_UNREADABLE.get(maker, f"is made by {maker}, {_SAVE_IT_PLAIN}"))
         # An old Parameter, like a NumPy array, is made empty and then given its state.
         is_in_state = maker == "_reconstruct" or not self.arguments
         return _READERS[maker](*(self.state if is_in_state else self.arguments))
@@ -79,14 +79,14 @@ class Tensor:
 
 def is_tensor(module: str, name: str) -> bool:
     """Whether this class or function makes a tensor, be it one that cannot be read."""
-    if module.partition(".")[0] in ("torch", "numpy") and name in {*_READERS, *_REFUSALS}:
+    if module.partition(".")[0] in ("torch", "numpy") and name in {*_READERS, *_UNREADABLE}:
         return True
     is_a_kind = name.endswith("Tensor") and not name.endswith("ToTensor")  # That is a transform.
     return is_a_kind or (module.startswith("torch") and name.startswith("_rebuild"))
 
 
 def _strided(
-    storage: Storage,
+    storage: LazyStorage,
     offset: int,
     shape: Sequence[int],
     strides: Sequence[int],
@@ -105,7 +105,7 @@ def _strided(
     values = decode(np.ndarray(shape, stored, content, offset * size, steps), dtype)
     for flag in flags or ():  # A lazy view holds the values from before its operation.
         if flag not in _LAZY_VIEWS:
-            raise Unsupported(f"has the flag {flag!r}, {_SAVE_IT_PLAIN}")
+            raise UnreadableArray(f"has the flag {flag!r}, {_SAVE_IT_PLAIN}")
         values = np.asarray(_LAZY_VIEWS[flag](values))
     return values
 
@@ -126,7 +126,7 @@ def _quantized(*arguments: Any) -> NDArray[Any]:
     if axis:  # Each channel has its own.
         along = [-1 if n == axis[0] else 1 for n in range(len(shape))]
         scale, zero = (
-            np.reshape(each.read() if isinstance(each, Tensor) else each, along)
+            np.reshape(each.read() if isinstance(each, LazyTensor) else each, along)
             for each in (scale, zero)
         )
     return np.asarray((steps.astype(np.float64) - zero) * np.float32(scale), np.float32)
@@ -141,7 +141,7 @@ def _sparse(layout: Any, parts: Sequence[Any]) -> NDArray[Any]:
         major, shape = np.repeat(np.arange(len(starts) - 1), np.diff(starts)), parts[3].arguments[0]
         indices = (major, minor) if name == "torch.sparse_csr" else (minor, major)
     else:
-        raise Unsupported(f"is sparse in blocks or batches ({name}). Save it after to_dense().")
+        raise UnreadableArray(f"is sparse in blocks or batches ({name}). Save it after to_dense().")
     dense = np.zeros((1, *shape), values.dtype)  # The extra axis serves where no axis is sparse.
     np.add.at(dense, (np.zeros(len(values), int), *indices), values)  # Repeated indices add up.
     return dense.reshape(shape)
@@ -149,7 +149,7 @@ def _sparse(layout: Any, parts: Sequence[Any]) -> NDArray[Any]:
 
 def _numpy_array(_: int, shape: Any, dtype: Any, is_fortran: bool, content: Any) -> NDArray[Any]:
     if not isinstance(content, (bytes, bytearray, str)):  # Python 2's bytes arrive as text.
-        raise Unsupported(f"is an array of objects, {_SAVE_IT_PLAIN}")
+        raise UnreadableArray(f"is an array of objects, {_SAVE_IT_PLAIN}")
     raw = content.encode("latin1") if isinstance(content, str) else content
     stored = np.dtype(dtype.arguments[0]).newbyteorder(dtype.state[1])
     values = np.frombuffer(raw, stored).reshape(shape, order="F" if is_fortran else "C")
@@ -160,11 +160,11 @@ def _numpy_buffer(content: Any, dtype: Any, shape: Any, order: str) -> NDArray[A
     return _numpy_array(1, shape, dtype, order == "F", content)
 
 
-def _wrapped(tensor: Tensor, *_: object) -> NDArray[Any]:
+def _wrapped(tensor: LazyTensor, *_: object) -> NDArray[Any]:
     return tensor.read()
 
 
-def _of_a_subclass(make: type[Tensor], _: type, arguments: Any, state: Any) -> NDArray[Any]:
+def _from_subclass(make: type[LazyTensor], _: type, arguments: Any, state: Any) -> NDArray[Any]:
     return make(*arguments).read()
 
 
@@ -184,11 +184,11 @@ _READERS: dict[str, Callable[..., NDArray[Any]]] = {
     "_rebuild_device_tensor_from_cpu_tensor": _wrapped,
     "_rebuild_device_tensor_from_numpy": _wrapped,
     "_rebuild_xla_tensor": _wrapped,
-    "_rebuild_from_type": _of_a_subclass,
-    "_rebuild_from_type_v2": _of_a_subclass,
+    "_rebuild_from_type": _from_subclass,
+    "_rebuild_from_type_v2": _from_subclass,
 }
 _SAVE_IT_PLAIN = "which is not supported. Load the file in PyTorch, and save plain tensors."
-_REFUSALS = {
+_UNREADABLE = {
     "_rebuild_meta_tensor_no_storage": "was saved from the meta device, so it has no values. "
     "Save the model from a device that holds them.",
     "_rebuild_wrapper_subclass": f"is of a tensor subclass with its own storage, {_SAVE_IT_PLAIN}",

@@ -7,7 +7,7 @@ from typing import Any
 
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import suggestion, type_name
-from neutral_train.weights.spelling import plain_name, without_wrappers
+from neutral_train.weights.key_names import canonical_name, without_wrappers
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
@@ -69,7 +69,7 @@ def prefixes_for(
     prefixes: dict[str, str] = {}
 
     def arrives(name: str, rename: Mapping[str, str | None]) -> bool:
-        return plain_name(_with_new_prefix(name, rename) or "") == plain_name(pairs[name])
+        return canonical_name(_with_new_prefix(name, rename) or "") == canonical_name(pairs[name])
 
     def serves(old: str, new: str) -> bool:
         trial = {**given, old: new}
@@ -91,5 +91,5 @@ def _swaps(name: str, target: str) -> Iterator[tuple[str, str]]:
     for end in ends:
         for new in (target[:each] for each in target_ends):
             is_whole = not new.endswith("_") and (name[end - 1 : end] != "_" or "." not in name)
-            if is_whole and plain_name(new + name[end:]) == plain_name(target):
+            if is_whole and canonical_name(new + name[end:]) == canonical_name(target):
                 yield name[:end], new

@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.errors import CheckpointError
-from neutral_train.weights.dtypes import Unsupported, decode, stored_as
+from neutral_train.weights.dtypes import UnreadableArray, decode, stored_as
 
-_IN_NUMPY = {"BOOL", "F16", "F32", "F64", "C64"} | {
-    f"{s}{n}" for s in "IU" for n in (8, 16, 32, 64)
-}
+_INTEGERS = {f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)}
+_IN_NUMPY = {"BOOL", "F16", "F32", "F64", "C64", *_INTEGERS}
 _WIDENED = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
@@ -48,7 +47,7 @@ def read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
             dtype = _WIDENED.get(types[name], types[name])
             try:
                 bits = np.frombuffer(entry["data"], stored_as(dtype))
-            except Unsupported as error:
-                raise Unsupported(f"{name} {error}") from None
+            except UnreadableArray as error:
+                raise UnreadableArray(f"{name} {error}") from None
             weights[name] = decode(bits, dtype).reshape(entry["shape"])
     return {name: weights[name] for name in types}

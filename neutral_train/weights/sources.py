@@ -4,26 +4,25 @@ import os
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from neutral_train.checkpoint import file_format
 from neutral_train.checkpoint.validate import holds_averages
 from neutral_train.errors import CheckpointError, NeutralTrainError, UsageError
 from neutral_train.utils.checks import type_name
 from neutral_train.weights import params_file, pth_file, safetensors_file
-from neutral_train.weights.dtypes import Unsupported
+from neutral_train.weights.dtypes import UnreadableArray
 from neutral_train.weights.hub import download
-from neutral_train.weights.nesting import Weights as Weights
-from neutral_train.weights.nesting import find_weights
+from neutral_train.weights.nested_checkpoint import Weights as Weights
+from neutral_train.weights.nested_checkpoint import find_weights
 
 
-def read_weights(source: Any, averaged: bool | None, wanted: Collection[str] = ()) -> Weights:
+def read_weights(source: object, averaged: bool | None, wanted: Collection[str] = ()) -> Weights:
     """`wanted` holds the model's names, which help to find its weights in a nested source."""
     if isinstance(source, Mapping):
         _refuse_averaged(averaged, "A dict")
         try:
             return find_weights(source, wanted)
-        except Unsupported as error:
+        except UnreadableArray as error:
             raise CheckpointError(f"In the dict, {error}") from error
     if not isinstance(source, (str, os.PathLike)):
         raise UsageError(
@@ -41,10 +40,8 @@ def _read_file(path: Path, averaged: bool | None, wanted: Collection[str]) -> We
         with path.open("rb") as file:
             start = file.read(512)
         is_safetensors = start[8:9] == b"{"
-        if (
-            is_safetensors
-            and safetensors_file.read_metadata(path).get("format") == file_format.FORMAT
-        ):
+        metadata = safetensors_file.read_metadata(path) if is_safetensors else {}
+        if metadata.get("format") == file_format.FORMAT:
             return _from_checkpoint(file_format.read(path), averaged)
         _refuse_averaged(averaged, str(path))
         if is_safetensors:
@@ -55,7 +52,7 @@ def _read_file(path: Path, averaged: bool | None, wanted: Collection[str]) -> We
             return find_weights(read_pth(path), wanted)
     except NeutralTrainError:
         raise
-    except Unsupported as error:
+    except UnreadableArray as error:
         raise CheckpointError(f"In {path}, {error}") from error
     except PermissionError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error

@@ -42,12 +42,8 @@ class WeightMap(Mapping[str, str]):
         return len(self.pairs)
 
     def __repr__(self) -> str:
-        return dump(
-            {
-                "format_version": VERSION,
-                **{k: v for k, v in vars(self).items() if v or k == "pairs"},
-            }
-        )
+        sections = {key: value for key, value in vars(self).items() if value or key == "pairs"}
+        return dump({"format_version": VERSION, **sections})
 
     def save(self, path: StrPath) -> None:
         with writing(Path(path)):
@@ -62,53 +58,37 @@ class WeightMap(Mapping[str, str]):
         if "pairs" not in data:
             raise ConfigError(f"{path} is no weight map: it has no `pairs:` section.")
         for key in data:
-            _require(
-                document, (key,), key in _KEYS, f"unknown key {key!r}.{suggestion(key, _KEYS)}"
-            )
-        problem = f"this neutral_train reads format_version {VERSION}. Upgrade neutral_train."
-        _require(
-            document,
-            ("format_version",),
-            str(data.get("format_version", 1)) == str(VERSION),
-            problem,
-        )
+            if key not in _KEYS:
+                raise _error(document, f"unknown key {key!r}.{suggestion(key, _KEYS)}", key)
+        if str(data.get("format_version", 1)) != str(VERSION):
+            problem = f"this neutral_train reads format_version {VERSION}. Upgrade neutral_train."
+            raise _error(document, problem, "format_version")
         pairs, filled = _section(document, "pairs", dict), _section(document, "filled", dict)
         for name, value in pairs.items():
-            is_name = isinstance(value, (str, int, float))
-            _require(
-                document,
-                ("pairs", name),
-                is_name,
-                f"{name} needs one name. Or list it under `ignored:`.",
-            )
+            if not isinstance(value, (str, int, float)):
+                problem = f"{name} needs one name. Or list it under `ignored:`."
+                raise _error(document, problem, "pairs", name)
         for name, value in filled.items():
-            _require(
-                document,
-                ("filled", name),
-                isinstance(value, numbers.Real),
-                f"{name} needs a number.",
-            )
+            if not isinstance(value, numbers.Real):
+                raise _error(document, f"{name} needs a number.", "filled", name)
         # As typed: the layer 1.10 is not the number 1.1.
-        typed = [
-            (keys[1], text)
-            for keys, text in document.spellings.items()
-            if keys[0] == "pairs" and keys[1:]
-        ]
+        spellings = document.spellings.items()
+        typed = {keys[1]: text for keys, text in spellings if keys[0] == "pairs" and keys[1:]}
         ignored, notes = (
             [str(each) for each in _section(document, key, list)] for key in _KEYS[3:]
         )
-        return cls(dict(typed), {str(k): float(v) for k, v in filled.items()}, ignored, notes)
+        return cls(typed, {str(k): float(v) for k, v in filled.items()}, ignored, notes)
 
 
-def _require(document: Document, keys: tuple[Any, ...], holds: bool, problem: str) -> None:
-    if not holds:
-        raise ConfigError(f"{document.where(tuple(map(str, keys)))}: {problem}")
+def _error(document: Document, problem: str, *keys: object) -> ConfigError:
+    return ConfigError(f"{document.where(tuple(map(str, keys)))}: {problem}")
 
 
 def _section(document: Document, key: str, kind: type) -> Any:
     value = document.data.get(key) or kind()
     form = "`name: value` lines" if kind is dict else "a list"
-    _require(document, (key,), isinstance(value, kind), f"{key} must hold {form}.")
+    if not isinstance(value, kind):
+        raise _error(document, f"{key} must hold {form}.", key)
     return value
 
 

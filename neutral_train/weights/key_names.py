@@ -1,4 +1,4 @@
-"""The ways in which one weight's name may be spelt."""
+"""Normalises the different names that one weight may be saved under."""
 
 import re
 from collections import defaultdict
@@ -21,7 +21,7 @@ def without_wrappers(name: str) -> str:
     return name
 
 
-def plain_name(name: str) -> str:
+def canonical_name(name: str) -> str:
     """The spelling that all of a weight's names have in common.
 
     >>> plain_name("module.0._orig_mod.gamma"), plain_name("fc.parametrizations.weight.original0")
@@ -31,7 +31,7 @@ def plain_name(name: str) -> str:
     return common_name(_PARAMETRIZED.sub(lambda m: f"{m[1]}_{_OLD_ENDINGS[m[2]]}", name))
 
 
-def by_layer(spellings: Mapping[str, str]) -> dict[str, dict[str, str]]:
+def group_by_layer(spellings: Mapping[str, str]) -> dict[str, dict[str, str]]:
     """Group names by the layer, and then by the role, that their dotted spellings give."""
     layers: dict[str, dict[str, str]] = defaultdict(dict)
     for name, spelling in spellings.items():

@@ -16,7 +16,7 @@ LOOKS = {
 }
 
 
-def train(kit, work_dir, look, loader="native"):
+def train(kit, work_dir, inspect, loader="native"):
     nt.set_random_seed(0)
     layers = [
         kit.deferred_linear(8),
@@ -36,7 +36,7 @@ def train(kit, work_dir, look, loader="native"):
     )
     for limit in (4, 8):  # Before the weights exist, and once there are traces.
         trainer.max_iters = limit
-        look(trainer, kit.batches()[0])
+        inspect(trainer, kit.batches()[0])
         trainer.train()
     return kit.weights(model)
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from neutral_train.backend.registry import backend_of_array
 from neutral_train.backend.values import to_numpy
 from neutral_train.utils.nested import map_leaves
-from neutral_train.weights.dtypes import Unsupported
-from neutral_train.weights.pth_pickle import StandIn
-from neutral_train.weights.pth_tensors import Tensor
+from neutral_train.weights.dtypes import UnreadableArray
+from neutral_train.weights.pth_pickle import PickleStub
+from neutral_train.weights.pth_tensors import LazyTensor
 
 Weights = dict[str, NDArray[Any]]
 
@@ -29,23 +29,24 @@ def find_weights(saved: Any, wanted: Collection[str] = ()) -> Weights:
         known = [key for key in _MODEL_KEYS if key in nested]
         are_its_parts = sum(any(name in wanted for name in names[key]) for key in holders) > 1
         # Beside a dict of tensors, a NumPy array is a record of the run, such as its losses.
-        rivals = [
-            k for k in holders if not (isinstance(entries[k], Tensor) and entries[k].is_numpy)
+        candidates = [
+            k for k in holders if not (isinstance(entries[k], LazyTensor) and entries[k].is_numpy)
         ]
-        if are_its_parts or not (known or len(nested) == len(rivals) == 1):
+        if are_its_parts or not (known or len(nested) == len(candidates) == 1):
             break
         saved = entries[(known or nested)[0]]
     return {name: _read(name, array) for name, array in _arrays_in(saved)}
 
 
 def _is_array(value: object) -> bool:
-    return isinstance(value, (Tensor, np.ndarray)) or backend_of_array(value) is not None
+    return isinstance(value, (LazyTensor, np.ndarray)) or backend_of_array(value) is not None
 
 
 def _entries(node: Any) -> dict[str, Any]:
-    items = node.items if isinstance(node, StandIn) else node if isinstance(node, Mapping) else {}
+    node = node.items if isinstance(node, PickleStub) else node
+    items = node.items() if isinstance(node, Mapping) else ()
     # An optimizer's state is keyed by number.
-    return {key: value for key, value in items.items() if isinstance(key, str)}
+    return {key: value for key, value in items if isinstance(key, str)}
 
 
 def _arrays_in(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -54,7 +55,7 @@ def _arrays_in(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     elif prefix.endswith(_PACKED) and isinstance(node, tuple):
         parts = dict(zip(("weight", "bias"), node, strict=False))
         yield from _arrays_in(parts, prefix.removesuffix(_PACKED))
-    elif isinstance(node, StandIn) and isinstance(node.state, dict) and "_modules" in node.state:
+    elif isinstance(node, PickleStub) and isinstance(node.state, dict) and "_modules" in node.state:
         transient = node.state.get("_non_persistent_buffers_set", ())
         for part in ("_parameters", "_buffers", "_modules"):
             kept = {k: v for k, v in _entries(node.state.get(part)).items() if k not in transient}
@@ -69,12 +70,13 @@ def _read(name: str, array: Any) -> NDArray[Any]:
         holder = np.empty((), object)
         holder[()] = map_leaves(lambda leaf: _read(name, leaf) if _is_array(leaf) else leaf, array)
         return holder
-    if isinstance(array, Tensor):
+    if isinstance(array, LazyTensor):
         try:
             return array.read()
-        except Unsupported as error:
-            raise Unsupported(f"{name} {error}") from None
+        except UnreadableArray as error:
+            raise UnreadableArray(f"{name} {error}") from None
     try:
         return to_numpy(array)
     except (TypeError, RuntimeError) as error:  # It is quantized, say, or on the meta device.
-        raise Unsupported(f"{name} has no plain values ({error}). Give it as float32.") from error
+        message = f"{name} has no plain values ({error}). Give it as float32."
+        raise UnreadableArray(message) from error
