@@ -10,13 +10,20 @@ __all__ = ["HistoryBuffer"]
 
 
 class HistoryBuffer:
-    """Keeps the last `window_size` values, and the sum and count of all of them.
+    """A series of numbers, such as a loss, with a moving and a global average.
 
-    >>> losses = HistoryBuffer(window_size=2)
-    >>> for value in (6, 2, 4):
-    ...     losses.update(value)
-    >>> losses.latest, losses.avg, losses.global_avg
-    (4.0, 3.0, 4.0)
+    It keeps the last `window_size` values, and the sum and count of all of them. Reading `latest`,
+    `avg` or `global_avg` of an empty buffer raises `UsageError`.
+
+    Args:
+        window_size: How many of the latest values `avg` covers.
+
+    Example:
+        >>> losses = HistoryBuffer(window_size=2)
+        >>> for value in (6, 2, 4):
+        ...     losses.update(value)
+        >>> losses.latest, losses.avg, losses.global_avg
+        (4.0, 3.0, 4.0)
     """
 
     def __init__(self, window_size: int = 20) -> None:
@@ -25,6 +32,11 @@ class HistoryBuffer:
         self._sum = 0.0
 
     def update(self, value: float) -> None:
+        """Append a value.
+
+        Args:
+            value: Anything that `float` accepts.
+        """
         value = float(value)
         self._window.append(value)
         self._count += 1
@@ -32,28 +44,37 @@ class HistoryBuffer:
 
     @property
     def latest(self) -> float:
+        """The last value."""
         self._require_values()
         return self._window[-1]
 
     @property
     def avg(self) -> float:
-        """The mean of the window."""
+        """The mean of the last `window_size` values."""
         self._require_values()
         return sum(self._window) / len(self._window)
 
     @property
     def global_avg(self) -> float:
+        """The mean of all values."""
         self._require_values()
         return self._sum / self._count
 
     @property
     def global_sum(self) -> float:
+        """The sum of all values. 0 while the buffer is empty."""
         return self._sum
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the buffer's contents, as a dict with "window", "count" and "sum"."""
         return {"window": list(self._window), "count": self._count, "sum": self._sum}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Replace the buffer's contents. Its own `window_size` stays.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._window = deque(state["window"], maxlen=self._window.maxlen)
         self._count, self._sum = state["count"], state["sum"]
 

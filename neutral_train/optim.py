@@ -16,14 +16,18 @@ _GROUP_SETTINGS = ("lr", "lr_mult", "weight_decay")
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """Base of the specs below.
+    """The base class of the optimizers' settings. Pass a subclass to the Trainer as `optimizer`.
 
-    `groups` maps patterns of parameter names to an `lr`, `lr_mult` or `weight_decay` of their own.
-    A pattern is a glob, the name of a submodule, or ":norm" for the normalisation layers. Every
-    pattern that matches applies, in order:
+    Args:
+        lr: The learning rate, before any schedule or warmup.
+        groups: Maps patterns of parameter names to an `lr`, `lr_mult` or `weight_decay` of their
+            own. A pattern is a glob, the name of a submodule, or ":norm" for the normalisation
+            layers. Every pattern that matches applies, in order. The Trainer refuses one that
+            matches nothing, except ":norm".
 
-    >>> no_decay = {"weight_decay": 0}
-    >>> spec = AdamW(1e-3, groups={"backbone": {"lr": 1e-4}, "*.bias": no_decay, ":norm": no_decay})
+    Example:
+        >>> no_decay = {"weight_decay": 0}
+        >>> spec = AdamW(1e-3, groups={"backbone": {"lr_mult": 0.1}, ":norm": no_decay})
     """
 
     lr: float
@@ -54,9 +58,23 @@ def _check_groups(groups: object) -> None:
 
 @dataclass(frozen=True)
 class SGD(OptimizerSpec):
-    """With g = gradient + weight_decay * w: b = momentum * b + g, then w -= lr * b.
+    """Stochastic gradient descent, as `torch.optim.SGD` without dampening.
 
-    With `nesterov`, w -= lr * (g + momentum * b).
+    For each weight w, with the momentum buffer b starting at 0::
+
+        g = gradient + weight_decay * w
+        b = momentum * b + g
+        w -= lr * b                   # with nesterov: w -= lr * (g + momentum * b)
+
+    Args:
+        lr: The learning rate.
+        momentum: How much of the buffer each update keeps.
+        weight_decay: The L2 penalty's factor.
+        nesterov: Use Nesterov momentum. It needs a `momentum` above 0.
+        groups: Settings for some of the parameters. See `OptimizerSpec`.
+
+    Example:
+        >>> spec = SGD(0.1, momentum=0.9, weight_decay=5e-4)
     """
 
     momentum: float = 0.0
@@ -72,9 +90,21 @@ class SGD(OptimizerSpec):
 
 @dataclass(frozen=True)
 class Adam(OptimizerSpec):
-    """w -= lr * m / (sqrt(v) + eps), with m and v the bias-corrected means of g and g * g.
+    """Adam, as `torch.optim.Adam` without AMSGrad.
 
-    `weight_decay * w` is added to the gradient.
+    For each weight w at update t = 1, 2, ..., with m and v starting at 0::
+
+        g = gradient + weight_decay * w
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        w -= lr * (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + eps)
+
+    Args:
+        lr: The learning rate.
+        betas: beta1 and beta2, each from 0 to below 1.
+        eps: Added to the denominator.
+        weight_decay: The L2 penalty's factor. For decoupled decay, use `AdamW`.
+        groups: Settings for some of the parameters. See `OptimizerSpec`.
     """
 
     lr: float = 1e-3
@@ -94,17 +124,46 @@ class Adam(OptimizerSpec):
 
 @dataclass(frozen=True)
 class AdamW(Adam):
-    """w -= lr * weight_decay * w, then Adam without decay."""
+    """Adam with decoupled weight decay, as `torch.optim.AdamW` without AMSGrad.
+
+    Each update shrinks the weight, then takes `Adam`'s step with g = gradient::
+
+        w -= lr * weight_decay * w
+
+    Args:
+        lr: The learning rate.
+        betas: beta1 and beta2, each from 0 to below 1.
+        eps: Added to the denominator.
+        weight_decay: The decay's factor.
+        groups: Settings for some of the parameters. See `OptimizerSpec`.
+
+    Example:
+        >>> spec = AdamW(3e-4, weight_decay=0.05, groups={"*.bias": {"weight_decay": 0}})
+    """
 
     weight_decay: float = 1e-2
 
 
 @dataclass(frozen=True)
 class RMSprop(OptimizerSpec):
-    """With g = gradient + weight_decay * w: v = alpha * v + (1 - alpha) * g * g.
+    """RMSprop, as `torch.optim.RMSprop`.
 
-    Then b = momentum * b + g / (sqrt(v) + eps), and w -= lr * b. `centered` subtracts the square
-    of g's running mean from v.
+    For each weight w, with v, m and b starting at 0::
+
+        g = gradient + weight_decay * w
+        v = alpha * v + (1 - alpha) * g**2
+        m = alpha * m + (1 - alpha) * g       # only if centered; else m stays 0
+        b = momentum * b + g / (sqrt(v - m**2) + eps)
+        w -= lr * b
+
+    Args:
+        lr: The learning rate.
+        alpha: How much of the running averages each update keeps, from 0 to below 1.
+        eps: Added to the denominator.
+        weight_decay: The L2 penalty's factor.
+        momentum: How much of the buffer b each update keeps.
+        centered: Divide by the gradient's standard deviation, not by its root mean square.
+        groups: Settings for some of the parameters. See `OptimizerSpec`.
     """
 
     lr: float = 1e-2

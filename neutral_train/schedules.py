@@ -1,7 +1,8 @@
-"""Learning-rate schedules for any backend.
+"""Learning-rate schedules for any backend. Pass one to the Trainer as `lr_scheduler`.
 
-A schedule is a pure function `rate(base, t)` of a group's base rate and a count `t` of completed
-epochs or updates. `Plateau` alone also depends on a metric.
+A schedule is a pure function `rate(base, t)` of a parameter group's base learning rate and a count
+`t` of completed epochs or updates. The Trainer's `by_epoch` says which. `Plateau` alone depends on
+a metric instead.
 """
 
 import math
@@ -24,15 +25,32 @@ __all__ = [
 
 
 class Schedule(ABC):
-    """Subclass this and write `rate` for a schedule of your own."""
+    """The base class of schedules. Subclass it and write `rate` for one of your own.
+
+    Example:
+        >>> class InverseTime(Schedule):
+        ...     def rate(self, base, t):
+        ...         return base / (1 + t)
+        >>> InverseTime().rate(1.0, 3)
+        0.25
+    """
 
     @abstractmethod
-    def rate(self, base: float, t: int) -> float: ...
+    def rate(self, base: float, t: int) -> float:
+        """Compute a learning rate. It must depend on the arguments alone: a resume replays it.
+
+        Args:
+            base: The parameter group's learning rate, as the optimizer was given it.
+            t: The number of completed epochs or updates, from 0.
+
+        Returns:
+            The learning rate for the next epoch or update.
+        """
 
 
 @dataclass(frozen=True)
 class Constant(Schedule):
-    """base"""
+    """Keeps the learning rate as it is: `lr = base`."""
 
     def rate(self, base: float, t: int) -> float:
         return base
@@ -40,10 +58,17 @@ class Constant(Schedule):
 
 @dataclass(frozen=True)
 class Step(Schedule):
-    """base * gamma ** (t // step_size)
+    """Decays the learning rate at regular intervals, as PyTorch's `StepLR`::
 
-    >>> [Step(2, 0.5).rate(1.0, t) for t in range(5)]
-    [1.0, 1.0, 0.5, 0.5, 0.25]
+        lr = base * gamma ** (t // step_size)
+
+    Args:
+        step_size: The number of epochs or updates between decays.
+        gamma: The factor of each decay.
+
+    Example:
+        >>> [Step(2, 0.5).rate(1.0, t) for t in range(5)]
+        [1.0, 1.0, 0.5, 0.5, 0.25]
     """
 
     step_size: int
@@ -59,7 +84,18 @@ class Step(Schedule):
 
 @dataclass(frozen=True)
 class MultiStep(Schedule):
-    """base * gamma ** (the number of milestones that t has reached)"""
+    """Decays the learning rate at given counts, as PyTorch's `MultiStepLR`::
+
+        lr = base * gamma ** (the number of milestones <= t)
+
+    Args:
+        milestones: The counts of epochs or updates at which it decays. A repeat decays it again.
+        gamma: The factor of each decay.
+
+    Example:
+        >>> [MultiStep([1, 3], 0.5).rate(1.0, t) for t in range(5)]
+        [1.0, 0.5, 0.5, 0.25, 0.25]
+    """
 
     milestones: Sequence[int]
     gamma: float = 0.1
@@ -78,9 +114,17 @@ class MultiStep(Schedule):
 
 @dataclass(frozen=True)
 class Cosine(Schedule):
-    """eta_min + (base - eta_min) * (1 + cos(pi * t / t_max)) / 2
+    """Cosine annealing, as PyTorch's `CosineAnnealingLR`. It rises again after `t_max`::
 
-    As in PyTorch, the curve rises again after `t_max`.
+        lr = eta_min + (base - eta_min) * (1 + cos(pi * t / t_max)) / 2
+
+    Args:
+        t_max: The number of epochs or updates until the rate reaches `eta_min`.
+        eta_min: The learning rate at `t_max`.
+
+    Example:
+        >>> [round(Cosine(4).rate(1.0, t), 2) for t in range(5)]
+        [1.0, 0.85, 0.5, 0.15, 0.0]
     """
 
     t_max: int
@@ -96,7 +140,19 @@ class Cosine(Schedule):
 
 @dataclass(frozen=True)
 class Polynomial(Schedule):
-    """eta_min + (base - eta_min) * (1 - min(t, total_iters) / total_iters) ** power"""
+    """Polynomial decay, as PyTorch's `PolynomialLR` with a floor::
+
+        lr = eta_min + (base - eta_min) * (1 - min(t, total_iters) / total_iters) ** power
+
+    Args:
+        total_iters: The number of epochs or updates that the decay takes.
+        power: The exponent. 1 is a linear decay.
+        eta_min: The learning rate from `total_iters` on.
+
+    Example:
+        >>> [Polynomial(4).rate(1.0, t) for t in range(6)]
+        [1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+    """
 
     total_iters: int
     power: float = 1.0
@@ -114,7 +170,13 @@ class Polynomial(Schedule):
 
 @dataclass(frozen=True)
 class Exponential(Schedule):
-    """base * gamma ** t"""
+    """Decays the learning rate every epoch or update, as PyTorch's `ExponentialLR`::
+
+        lr = base * gamma ** t
+
+    Args:
+        gamma: The factor of each decay.
+    """
 
     gamma: float
 
@@ -127,9 +189,22 @@ class Exponential(Schedule):
 
 @dataclass(frozen=True)
 class Plateau:
-    """Multiplies the rate by `factor` after more than `patience` readings with no improvement.
+    """Lowers the learning rate when a metric stops improving, as PyTorch's `ReduceLROnPlateau`.
 
-    The arguments and the rule are those of PyTorch's `ReduceLROnPlateau`.
+    It reads each new value of the metric "Eval Metric", or of the one that an `LRUpdateHook` names.
+    After more than `patience` values in a row with no improvement::
+
+        lr = max(lr * factor, min_lr)
+
+    Args:
+        mode: "min" if a lower metric is better, or "max".
+        factor: The factor of each reduction, below 1.
+        patience: How many values without improvement are tolerated.
+        threshold: By how much a value must beat the best so far to be an improvement.
+        threshold_mode: "rel" if `threshold` is a fraction of the best value, or "abs".
+        cooldown: How many values after a reduction do not count against `patience`.
+        min_lr: The lowest learning rate that a reduction gives.
+        eps: A reduction by this much or less is not made.
     """
 
     mode: str = "min"

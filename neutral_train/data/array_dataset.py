@@ -7,7 +7,22 @@ from neutral_train.errors import DataError
 
 
 class ArrayDataset:
-    """Sample i is `(a[i], b[i], ...)`. A Loader takes a whole batch from it in one indexing."""
+    """A dataset of arrays in memory, like PyTorch's `TensorDataset`.
+
+    Sample i is the tuple `(a[i], b[i], ...)`. A `Loader` without `collate` takes a whole batch from
+    it in one indexing.
+
+    Args:
+        *arrays: Arrays of NumPy or of either framework. They are held as NumPy arrays.
+
+    Raises:
+        DataError: Their first axes differ in length.
+
+    Example:
+        >>> dataset = ArrayDataset([[1, 2], [3, 4], [5, 6]], [0, 1, 0])
+        >>> len(dataset), [part.tolist() for part in dataset[1]]
+        (3, [[3, 4], 1])
+    """
 
     def __init__(self, *arrays: Any) -> None:
         self._arrays = [to_numpy(array) for array in arrays]

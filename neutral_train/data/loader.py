@@ -29,21 +29,33 @@ class MapStyleDataset(Protocol):
 
 
 class Loader:
-    """NumPy batches from anything with `__len__` and `__getitem__`.
+    """Makes reproducible NumPy batches from a dataset, like PyTorch's `DataLoader`.
 
-    A batch depends only on `seed`, the epoch and its position: the global generators are seeded for
-    each sample and put back afterwards. So random augmentation gives the same batches on every
-    backend, with any number of `workers`, and after a resume.
+    Each pass over it is a new epoch. A batch depends only on `seed`, the epoch and its position:
+    the global random generators are seeded for each sample and restored afterwards. So random
+    augmentation gives the same batches on every backend, with any number of `workers`, and after a
+    resume. A generator that the dataset keeps for itself is not seeded.
 
-    With `seed=None` it takes the seed of the Trainer that it is given to, else 0.
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`.
+        batch_size: The number of samples in a batch, on each rank.
+        shuffle: Take the samples in a new random order each epoch.
+        seed: Seeds the order and the augmentation. None takes the seed of the Trainer that the
+            loader is given to, or else 0.
+        drop_last: Leave out a short last batch.
+        workers: The number of processes that load batches. With 0, this process does.
+        collate: Turns a list of samples into a batch. The default stacks arrays and numbers, keeps
+            dicts, lists and tuples, and gathers anything else in a list.
+        split: With several ranks, give each its own part of the data, as a `DistributedSampler`
+            does. No sample is repeated, so a rank may get nothing of the last batch, though `len`
+            is the same on all. Pass False if each rank already holds its own data.
 
-    Each pass is a new epoch. `collate` takes a list of samples and returns the batch.
+    Attributes:
+        dataset, batch_size, shuffle, drop_last, workers, split: As given.
 
-    Several ranks share each batch of `batch_size` times their number, unless `split` is false. No
-    sample is repeated, so a rank may get nothing of the last one. `len` is the same on all.
-
-    >>> [batch.tolist() for batch in Loader(range(5), batch_size=2)]
-    [[0, 1], [2, 3], [4]]
+    Example:
+        >>> [batch.tolist() for batch in Loader(range(5), batch_size=2)]
+        [[0, 1], [2, 3], [4]]
     """
 
     def __init__(
@@ -78,6 +90,7 @@ class Loader:
 
     @property
     def seed(self) -> int:
+        """The seed in use: the one that was given or assigned, else the Trainer's, else 0."""
         return self._run_seed if self._own_seed is None else self._own_seed
 
     @seed.setter
@@ -96,11 +109,19 @@ class Loader:
         return _shard(position, len(self.dataset), self.batch_size, *self._ranks())
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order and the augmentation of the next pass."""
+        """Choose the order and the augmentation of the next pass. Later passes count on from it.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         self._epoch = check_int("epoch", epoch)
 
     def seek(self, batch: int) -> None:
-        """Start the next pass at batch number `batch`, without loading those before it."""
+        """Start the next pass part-way, without loading the batches before that point.
+
+        Args:
+            batch: The number of the first batch to give, from 0.
+        """
         self._first_batch = check_int("batch", batch)
 
     def __iter__(self) -> Iterator[Any]:

@@ -19,13 +19,31 @@ def output_size(
     *,
     keep_padding_window: bool = False,
 ) -> Any:
-    """Return the length after a convolution or a pooling: a tuple, if any argument is one.
+    """Compute the output length of a convolution or a pooling::
 
-    With `ceil_mode`, PyTorch drops a last window that would start in the padding. MXNet keeps it,
-    as `keep_padding_window` does.
+        floor((size + 2 * padding - dilation * (kernel - 1) - 1) / stride) + 1
 
-    >>> output_size(224, 7, stride=2, padding=3), output_size((32, 48), 3, 2)
-    (112, (15, 23))
+    Each length is a number, or a tuple with one for each spatial axis.
+
+    Args:
+        size: The input's length.
+        kernel: The kernel's length.
+        stride: The step between windows.
+        padding: The padding on each side.
+        dilation: The step between the kernel's elements.
+        ceil_mode: Round up, but drop a last window that would start in the padding, as PyTorch
+            does.
+        keep_padding_window: With `ceil_mode`, keep that window, as MXNet does.
+
+    Returns:
+        The length, or a tuple of lengths if any argument is a tuple.
+
+    Raises:
+        UsageError: The kernel does not fit the padded input.
+
+    Example:
+        >>> output_size(224, 7, stride=2, padding=3), output_size((32, 48), 3, 2)
+        (112, (15, 23))
     """
     given = {
         "size": size,

@@ -20,9 +20,17 @@ _STEP = 1e-7
 
 
 class Curvature(NamedTuple):
-    eigenvalues: list[float]  # The largest first.
+    """The result of `hessian`.
+
+    Attributes:
+        eigenvalues: The Hessian's largest eigenvalues, in descending order.
+        trace: The Hessian's trace.
+        trace_error: The trace's standard error. 0 where it is exact.
+    """
+
+    eigenvalues: list[float]
     trace: float
-    trace_error: float  # The standard error. 0 where the trace is exact.
+    trace_error: float
 
 
 def hessian(
@@ -35,11 +43,32 @@ def hessian(
     trace_samples: int = 100,
     unpack_batch_dict: bool = False,
 ) -> Curvature:
-    """Return the `top` eigenvalues and the trace of the loss's Hessian in the trainable weights.
+    """Measure the Hessian of the loss with respect to the trainable weights, on one batch.
 
-    `batch` and `loss_fn` are as for the Trainer. The work is done in float64, by finite differences
-    where the framework has no second derivatives. The trace is exact for up to ten times
-    `trace_samples` weights, and else estimated from that many random vectors.
+    It uses Hessian-vector products in float64, by finite differences where the framework has no
+    second derivatives. The model does not change.
+
+    Args:
+        model: A model of either framework.
+        batch: A batch as the Trainer takes it: `(inputs, *targets)` if there is a `loss_fn`.
+        loss_fn: The name of a loss, a function `f(output, *targets)`, or None if the model returns
+            its loss.
+        top: How many of the largest eigenvalues to find.
+        mode: "eval" or "train".
+        trace_samples: How many random vectors estimate the trace. It is exact for a model with up
+            to ten times that many trainable values.
+        unpack_batch_dict: Pass a dict of inputs to the model as keyword arguments.
+
+    Returns:
+        The eigenvalues and the trace.
+
+    Raises:
+        NonFiniteError: The loss is NaN or infinite.
+
+    Example:
+        batch = np.random.randn(32, 4), np.random.randn(32, 1)
+        curvature = nt.debug.hessian(nn.Linear(4, 1), batch, "mse")
+        largest_stable_lr = 2 / curvature.eigenvalues[0]  # For plain SGD.
     """
     top, samples = check_int("top", top, 1), check_int("trace_samples", trace_samples, 2)
     training = check_choice("mode", mode, ("eval", "train")) == "train"

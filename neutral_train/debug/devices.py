@@ -14,7 +14,15 @@ _DEVICE_WORDS = re.compile(r"device|context|\bctx\b|meta tensor|should be the sa
 
 
 def check_devices(model: Any, batch: Any = None) -> None:
-    """Raise an error that names any part of `model`, or array in `batch`, on another device."""
+    """Check that all of a model, and a batch, are on one device.
+
+    Args:
+        model: A model of either framework.
+        batch: Tensors in any containers or objects. NumPy arrays are passed over.
+
+    Raises:
+        UsageError: Something is on another device than most of the model. The message names it.
+    """
     if mismatch := device_mismatch(ModelProbe(model), batch):
         raise UsageError(mismatch)
 

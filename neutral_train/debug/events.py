@@ -63,21 +63,40 @@ class Text(NamedTuple):
 
 @dataclass
 class Events:
-    """Lists of points by tag, in the order that they were written."""
+    """The contents of TensorBoard event files. Each point also has its `step` and `wall_time`.
+
+    Attributes:
+        scalars: By tag, the points in the order that they were written. `value` is the number.
+        images: Likewise. `value` is the pixels, and `encoded` the image file's bytes.
+        histograms: Likewise, with `counts` and the bins' `edges`.
+        texts: Likewise. `value` is the text.
+        tags: Every tag, also those of kinds that are not read.
+        damaged: The files that are cut short or have a gap.
+    """
 
     scalars: dict[str, list[Scalar]] = field(default_factory=dict, repr=False)
     images: dict[str, list[Image]] = field(default_factory=dict, repr=False)
     histograms: dict[str, list[Histogram]] = field(default_factory=dict, repr=False)
     texts: dict[str, list[Text]] = field(default_factory=dict, repr=False)
-    tags: list[str] = field(default_factory=list)  # Also those of kinds that are not read.
-    damaged: list[Path] = field(default_factory=list)  # Files that are cut short or have a gap.
+    tags: list[str] = field(default_factory=list)
+    damaged: list[Path] = field(default_factory=list)
 
 
 def read_events(path: StrPath) -> Events:
-    """Read an event file, or all that are in and below a folder, from any writer.
+    """Read every point of TensorBoard event files, from any writer, without downsampling.
 
-    Where several folders hold files, a tag starts with its folder's path. Runs that have been set
-    aside are left out, unless `path` is in one.
+    Damaged records are skipped with a warning.
+
+    Args:
+        path: An event file, or a folder to search at any depth. Where several folders hold files,
+            a tag starts with its folder's path. Runs in a "superseded" folder below it are left
+            out.
+
+    Returns:
+        The scalars, images, histograms and texts.
+
+    Raises:
+        DataError: There is no event file at `path`, or one cannot be read.
     """
     root = Path(path)
     below = (f for f in root.rglob("*tfevents*") if "superseded" not in f.relative_to(root).parts)

@@ -6,6 +6,14 @@ ERROR, WARNING = "error", "warning"
 
 
 class Finding(NamedTuple):
+    """A problem that `diagnose` or a `Watch` has found.
+
+    Attributes:
+        check: The check's name, such as "label_range" or "vanishing".
+        severity: "error" if the run cannot be right, or "warning" if it probably is not.
+        message: What was seen, and what to do.
+    """
+
     check: str
-    severity: str  # "error": the run cannot be right. "warning": it probably is not.
-    message: str  # What was seen, and what to do.
+    severity: str
+    message: str

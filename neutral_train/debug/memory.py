@@ -18,8 +18,18 @@ class DeviceMemory(NamedTuple):
 
 @dataclass(repr=False)
 class MemoryReport:
+    """The result of `memory_report`, in bytes. It prints as a table.
+
+    Attributes:
+        devices: For each `backend` and `device`, the memory that is `allocated` to live tensors,
+            and that which the framework has `reserved` from the device (None on the CPU).
+        process: The process's resident memory, libraries and NumPy's arrays included. None if the
+            system does not say.
+        peak_process: The most that the process has held, or None likewise.
+    """
+
     devices: list[DeviceMemory]
-    process: int | None  # Resident bytes, libraries and NumPy's arrays included.
+    process: int | None
     peak_process: int | None
 
     def __repr__(self) -> str:
@@ -35,7 +45,11 @@ class MemoryReport:
 
 
 def memory_report() -> MemoryReport:
-    """Measure each imported framework's memory on each device, and the process's."""
+    """Collect garbage, then measure the memory in use.
+
+    Returns:
+        Each imported framework's memory on each device, and the process's.
+    """
     gc.collect()
     devices = [
         DeviceMemory(backend.name, device, *counts)

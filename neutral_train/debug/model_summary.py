@@ -28,16 +28,27 @@ class LayerSummary:
 
 @dataclass(repr=False)
 class Summary:
+    """The result of `summary`. It prints as a table.
+
+    Attributes:
+        layers: The rows. Each has `name`, `type`, `output_shapes`, `output_bytes`, `num_params`,
+            `num_trainable` and `trainable`.
+        output_shapes: The shape of each of the model's outputs.
+        parameter_bytes: The parameters' memory, counted in the model's float type.
+    """
+
     layers: list[LayerSummary]
     output_shapes: list[Shape]
     parameter_bytes: int
 
     @property
     def num_params(self) -> int:
+        """The number of values in all parameters. Shared ones count once, and buffers never."""
         return sum(layer.num_params for layer in self.layers)
 
     @property
     def num_trainable(self) -> int:
+        """The number of values in the parameters that get gradients."""
         return sum(layer.num_trainable for layer in self.layers)
 
     def __repr__(self) -> str:
@@ -65,10 +76,23 @@ def _row(layer: LayerSummary) -> tuple[str, ...]:
 
 
 def summary(model: Any, *inputs: Any, mode: str = "eval", depth: int | None = None) -> Summary:
-    """List the layers of a model, or of any block in one, in the order that they are called.
+    """List a model's layers in the order that they are called, with output shapes and sizes.
 
-    Each input is an array or a shape. `mode` is "eval" or "train". `depth` joins deeper layers
-    into their block's row. Running statistics do not count as parameters.
+    Args:
+        model: A model of either framework, or any part of one. It does not change.
+        *inputs: For each argument of `forward`, an array or a shape with the batch axis.
+        mode: "eval" or "train".
+        depth: Layers that are nested deeper than this join their block's row. None shows all.
+
+    Returns:
+        The table.
+
+    Raises:
+        ShapeError: A layer refuses its input. The message names it.
+
+    Example:
+        model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())
+        print(nt.debug.summary(model, (1, 3, 32, 32)))
     """
     depth = None if depth is None else check_int("depth", depth, 1)
     probe = ModelProbe(model)

@@ -17,7 +17,25 @@ from neutral_train.utils.nested import leaves_with_paths
 def find_nonfinite(
     model: Any, batch: Any, loss_fn: LossFunction = None, *, unpack_batch_dict: bool = False
 ) -> str | None:
-    """Say where a training step on `batch` first gives NaN or infinity. None if nowhere."""
+    """Find where a training step first gives NaN or infinity.
+
+    It checks the batch, the weights, the forward pass, the loss and the gradients, in that order.
+    The step runs on copies, so the model does not change.
+
+    Args:
+        model: A model of either framework.
+        batch: A batch as the Trainer takes it: `(inputs, *targets)` if there is a `loss_fn`.
+        loss_fn: The name of a loss, a function `f(output, *targets)`, or None if the model returns
+            its loss.
+        unpack_batch_dict: Pass a dict of inputs to the model as keyword arguments.
+
+    Returns:
+        The place and its likely cause, in words. None if the step is sound.
+
+    Example:
+        batch = np.full((2, 4), np.nan), np.zeros((2, 1))
+        assert "in the input" in nt.debug.find_nonfinite(nn.Linear(4, 1), batch, "mse")
+    """
     return Replay(ModelProbe(model), loss_fn, unpack_batch_dict).first_fault(batch)
 
 

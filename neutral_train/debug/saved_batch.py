@@ -16,5 +16,16 @@ def save_batch(batch: Any, path: Path) -> None:
 
 
 def load_batch(path: StrPath) -> Any:
-    """Read the batch that a failed run saved, as NumPy arrays in dicts, lists and tuples."""
+    """Read the batch that the Trainer saved when a step gave NaN or infinity.
+
+    Args:
+        path: The file, such as "work_dir/nonfinite/iter_0/batch.safetensors".
+
+    Returns:
+        The batch, as NumPy arrays in dicts, lists and tuples. Dataclasses come back as dicts, and
+        other objects as their `repr`.
+
+    Raises:
+        DataError: The file is missing, damaged, or no saved batch.
+    """
     return container.read(_FORMAT, path)["batch"]

@@ -27,9 +27,23 @@ class ShapeTrace:
 
 
 def infer_shapes(model: Any, *shapes: Any, mode: str = "eval") -> list[Shape]:
-    """Return the shape of each output, for inputs of these shapes, in "eval" or "train" mode.
+    """Work out a model's output shapes from its input shapes.
 
     Nothing is computed, unless the model needs values. Then it runs on zeros, with a warning.
+
+    Args:
+        model: A model of either framework, or any part of one. It does not change.
+        *shapes: For each argument of `forward`, a shape with the batch axis.
+        mode: "eval" or "train".
+
+    Returns:
+        The shape of each output.
+
+    Raises:
+        ShapeError: A layer refuses its input. The message names it.
+
+    Example:
+        assert nt.debug.infer_shapes(nn.Conv2d(3, 8, 3), (1, 3, 32, 32)) == [(1, 8, 30, 30)]
     """
     given = [getattr(shape, "shape", shape) for shape in shapes]
     if wrong := [shape for shape in given if not _is_shape(shape)]:

@@ -8,7 +8,13 @@ _log = logging.getLogger("neutral_train")
 
 
 def synchronous_mode() -> bool:
-    """Set CUDA_LAUNCH_BLOCKING and MXNet's naive engine. If too late, warn and return False."""
+    """Make CUDA and MXNet raise an error in the call that causes it, not at some later read.
+
+    It sets CUDA_LAUNCH_BLOCKING and MXNet's naive engine, so call it first in a script.
+
+    Returns:
+        False, after a warning, if it is too late for either framework. Else True.
+    """
     reasons = list(filter(None, [each.make_synchronous() for each in frameworks().values()]))
     for reason in reasons:
         _log.warning(

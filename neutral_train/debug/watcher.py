@@ -25,10 +25,27 @@ _SMALLEST_FRACTION = 1e-6  # Of the largest layer's gradient.
 
 @contextmanager
 def watch(model: Any, layers: Patterns = "*") -> Iterator["Watch"]:
-    """Keep the latest outputs of the layers whose path or class matches a pattern.
+    """Capture activations, parameters and gradients of chosen layers, in a `with` block.
 
-    On leaving, their parameters and stored gradients are read too. A hybridized net runs
-    layer by layer inside, and keeps its traces.
+    Each layer's latest output is kept as it runs. Parameters and gradients are read when the block
+    ends. A hybridized Gluon net runs layer by layer inside it, and keeps its cached graphs.
+
+    Args:
+        model: A model of either framework.
+        layers: A glob, or several, over the layers' paths or class names, such as "features.*" or
+            "ReLU".
+
+    Yields:
+        The `Watch` that collects them.
+
+    Raises:
+        UsageError: A pattern matches no layer.
+
+    Example:
+        model = nn.Sequential(nn.Linear(4, 8), nn.ReLU())
+        with nt.debug.watch(model) as watched:
+            model(torch.rand(2, 4)).sum().backward()
+        assert watched.outputs["1"].shape == (2, 8) and "0.weight" in watched.gradients
     """
     watched = Watch(model, layers)
     with watched._listening():
@@ -37,7 +54,17 @@ def watch(model: Any, layers: Patterns = "*") -> Iterator["Watch"]:
 
 
 class Watch:
-    """NumPy copies: `outputs` by layer, `parameters` and `gradients` by parameter name."""
+    """What `watch` has captured, as NumPy copies. It prints as a table of statistics.
+
+    Args:
+        model: A model of either framework.
+        layers: The patterns, as for `watch`.
+
+    Attributes:
+        outputs: Each watched layer's latest output, by its path.
+        parameters: Those layers' parameters, by name.
+        gradients: The gradients of those parameters that have one, by name.
+    """
 
     def __init__(self, model: Any, layers: Patterns) -> None:
         self._probe = probe = ModelProbe(model)
@@ -86,7 +113,13 @@ class Watch:
                     yield kind, name or "model", values
 
     def statistics(self) -> dict[tuple[str, str], dict[str, float]]:
-        """Map ("output", layer), ("parameter", name) and ("gradient", name) to their figures."""
+        """Summarise each captured array. Of a layer with several outputs, the first counts.
+
+        Returns:
+            For each key ("output", path), ("parameter", name) and ("gradient", name), a dict of
+            "mean", "std", "largest" (the magnitude) and "zeros" (the fraction that is zero). A
+            model with no layers inside has the path "model".
+        """
         with np.errstate(all="ignore"):
             return {
                 (kind, name): {
@@ -100,7 +133,7 @@ class Watch:
 
     @property
     def findings(self) -> list[Finding]:
-        """At most one of each check: the layer where the trouble begins."""
+        """Signs of trouble: at most one each of "dead", "exploding" and "vanishing"."""
         stats = self.statistics()
         outputs = {name: each for (kind, name), each in stats.items() if kind == "output"}
         sizes = {

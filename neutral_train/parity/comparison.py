@@ -37,18 +37,33 @@ def compare(
     weights: str = "auto",
     modes: Sequence[str] = MODES,
 ) -> Report:
-    """Find the first place where `b` differs from `a`, a model or a recording. Neither changes.
+    """Find the first place where two models that should compute the same differ.
+
+    It compares their structure, settings, weights, activations, loss, gradients and a few updates.
+    Both run on copies of their weights, in float64 if they can, with dropout off. Neither changes.
 
     Args:
-        example: The input, in NumPy arrays. Several go in a tuple.
-        loss_fn: A named loss, or a pair of functions `f(output, *targets)`, one for each model.
-            With None, the gradients are of a random weighting of the outputs.
+        a: The reference: a model of either framework, or the path of a recording from `record`.
+        b: The model under test, of either framework.
+        example: The input: an array, or a tuple of several. A recording holds its own.
+        loss_fn: The name of a loss, a function `f(output, *targets)`, or a pair with one for each
+            model. With None, a recording's named loss is used, or else the gradients are those of
+            a random weighting of the outputs.
         targets: The loss's further arguments: an array or a tuple.
         steps: How many SGD updates to compare. A recording keeps its own number.
         weight_map: A `WeightMap`, its file or a dict, for what does not pair by itself.
         weights: "own" checks that b holds a's weights. "copy" compares with a's in their place.
             "auto" is "own" if b seems to have been given a's.
-        modes: Leave "eval" or "train" out where the twins are not meant to agree in it.
+        modes: Leave "eval" or "train" out where the models are not meant to agree in it.
+
+    Returns:
+        The report, which is true if nothing differs.
+
+    Example:
+        a = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        b = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+        report = nt.parity.compare(a, b, np.random.randn(3, 4))
+        assert report.first_divergence.b == "1"
     """
     check_choice("weights", weights, ("auto", "own", "copy"))
     given = as_weight_map(weight_map)

@@ -55,7 +55,28 @@ def record(
     steps: int = 5,
     modes: Sequence[str] = MODES,
 ) -> Path:
-    """Write a file that stands in for `model` in `transfer` and `compare`, and return its path."""
+    """Save a model's weights, activations and gradients, to compare without its framework.
+
+    The file can be passed as `a` to `compare` and `transfer`. It holds every layer's activations,
+    so keep the example small. The model does not change.
+
+    Args:
+        model: A model of either framework.
+        example: The input: an array, or a tuple of several.
+        path: The safetensors file to write.
+        loss_fn: The name of a loss, or a function `f(output, *targets)`. With None, the gradients
+            are those of a random weighting of the outputs.
+        targets: The loss's further arguments: an array or a tuple.
+        steps: How many SGD updates to record.
+        modes: Which of "eval" and "train" to record.
+
+    Returns:
+        The file's path.
+
+    Example:
+        path = nt.parity.record(nn.Linear(4, 2), np.random.randn(3, 4), "linear.safetensors")
+        assert nt.parity.compare(path, nn.Linear(4, 2)).ok
+    """
     if is_recording(model):
         raise UsageError("record needs a model first, then the example, then the path.")
     reference = reference_for(model, example, loss_fn, targets, steps, modes)

@@ -18,18 +18,41 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Divergence:
-    a: str | None  # The layer's path in each model. None where that model has no such layer.
+    """A place where two models differ.
+
+    Attributes:
+        a: The layer's path in the first model, "(output)" or "(loss)". None if it lacks the layer.
+        b: The same for the second model.
+        stage: "structure", "settings", "weights", "forward", "compiled", "loss", "gradients" or
+            "updates".
+        error: The largest difference over the largest magnitude. Infinite if shapes differ.
+        cause: The likely cause, in words.
+        mode: "eval" or "train", where it was found in a forward pass. Else None.
+    """
+
+    a: str | None
     b: str | None
     stage: str
-    error: float  # The largest difference over the largest value. Infinite if shapes differ.
+    error: float
     cause: str
     mode: str | None = None
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """One error that a comparison measured, whether it is too large or not.
+
+    Attributes:
+        stage: "forward", "loss", "gradients" or "updates".
+        series: The forward pass, such as "eval, random weights". Empty in the other stages.
+        a: The layer's path in the first model, "(output)" or "(loss)".
+        b: The same for the second model.
+        error: The largest difference over the largest magnitude.
+        tolerance: The largest error that is allowed.
+    """
+
     stage: str
-    series: str  # Such as "eval, random weights".
+    series: str
     a: str
     b: str
     error: float
@@ -37,23 +60,35 @@ class Measurement:
 
     @property
     def ok(self) -> bool:
+        """Whether the error is within the tolerance."""
         return self.error <= self.tolerance
 
 
 @dataclass(repr=False)
 class Report:
-    """True if `ok`. It prints as a table, and `save` writes JSON or HTML."""
+    """The result of `compare`. It is true if the models agree, and prints as a table.
+
+    Attributes:
+        a: The first model's framework and class.
+        b: The same for the second model.
+        divergences: Where they differ, in the order of the stages.
+        measurements: Every error that was measured.
+        passed: The stages that found no difference.
+        known: Differences that come from the frameworks themselves, and do not count against `ok`.
+        notes: Remarks on how the comparison was made.
+    """
 
     a: str
     b: str
     divergences: list[Divergence] = field(default_factory=list)
     measurements: list[Measurement] = field(default_factory=list)
-    passed: list[str] = field(default_factory=list)  # The stages.
-    known: list[str] = field(default_factory=list)  # Differences between the frameworks themselves.
+    passed: list[str] = field(default_factory=list)
+    known: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
+        """Whether there is no divergence."""
         return not self.divergences
 
     def __bool__(self) -> bool:
@@ -61,6 +96,7 @@ class Report:
 
     @property
     def first_divergence(self) -> Divergence | None:
+        """The divergence to fix first, or None."""
         return next(iter(self.divergences), None)
 
     def _stage_rows(self) -> list[tuple[str, ...]]:
@@ -100,7 +136,12 @@ class Report:
         return "\n".join([heading, "", table(rows, right=(2, 3)), "", *map(printable, rest)])
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON has no infinity, so such an error is the text "inf"."""
+        """Convert the report for JSON.
+
+        Returns:
+            The attributes, with "ok", "first_divergence" and "format_version". JSON has no
+            infinity, so such an error is the text "inf".
+        """
 
         def plain(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             return {
@@ -112,7 +153,11 @@ class Report:
         return {"format_version": _VERSION, "ok": self.ok, "first_divergence": first, **fields}
 
     def save(self, path: StrPath) -> None:
-        """The suffix chooses the format: .json, or .html for one self-contained page."""
+        """Write the report to a file.
+
+        Args:
+            path: Ends in .json for `to_dict`, or in .html for a self-contained page with a plot.
+        """
         from neutral_train.parity.page import page
 
         target = report_path(path)

@@ -28,10 +28,32 @@ def transfer(
     weight_map: WeightMapLike = None,
     modes: Sequence[str] = MODES,
 ) -> WeightMap:
-    """Pair the weights of `a`, a model or a recording, with those of `b`, and copy them into `b`.
+    """Copy one model's weights into a port of it, whatever its layers are called.
 
-    The pairing is proven by running both on `example` with the same random weights. `weight_map`
-    settles any part of it: a `WeightMap`, its file, or a dict of parameters' or layers' names.
+    Layers are paired by name, by order or by the data that flows into them. A pairing is proven by
+    running both models on the same random weights. If none is proven, but names and shapes leave
+    only one, it is used with a warning.
+
+    Args:
+        a: The source: a model of either framework, or the path of a recording from `record`.
+        b: The model that gets the weights, of either framework.
+        example: The input: an array, or a tuple of several. A recording holds its own.
+        weight_map: Settles any part of the pairing: a `WeightMap`, its file, or a dict from names
+            of weights or layers in `a` to those in `b`.
+        modes: Leave "eval" or "train" out where the models are not meant to agree in it.
+
+    Returns:
+        The pairing that was used.
+
+    Raises:
+        PairingError: Layers are left over, do not fit, or could be paired only by a guess. Nothing
+            is copied.
+
+    Example:
+        a = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2))
+        b = nn.Sequential(nn.Linear(4, 8), nn.Identity(), nn.Linear(8, 2))
+        weight_map = nt.parity.transfer(a, b, np.random.randn(3, 4))
+        assert weight_map["1.weight"] == "2.weight"
     """
     given = as_weight_map(weight_map)
     reference = reference_for(a, example, None, None, None, modes)

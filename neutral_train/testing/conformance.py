@@ -31,26 +31,54 @@ SPECS: Sequence[optim.SGD | optim.Adam | optim.RMSprop] = (
 
 
 class BackendConformance(ABC):
-    """Subclass this as `TestSomething`, write the four builders, and run pytest.
+    """The tests that a backend must pass. They train with a real Trainer, and compare with NumPy.
 
-    Everything goes through a real Trainer, and is compared with NumPy.
+    Subclass this as `TestSomething`, write `dense`, `tanh`, `batch_norm` and `sequential` in the
+    backend's framework, and run pytest.
+
+    Attributes:
+        amp_dtypes: The mixed-precision types that the backend offers.
     """
 
-    amp_dtypes: Sequence[str] = ("float16", "bfloat16")  # Those that the backend offers.
+    amp_dtypes: Sequence[str] = ("float16", "bfloat16")
 
     @abstractmethod
     def dense(self, weight: Values, bias: Values) -> Any:
-        """Return a layer x @ weight.T + bias, in their type, with the bias named "bias"."""
+        """Build a layer that computes `x @ weight.T + bias`.
+
+        Args:
+            weight: Its initial weight, of shape (outputs, inputs).
+            bias: Its initial bias, of shape (outputs,).
+
+        Returns:
+            The layer, in the arrays' dtype. Its weight comes first, and its bias is named "bias".
+        """
 
     @abstractmethod
-    def tanh(self) -> Any: ...
+    def tanh(self) -> Any:
+        """Return a layer that applies tanh."""
 
     @abstractmethod
     def batch_norm(self, features: int) -> Any:
-        """Return a float64 BatchNorm for inputs of shape (batch, features)."""
+        """Build a float64 BatchNorm.
+
+        Args:
+            features: The width of its inputs, whose shape is (batch, features).
+
+        Returns:
+            The layer.
+        """
 
     @abstractmethod
-    def sequential(self, layers: list[Any]) -> Any: ...
+    def sequential(self, layers: list[Any]) -> Any:
+        """Build a model that calls layers in turn.
+
+        Args:
+            layers: Results of the four builders.
+
+        Returns:
+            The model.
+        """
 
     def _network(self, norm: bool = False) -> Any:
         weights = _initial_weights()
@@ -58,6 +86,7 @@ class BackendConformance(ABC):
         return self.sequential([self.dense(*weights[:2]), *middle, self.dense(*weights[2:])])
 
     def test_arrays_survive_a_round_trip(self) -> None:
+        """NumPy arrays keep their values and dtype on the way to the framework and back."""
         model = self._network()
         backend = backend_of_model(model)
         for values in (np.array([[1 / 3, -2.0]]), np.ones(2, "float32"), np.array([2**40 + 1])):
@@ -67,6 +96,7 @@ class BackendConformance(ABC):
             assert_array_equal(to_numpy(array), values)
 
     def test_named_losses_and_their_gradients(self) -> None:
+        """Each named loss and its gradient are right, also with soft and ignored labels."""
         output = np.random.RandomState(0).randn(4, 3) * 5
         output[0, 0] = 0
         soft = np.random.RandomState(1).dirichlet(np.ones(3), 4)
@@ -80,6 +110,7 @@ class BackendConformance(ABC):
             assert_allclose(output - _state(layer)[0].T, gradient, atol=1e-9, err_msg=name)
 
     def test_each_optimizer_over_200_steps_of_warmup_and_cosine_with_clipping(self) -> None:
+        """Each optimizer of `nt.optim` follows its update rule to within 5e-6."""
         batches = _batches([8] * 5)
         for spec in SPECS:
             network = self._network()
@@ -95,6 +126,7 @@ class BackendConformance(ABC):
             _assert_close(_state(network), weights, 5e-6, str(spec))
 
     def test_groups_and_clipping_by_value(self) -> None:
+        """A parameter group gets its own settings, and `clip_grad_value` clamps gradients."""
         network, [batch] = self._network(), _batches([8])
         groups: Any = {"*.bias": {"lr": 0.5, "weight_decay": 0}}
         spec = optim.SGD(0.25, weight_decay=0.125, groups=groups)
@@ -108,6 +140,7 @@ class BackendConformance(ABC):
         _assert_close(_state(network), expected, 1e-12)
 
     def test_accumulation_weighs_batches_by_their_samples(self) -> None:
+        """Accumulating batches of unequal size equals one large batch."""
         network = self._network()
         _train(network, optim.SGD(1.0), _batches([8, 8, 8, 3]), accumulate=4)
         weights = _initial_weights()
@@ -117,6 +150,7 @@ class BackendConformance(ABC):
         )
 
     def test_a_bad_batch_changes_nothing(self) -> None:
+        """A NaN batch leaves no trace in the weights or statistics, whether skipped or raised."""
         first, second = _batches([8, 8])
         bad = (first[0] * np.nan, first[1])
         clean, skipping, raising = (self._network(norm=True) for _ in range(3))
@@ -131,6 +165,7 @@ class BackendConformance(ABC):
             raise AssertionError("A NaN loss did not raise.")
 
     def test_evaluating_and_freezing_leave_statistics_alone(self) -> None:
+        """A BatchNorm changes neither in evaluation nor while frozen, and trains once unfrozen."""
         norm, batches = self.batch_norm(4), _batches([8, 8])
         network = self.sequential([norm, self._network()])
         before = _state(norm)
@@ -143,6 +178,7 @@ class BackendConformance(ABC):
         assert all((new != old).any() for new, old in zip(_state(norm), before, strict=True))
 
     def test_a_checkpoint_resumes_to_the_bit(self) -> None:
+        """A resumed run ends with exactly the weights of an uninterrupted one."""
         batches = _batches([8, 8, 8, 8])
         for spec in SPECS:
             whole, resumed = self._network(norm=True), self._network(norm=True)
@@ -153,6 +189,7 @@ class BackendConformance(ABC):
             _assert_close(_state(resumed), _state(whole), 0, str(spec))
 
     def test_mixed_precision_rounds_in_the_low_type_over_float32_weights(self) -> None:
+        """Layers compute in each of `amp_dtypes`, and the weights stay in float32."""
         weight = 1 + 2.0**-9 + 2.0**-14  # float16 keeps the second term; bfloat16 neither.
         rounded = {None: weight, "float16": 1 + 2.0**-9, "bfloat16": 1.0}
         for low_type in (*self.amp_dtypes, None):

@@ -10,10 +10,22 @@ from neutral_train.utils.files import StrPath, atomic_write
 
 
 def export_weights(model: Any, path: StrPath) -> None:
-    """The suffix chooses the format: .safetensors, PyTorch's .pth or .pt, or MXNet's .params.
+    """Write a model's weights and buffers to a file that a framework reads by itself.
 
-    A framework's own format needs that framework installed, and gets its names for the
-    normalisation layers' parameters.
+    Args:
+        model: A model of either framework.
+        path: The file. Its suffix chooses the format: .safetensors, PyTorch's .pth or .pt, or
+            MXNet's .params. A framework's own format needs that framework installed, and gets its
+            names for the normalisation layers' parameters.
+
+    Raises:
+        UsageError: The suffix is none of those, or the model has no weights yet.
+        CheckpointError: The file cannot be written.
+
+    Example:
+        model = nn.Linear(4, 2)
+        nt.export_weights(model, "model.pth")
+        model.load_state_dict(torch.load("model.pth"))
     """
     target, own = Path(path), backend_of_model(model)
     wrapped = own.model(model)

@@ -24,8 +24,10 @@ def without_wrappers(name: str) -> str:
 def canonical_name(name: str) -> str:
     """The spelling that all of a weight's names have in common.
 
-    >>> plain_name("module.0._orig_mod.gamma"), plain_name("fc.parametrizations.weight.original0")
-    ('0.weight', 'fc.weight_g')
+    >>> canonical_name("module.0._orig_mod.gamma")
+    '0.weight'
+    >>> canonical_name("fc.parametrizations.weight.original0")
+    'fc.weight_g'
     """
     name = _ANY_WRAPPER.sub("", name)
     return common_name(_PARAMETRIZED.sub(lambda m: f"{m[1]}_{_OLD_ENDINGS[m[2]]}", name))

@@ -24,12 +24,19 @@ _log = logging.getLogger("neutral_train")
 
 @dataclass(frozen=True)
 class LoadReport:
-    """`unused` holds the source's names. The other lists hold the model's."""
+    """What `load_weights` did with each name. `str` gives a summary in one line.
+
+    Attributes:
+        loaded: The model's entries that got values.
+        missing: The model's entries that the source has nothing for.
+        unused: The source's arrays, by its own names, that the model has no place for.
+        mismatched: The model's entries that the source has in another shape.
+    """
 
     loaded: list[str]
-    missing: list[str]  # The source has nothing for these.
-    unused: list[str]  # The model has no place for these.
-    mismatched: list[str]  # Both have these, in different shapes.
+    missing: list[str]
+    unused: list[str]
+    mismatched: list[str]
 
     def __str__(self) -> str:
         rest = [f"{kind}: {listing(names)}" for kind, names in vars(self).items() if names]
@@ -44,20 +51,35 @@ def load_weights(
     rename: Rename = None,
     averaged: bool | None = None,
 ) -> LoadReport:
-    """Copy the weights that fit into `model`, and report the rest.
+    """Copy the weights that fit into a model, from a file of either framework.
 
-    Nothing is loaded if nothing fits, or if the source holds weights of the model under another
-    name or in another form. The error then gives the fix.
+    It is like `load_state_dict(..., strict=False)`, but skips arrays of another shape, and sees
+    through prefixes such as "module." and the other framework's names. A partial load logs a
+    warning. No code in the file is run.
 
     Args:
         model: A model of either framework.
-        source: A checkpoint, a safetensors, PyTorch or MXNet .params file, "hf:repo/name", or a
-            dict of arrays.
+        source: The path of a checkpoint or of a safetensors, PyTorch or MXNet .params file;
+            "hf:repo/name" for the Hugging Face Hub; or a dict of arrays.
         strict: Change nothing unless everything fits.
         rename: A dict from prefixes in the source to prefixes in the model, or a function from a
             name to a name. None as a result leaves the array out.
         averaged: Whether to take an EMAHook's weights from a checkpoint. None takes them from a
-            best checkpoint, as they are what was judged, and from no other.
+            best checkpoint, as they are what was evaluated, and from no other.
+
+    Returns:
+        The names that were loaded, missing, unused or of another shape.
+
+    Raises:
+        CheckpointError: The source cannot be read, nothing fits, `strict` is not met, or the source
+            holds weights of the model under another name or in another form. The message gives the
+            fix.
+
+    Example:
+        old = nn.ModuleDict({"encoder": nn.Linear(4, 8), "head": nn.Linear(8, 1000)})
+        new = nn.ModuleDict({"backbone": nn.Linear(4, 8), "head": nn.Linear(8, 3)})
+        report = nt.load_weights(new, old.state_dict(), rename={"encoder.": "backbone."})
+        assert report.mismatched == ["head.weight", "head.bias"]
     """
     if averaged is not None:
         check_bool("averaged", averaged)

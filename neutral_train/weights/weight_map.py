@@ -25,7 +25,22 @@ _HEADER = """\
 
 @dataclass(eq=True, repr=False)
 class WeightMap(Mapping[str, str]):
-    """Maps names in one model to names in another. "name#0/3" is the first third of an array."""
+    """Says which weight of one model is which of another. It reads like the dict `pairs`.
+
+    `nt.parity.transfer` returns one, and `transfer`, `compare` and `Trainer.load_checkpoint` take
+    one as `weight_map`. It prints as YAML.
+
+    Attributes:
+        pairs: From names in the first model to names in the second, of weights or of whole layers.
+            "name#0/3" is the first third of an array, along its first axis.
+        filled: Weights of the second model that get a constant, and that constant.
+        ignored: Weights of the first model that go nowhere.
+        notes: Remarks on how the pairs were found. They do not count for equality.
+
+    Example:
+        >>> WeightMap({"0.gamma": "norm.weight"})["0.gamma"]
+        'norm.weight'
+    """
 
     pairs: dict[str, str] = field(default_factory=dict)
     filled: dict[str, float] = field(default_factory=dict)
@@ -46,11 +61,27 @@ class WeightMap(Mapping[str, str]):
         return dump({"format_version": VERSION, **sections})
 
     def save(self, path: StrPath) -> None:
+        """Write the map as YAML that can be edited.
+
+        Args:
+            path: The file to write.
+        """
         with writing(Path(path)):
             write_text(Path(path), _HEADER + repr(self))
 
     @classmethod
     def load(cls, path: StrPath) -> "WeightMap":
+        """Read a map that `save` wrote, or one of your own in that form.
+
+        Args:
+            path: The YAML file.
+
+        Returns:
+            The map.
+
+        Raises:
+            ConfigError: The file is missing or is no valid weight map.
+        """
         if not Path(path).is_file():
             raise ConfigError(f"There is no weight map at {path}. WeightMap.save writes one.")
         document = read_document(path)
