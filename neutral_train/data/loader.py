@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.backend import random_state
+from neutral_train.backend.contracts import LoaderParts
 from neutral_train.backend.registry import imported_backends
 from neutral_train.data.array_dataset import ArrayDataset
 from neutral_train.data.collate import stack_samples
@@ -21,27 +22,45 @@ from neutral_train.utils.seeds import derive_seed
 __all__ = ["Loader"]
 
 
+class MapStyleDataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
 class Loader:
-    """NumPy batches from anything with `__len__` and `__getitem__`.
+    """Makes reproducible NumPy batches from a dataset, like PyTorch's `DataLoader`.
 
-    A batch depends only on `seed`, the epoch and its position: the global generators are seeded for
-    each sample and put back afterwards. So random augmentation gives the same batches on every
-    backend, with any number of `workers`, and after a resume.
+    Each pass over it is a new epoch. A batch depends only on `seed`, the epoch and its position:
+    the global random generators are seeded for each sample and restored afterwards. So random
+    augmentation gives the same batches on every backend, with any number of `workers`, and after a
+    resume. A generator that the dataset keeps for itself is not seeded.
 
-    With `seed=None` it takes the seed of the Trainer that it is given to, else 0.
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`.
+        batch_size: The number of samples in a batch, on each rank.
+        shuffle: Take the samples in a new random order each epoch.
+        seed: Seeds the order and the augmentation. None takes the seed of the Trainer that the
+            loader is given to, or else 0.
+        drop_last: Leave out a short last batch.
+        workers: The number of processes that load batches. With 0, this process does.
+        collate: Turns a list of samples into a batch. The default stacks arrays and numbers, keeps
+            dicts, lists and tuples, and gathers anything else in a list.
+        split: With several ranks, give each its own part of the data, as a `DistributedSampler`
+            does. No sample is repeated, so a rank may get nothing of the last batch, though `len`
+            is the same on all. Pass False if each rank already holds its own data.
 
-    Each pass is a new epoch. `collate` takes a list of samples and returns the batch.
+    Attributes:
+        dataset, batch_size, shuffle, drop_last, workers, split: As given.
 
-    Several ranks share each batch of `batch_size` times their number, unless `split` is false. No
-    sample is repeated, so a rank may get nothing of the last one. `len` is the same on all.
-
-    >>> [batch.tolist() for batch in Loader(range(5), batch_size=2)]
-    [[0, 1], [2, 3], [4]]
+    Example:
+        >>> [batch.tolist() for batch in Loader(range(5), batch_size=2)]
+        [[0, 1], [2, 3], [4]]
     """
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapStyleDataset,
         batch_size: int,
         shuffle: bool = False,
         *,
@@ -71,6 +90,7 @@ class Loader:
 
     @property
     def seed(self) -> int:
+        """The seed in use: the one that was given or assigned, else the Trainer's, else 0."""
         return self._run_seed if self._own_seed is None else self._own_seed
 
     @seed.setter
@@ -86,14 +106,22 @@ class Loader:
         return launch.rank, launch.world_size
 
     def _share_of(self, position: int) -> range:
-        return _share(position, len(self.dataset), self.batch_size, *self._ranks())
+        return _shard(position, len(self.dataset), self.batch_size, *self._ranks())
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order and the augmentation of the next pass."""
+        """Choose the order and the augmentation of the next pass. Later passes count on from it.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         self._epoch = check_int("epoch", epoch)
 
     def seek(self, batch: int) -> None:
-        """Start the next pass at batch number `batch`, without loading those before it."""
+        """Start the next pass part-way, without loading the batches before that point.
+
+        Args:
+            batch: The number of the first batch to give, from 0.
+        """
         self._first_batch = check_int("batch", batch)
 
     def __iter__(self) -> Iterator[Any]:
@@ -103,8 +131,8 @@ class Loader:
         if self.shuffle:
             # RandomState, because NumPy promises to keep its stream across versions.
             np.random.RandomState(derive_seed(self.seed, "order", epoch)).shuffle(order)
-        fills, self._fills_next_pass = self._fills_next_pass, False
-        if not fills and positions and not self._share_of(positions[-1]):
+        pads, self._fills_next_pass = self._fills_next_pass, False
+        if not pads and positions and not self._share_of(positions[-1]):
             positions = positions[:-1]
         if self._ranks()[1] > 1:
             note_share(self)
@@ -116,8 +144,18 @@ class Loader:
         return map_in_workers(load, positions, self.workers)
 
 
-def _share(position: int, num_samples: int, batch_size: int, rank: int, num_ranks: int) -> range:
-    """Return one rank's places in the epoch's order.
+def settings_of(loader: Loader) -> LoaderParts:
+    settings = loader.batch_size, loader.shuffle, loader.drop_last
+    return LoaderParts(loader.dataset, *settings, collate=loader._collate)
+
+
+def explicit_seed(loader: Loader) -> int | None:
+    """Return None if the loader takes the Trainer's seed."""
+    return loader._own_seed
+
+
+def _shard(position: int, num_samples: int, batch_size: int, rank: int, num_ranks: int) -> range:
+    """Return one rank's positions in the epoch's order.
 
     A short last batch goes to fewer ranks rather than a sample to each: BatchNorm needs two.
     """
@@ -137,15 +175,15 @@ class _BatchLoader:
         self._epoch = epoch
         self._order = order
         self._ranks = loader._ranks()
-        self._draws_nothing = loader._collate is None and (
+        self._is_deterministic = loader._collate is None and (
             type(loader.dataset) in (ArrayDataset, np.ndarray, list, tuple, range)
         )
 
     def __call__(self, position: int) -> Any:
         dataset, size = self._loader.dataset, self._loader.batch_size
-        share = _share(position, len(self._order), size, *self._ranks)
-        indices = self._order[share.start : share.stop] if share else self._order[-min(size, 2) :]
-        if self._draws_nothing:
+        shard = _shard(position, len(self._order), size, *self._ranks)
+        indices = self._order[shard.start : shard.stop] if shard else self._order[-min(size, 2) :]
+        if self._is_deterministic:
             if isinstance(dataset, (ArrayDataset, np.ndarray)):
                 return dataset[indices]
             return stack_samples([dataset[index] for index in indices.tolist()])

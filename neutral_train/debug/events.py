@@ -63,21 +63,40 @@ class Text(NamedTuple):
 
 @dataclass
 class Events:
-    """Lists of points by tag, in the order that they were written."""
+    """The contents of TensorBoard event files. Each point also has its `step` and `wall_time`.
+
+    Attributes:
+        scalars: By tag, the points in the order that they were written. `value` is the number.
+        images: Likewise. `value` is the pixels, and `encoded` the image file's bytes.
+        histograms: Likewise, with `counts` and the bins' `edges`.
+        texts: Likewise. `value` is the text.
+        tags: Every tag, also those of kinds that are not read.
+        damaged: The files that are cut short or have a gap.
+    """
 
     scalars: dict[str, list[Scalar]] = field(default_factory=dict, repr=False)
     images: dict[str, list[Image]] = field(default_factory=dict, repr=False)
     histograms: dict[str, list[Histogram]] = field(default_factory=dict, repr=False)
     texts: dict[str, list[Text]] = field(default_factory=dict, repr=False)
-    tags: list[str] = field(default_factory=list)  # Also those of kinds that are not read.
-    damaged: list[Path] = field(default_factory=list)  # Files that are cut short or have a gap.
+    tags: list[str] = field(default_factory=list)
+    damaged: list[Path] = field(default_factory=list)
 
 
 def read_events(path: StrPath) -> Events:
-    """Read an event file, or all that are in and below a folder, from any writer.
+    """Read every point of TensorBoard event files, from any writer, without downsampling.
 
-    Where several folders hold files, a tag starts with its folder's path. Runs that have been set
-    aside are left out, unless `path` is in one.
+    Damaged records are skipped with a warning.
+
+    Args:
+        path: An event file, or a folder to search at any depth. Where several folders hold files,
+            a tag starts with its folder's path. Runs in a "superseded" folder below it are left
+            out.
+
+    Returns:
+        The scalars, images, histograms and texts.
+
+    Raises:
+        DataError: There is no event file at `path`, or one cannot be read.
     """
     root = Path(path)
     below = (f for f in root.rglob("*tfevents*") if "superseded" not in f.relative_to(root).parts)
@@ -89,14 +108,14 @@ def read_events(path: StrPath) -> Events:
     top = next(
         p for p in (files[0].parent, *files[0].parents) if all(f.is_relative_to(p) for f in folders)
     )
-    reader = _Reader()
+    reader = _EventReader()
     for file in sorted(files):
         reader.read(file, "".join(f"{part}/" for part in file.parent.relative_to(top).parts))
     reader.events.tags = list(reader.plugins)
     return reader.events
 
 
-class _Reader:
+class _EventReader:
     def __init__(self) -> None:
         self.events = Events()
         self.plugins: dict[str, str] = {}  # By tag. Some writers name it only at the first point.
@@ -122,16 +141,14 @@ class _Reader:
 
     def _add(self, tag: str, value: Any, event: Any) -> None:
         events, step, time = self.events, event.step, event.wall_time
-        plugin = self.plugins[tag] = value.metadata.plugin_data.plugin_name or self.plugins.get(
-            tag, ""
-        )
+        plugin = value.metadata.plugin_data.plugin_name or self.plugins.get(tag, "")
+        self.plugins[tag] = plugin
         kind = value.WhichOneof("value")
         if kind == "simple_value":
             events.scalars.setdefault(tag, []).append(Scalar(step, value.simple_value, time))
         elif kind == "image":
-            events.images.setdefault(tag, []).append(
-                Image(step, value.image.encoded_image_string, time)
-            )
+            image = Image(step, value.image.encoded_image_string, time)
+            events.images.setdefault(tag, []).append(image)
         elif kind == "histo":
             old = value.histo
             edges = np.clip([old.min, *old.bucket_limit], old.min, old.max)
@@ -143,9 +160,8 @@ class _Reader:
     def _add_tensor(self, tag: str, plugin: str, tensor: Any, step: int, time: float) -> None:
         events, numbers = self.events, _numbers(tensor)
         if plugin == "images":  # The width and the height come first.
-            events.images.setdefault(tag, []).extend(
-                Image(step, s, time) for s in tensor.string_val[2:]
-            )
+            images = (Image(step, encoded, time) for encoded in tensor.string_val[2:])
+            events.images.setdefault(tag, []).extend(images)
         elif plugin == "text" and tensor.dtype == _STRING:
             text = "\n".join(each.decode(errors="replace") for each in tensor.string_val)
             events.texts.setdefault(tag, []).append(Text(step, text, time))

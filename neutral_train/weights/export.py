@@ -10,10 +10,22 @@ from neutral_train.utils.files import StrPath, atomic_write
 
 
 def export_weights(model: Any, path: StrPath) -> None:
-    """The suffix chooses the format: .safetensors, PyTorch's .pth or .pt, or MXNet's .params.
+    """Write a model's weights and buffers to a file that a framework reads by itself.
 
-    A framework's own format needs that framework installed, and gets its names for the
-    normalisation layers' parameters.
+    Args:
+        model: A model of either framework.
+        path: The file. Its suffix chooses the format: .safetensors, PyTorch's .pth or .pt, or
+            MXNet's .params. A framework's own format needs that framework installed, and gets its
+            names for the normalisation layers' parameters.
+
+    Raises:
+        UsageError: The suffix is none of those, or the model has no weights yet.
+        CheckpointError: The file cannot be written.
+
+    Example:
+        model = nn.Linear(4, 2)
+        nt.export_weights(model, "model.pth")
+        model.load_state_dict(torch.load("model.pth"))
     """
     target, own = Path(path), backend_of_model(model)
     wrapped = own.model(model)
@@ -33,7 +45,8 @@ def export_weights(model: Any, path: StrPath) -> None:
             elif (writer := get_backend(writers[target.suffix])) is own:
                 own.save_weights(state, partial)
             else:
-                of_norms = {id(own.arrays.array_of(p.native)) for p in _born_norms(wrapped, state)}
+                norms = [p for n, p in wrapped.parameters().items() if p.is_norm and n in state]
+                of_norms = {id(own.arrays.array_of(p.native)) for p in norms}
                 cpu = writer.arrays.resolve_device("cpu")
                 converted = {
                     new_name: writer.arrays.from_numpy(own.arrays.to_numpy(array), cpu)
@@ -43,10 +56,6 @@ def export_weights(model: Any, path: StrPath) -> None:
                 writer.save_weights(converted, partial)
     except OSError as error:
         raise CheckpointError(f"Cannot write {target}: {error}.") from error
-
-
-def _born_norms(model: Any, state: dict[str, Any]) -> list[Any]:
-    return [p for name, p in model.parameters().items() if p.is_norm and name in state]
 
 
 def _save_safetensors(arrays: dict[str, Any], path: Path) -> None:

@@ -12,10 +12,11 @@ from neutral_train.backend.registry import wrap_model
 from neutral_train.backend.weight_names import BATCH_COUNTER
 from neutral_train.errors import CheckpointError
 from neutral_train.utils.checks import check_bool, listing
-from neutral_train.weights.other_forms import other_form
-from neutral_train.weights.placing import Placing, place
+from neutral_train.utils.files import StrPath
+from neutral_train.weights.incompatibilities import find_incompatibility
+from neutral_train.weights.key_matching import KeyMatch, match_keys
+from neutral_train.weights.rename_hints import suggest_rename
 from neutral_train.weights.renaming import Rename
-from neutral_train.weights.slips import naming_slip
 from neutral_train.weights.sources import Weights, read_weights
 
 _log = logging.getLogger("neutral_train")
@@ -23,12 +24,19 @@ _log = logging.getLogger("neutral_train")
 
 @dataclass(frozen=True)
 class LoadReport:
-    """`unused` holds the source's names. The other lists hold the model's."""
+    """What `load_weights` did with each name. `str` gives a summary in one line.
+
+    Attributes:
+        loaded: The model's entries that got values.
+        missing: The model's entries that the source has nothing for.
+        unused: The source's arrays, by its own names, that the model has no place for.
+        mismatched: The model's entries that the source has in another shape.
+    """
 
     loaded: list[str]
-    missing: list[str]  # The source has nothing for these.
-    unused: list[str]  # The model has no place for these.
-    mismatched: list[str]  # Both have these, in different shapes.
+    missing: list[str]
+    unused: list[str]
+    mismatched: list[str]
 
     def __str__(self) -> str:
         rest = [f"{kind}: {listing(names)}" for kind, names in vars(self).items() if names]
@@ -37,96 +45,111 @@ class LoadReport:
 
 def load_weights(
     model: Any,
-    source: Any,
+    source: StrPath | Mapping[str, Any],
     *,
     strict: bool = False,
     rename: Rename = None,
     averaged: bool | None = None,
 ) -> LoadReport:
-    """Copy the weights that fit into `model`, and report the rest.
+    """Copy the weights that fit into a model, from a file of either framework.
 
-    Nothing is loaded if nothing fits, or if the source holds weights of the model under another
-    name or in another form. The error then gives the fix.
+    It is like `load_state_dict(..., strict=False)`, but skips arrays of another shape, and sees
+    through prefixes such as "module." and the other framework's names. A partial load logs a
+    warning. No code in the file is run.
 
     Args:
         model: A model of either framework.
-        source: A checkpoint, a safetensors, PyTorch or MXNet .params file, "hf:repo/name", or a
-            dict of arrays.
+        source: The path of a checkpoint or of a safetensors, PyTorch or MXNet .params file;
+            "hf:repo/name" for the Hugging Face Hub; or a dict of arrays.
         strict: Change nothing unless everything fits.
         rename: A dict from prefixes in the source to prefixes in the model, or a function from a
             name to a name. None as a result leaves the array out.
         averaged: Whether to take an EMAHook's weights from a checkpoint. None takes them from a
-            best checkpoint, as they are what was judged, and from no other.
+            best checkpoint, as they are what was evaluated, and from no other.
+
+    Returns:
+        The names that were loaded, missing, unused or of another shape.
+
+    Raises:
+        CheckpointError: The source cannot be read, nothing fits, `strict` is not met, or the source
+            holds weights of the model under another name or in another form. The message gives the
+            fix.
+
+    Example:
+        old = nn.ModuleDict({"encoder": nn.Linear(4, 8), "head": nn.Linear(8, 1000)})
+        new = nn.ModuleDict({"backbone": nn.Linear(4, 8), "head": nn.Linear(8, 3)})
+        report = nt.load_weights(new, old.state_dict(), rename={"encoder.": "backbone."})
+        assert report.mismatched == ["head.weight", "head.bias"]
     """
     if averaged is not None:
         check_bool("averaged", averaged)
     wrapped = wrap_model(model)
     shapes = wrapped.state_shapes()
-    placing = place(read_weights(source, averaged, shapes), wrapped, rename)
-    fitting = {target: placing.weights[name] for name, target in placing.fitting.items()}
-    report = _report(wrapped, placing, fitting)
+    keys = match_keys(read_weights(source, averaged, shapes), wrapped, rename)
+    loadable = {target: keys.weights[name] for name, target in keys.loadable.items()}
+    report = _report(wrapped, keys, loadable)
     origin = "The dict" if isinstance(source, Mapping) else str(source)
-    gaps = _gaps(report, placing)
-    fault = other_form(wrapped, placing) or _tie_fault(wrapped, placing, fitting)
-    fault = fault or naming_slip(placing, [*report.missing, *report.mismatched], rename)
-    if fault or not fitting or (strict and gaps):
-        raise CheckpointError(
-            f"{origin} does not fit the model, so nothing was loaded.{gaps} {fault or ''}".rstrip()
-        )
+    gaps = _describe_gaps(report, keys)
+    problem = find_incompatibility(wrapped, keys) or _tie_problem(wrapped, keys, loadable)
+    problem = problem or suggest_rename(keys, [*report.missing, *report.mismatched], rename)
+    if problem or not loadable or (strict and gaps):
+        message = f"{origin} does not fit the model, so nothing was loaded.{gaps} {problem or ''}"
+        raise CheckpointError(message.rstrip())
     was_deferred = bool(wrapped.deferred_names())
-    wrapped.load_state({n: a[()] if a.dtype == object else a for n, a in fitting.items()})
+    wrapped.load_state({n: a[()] if a.dtype == object else a for n, a in loadable.items()})
     # Ties between deferred weights show only now that they exist.
-    if was_deferred and (conflict := _tie_fault(wrapped, placing, fitting)):
+    if was_deferred and (conflict := _tie_problem(wrapped, keys, loadable)):
         raise CheckpointError(f"{conflict} Then load again.")
     if gaps:
-        _log.warning("%s: %d arrays were loaded.%s", origin, len(fitting), gaps)
+        _log.warning("%s: %d arrays were loaded.%s", origin, len(loadable), gaps)
     return report
 
 
-def conflict_between_tied(model: Model, fitting: Weights) -> str | None:
-    for name, first in _overruled(model, fitting).items():
+def conflict_between_tied(model: Model, loadable: Weights) -> str | None:
+    for name, first in _conflicting_ties(model, loadable).items():
         return f"The model ties {first} to {name}, but the source gives them different values."
     return None
 
 
-def _overruled(model: Model, fitting: Weights) -> dict[str, str]:
+def _conflicting_ties(model: Model, loadable: Weights) -> dict[str, str]:
     """Map each later name of a tied weight to its first, where their values differ."""
     first_names: dict[int, str] = {}
-    state = {n: a for n, a in model.state().items() if n in fitting and fitting[n].dtype != object}
-    firsts = {name: first_names.setdefault(id(array), name) for name, array in state.items()}
-    return {
-        name: first
-        for name, first in firsts.items()
-        if first != name and not np.array_equal(fitting[first], fitting[name], equal_nan=True)
-    }
+    conflicts = {}
+    for name, array in model.state().items():
+        if name in loadable and loadable[name].dtype != object:
+            first = first_names.setdefault(id(array), name)
+            values = loadable[first], loadable[name]
+            if first != name and not np.array_equal(*values, equal_nan=True):
+                conflicts[name] = first
+    return conflicts
 
 
-def _tie_fault(model: Model, placing: Placing, fitting: Weights) -> str | None:
-    if not (conflict := conflict_between_tied(model, fitting)):
+def _tie_problem(model: Model, keys: KeyMatch, loadable: Weights) -> str | None:
+    if not (conflict := conflict_between_tied(model, loadable)):
         return None
-    later = _overruled(model, fitting)
-    rename = {name: None for name, target in placing.fitting.items() if target in later}
+    later = _conflicting_ties(model, loadable)
+    rename = {name: None for name, target in keys.loadable.items() if target in later}
     return f"{conflict} Untie them, or keep the first with rename={rename}."
 
 
-def _report(model: Model, placing: Placing, fitting: Weights) -> LoadReport:
-    state, shapes, placed = model.state(), placing.shapes, set(placing.places.values())
+def _report(model: Model, keys: KeyMatch, loadable: Weights) -> LoadReport:
+    state, shapes, matched = model.state(), keys.shapes, set(keys.targets.values())
     # A tied weight may be saved under only one of its names.
-    filled = {id(state[name]) for name in fitting if name in state}
-    loaded = [name for name in shapes if name in fitting or id(state.get(name)) in filled]
-    accounted_for = placed.union(loaded)
+    filled = {id(state[name]) for name in loadable if name in state}
+    loaded = [name for name in shapes if name in loadable or id(state.get(name)) in filled]
+    accounted_for = matched.union(loaded)
     return LoadReport(
         loaded=loaded,
         missing=[n for n in shapes if n not in accounted_for and not n.endswith(BATCH_COUNTER)],
-        unused=placing.unused,
-        mismatched=[name for name in shapes if name in placed and name not in fitting],
+        unused=keys.unused,
+        mismatched=[name for name in shapes if name in matched and name not in loadable],
     )
 
 
-def _gaps(report: LoadReport, placing: Placing) -> str:
-    if not placing.weights:
+def _describe_gaps(report: LoadReport, keys: KeyMatch) -> str:
+    if not keys.weights:
         return " It holds no arrays."
-    saved = {target: placing.weights[name].shape for name, target in placing.places.items()}
-    sizes = [f"{n} ({saved[n]} saved, {placing.shapes[n]} here)" for n in report.mismatched]
+    saved = {target: keys.weights[name].shape for name, target in keys.targets.items()}
+    sizes = [f"{n} ({saved[n]} saved, {keys.shapes[n]} here)" for n in report.mismatched]
     findings = {"Shapes differ": sizes, "Missing": report.missing, "Unused": report.unused}
     return "".join(f" {kind}: {listing(names)}." for kind, names in findings.items() if names)
