@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from neutral_train.config.argument_values import MASK, holds_mask, masked, to_plain
-from neutral_train.config.yaml_file import Document, KeyPath, parse_value
+from neutral_train.config.yaml_file import Document, KeyPath
+from neutral_train.config.yaml_parser import parse_value
 from neutral_train.errors import ConfigError
 from neutral_train.utils.checks import BadArgument, check_int, suggestion
 
