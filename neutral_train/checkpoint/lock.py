@@ -1,78 +1,40 @@
-"""Keeps two live runs out of one folder."""
+"""Keeps two live runs out of one folder.
 
-import errno
-import io
+fasteners takes a POSIX record lock. The system drops that when the process dies, and forked data
+workers do not inherit it, so there is never a stale one. But it belongs to the whole process:
+closing any handle on the file drops it, and it does not keep this process's own runs apart.
+"""
+
 import logging
 import os
 import platform
-import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any
 
 from neutral_train.errors import UsageError
 
 _log = logging.getLogger("neutral_train")
-
-
-class _Lock:
-    def __init__(self, work_dir: Path) -> None:
-        self._work_dir = work_dir
-        self.path = work_dir.absolute() / ".lock"
-        self._file: io.FileIO | None = None
-
-    def take(self) -> None:
-        with ExitStack() as on_failure:
-            try:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                file = on_failure.enter_context(io.FileIO(self.path, "a+"))
-                file.seek(0)
-                if not _try_to_lock(file.fileno(), self._work_dir):
-                    holder = sys.platform != "win32" and file.read().decode(errors="replace")
-                    raise _in_use(self._work_dir, holder or "another run")
-                file.truncate()
-                file.write(f"process {os.getpid()} on {platform.node()}".encode())
-            except OSError as error:
-                raise UsageError(
-                    f"Cannot write to work_dir {self._work_dir}: {error.strerror}. Choose another."
-                ) from None
-            on_failure.pop_all()
-        self.release()
-        self._file = file
-
-    def is_gone(self) -> bool:
-        try:
-            return self._file is not None and not os.path.samestat(
-                self.path.stat(), os.fstat(self._file.fileno())
-            )
-        except (FileNotFoundError, NotADirectoryError):
-            return True
-
-    def release(self) -> None:
-        if self._file is not None:
-            self._file.close()
-
-
-# The system's lock belongs to a whole process, so runs within one are told apart here.
-_held_here: dict[tuple[int, Path], _Lock] = {}
+# By process, for a fork's sake, and by real path: the folder as it was named, and its locked file.
+_held: dict[tuple[int, Path], tuple[Path, IO[Any]]] = {}
 _guard = threading.Lock()
 
 
 @contextmanager
 def exclusive(work_dir: Path) -> Iterator[None]:
-    """The system drops the lock when the process dies, so there is never a stale one."""
-    key, lock = (os.getpid(), work_dir.resolve()), _Lock(work_dir)
+    """Hold the folder's lock, or raise UsageError if another live run has it."""
+    key = os.getpid(), work_dir.resolve()
     with _guard:
-        if key in _held_here:
+        if key in _held:
             raise _in_use(work_dir, "another Trainer in this process")
-        _held_here[key] = lock
+        _held[key] = work_dir.absolute(), _lock(work_dir)
     try:
-        lock.take()
         yield
     finally:
-        lock.release()
-        del _held_here[key]
+        _held[key][1].close()  # Before another thread may take the folder.
+        del _held[key]
 
 
 def lock_again_if_gone(work_dir: Path) -> bool:
@@ -80,30 +42,42 @@ def lock_again_if_gone(work_dir: Path) -> bool:
 
     Raises UsageError if another run has taken the folder since.
     """
-    path = work_dir.absolute() / ".lock"
-    for (pid, _), lock in list(_held_here.items()):
-        if pid == os.getpid() and lock.path == path and lock.is_gone():
-            lock.take()
+    for key, (folder, file) in list(_held.items()):
+        if key[0] == os.getpid() and folder == work_dir.absolute():
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if os.path.samestat((folder / ".lock").stat(), os.fstat(file.fileno())):
+                    return False
+            _held[key] = folder, _lock(work_dir)
+            file.close()
             return True
     return False
 
 
-def _try_to_lock(descriptor: int, work_dir: Path) -> bool:
-    try:
-        if sys.platform == "win32":
-            import msvcrt
+def _lock(work_dir: Path) -> IO[Any]:
+    """Return the locked file. Closing it releases the lock."""
+    import fasteners  # Slow to import.
 
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            # Not flock: a data worker would inherit that, and could outlive a killed run.
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            return False
-        _log.warning("%s cannot be locked (%s): keep other runs out.", work_dir, error.strerror)
-    return True
+    lock = fasteners.InterProcessLock(path := work_dir / ".lock")
+    with ExitStack() as on_failure:
+        on_failure.callback(lambda: lock.lockfile and lock.lockfile.close())
+        try:
+            try:
+                if not lock.acquire(blocking=False):
+                    holder = os.name == "posix" and path.read_text("utf-8", "replace")
+                    raise _in_use(work_dir, holder or "another run")
+            except threading.ThreadError as error:  # A file system without locks.
+                cause = error.__context__
+                _log.warning("%s cannot be locked (%s): keep other runs out.", work_dir, cause)
+            file: IO[Any] = lock.lockfile
+            if os.name == "posix":  # Windows locks the byte at the file's end, which must not move.
+                file.truncate(0)
+                os.write(file.fileno(), f"process {os.getpid()} on {platform.node()}".encode())
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to work_dir {work_dir}: {error.strerror}. Choose another."
+            ) from None
+        on_failure.pop_all()
+    return file
 
 
 def _in_use(work_dir: Path, holder: str) -> UsageError:

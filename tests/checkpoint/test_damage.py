@@ -1,12 +1,17 @@
+import errno
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
+from textwrap import dedent
 
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
+from neutral_train.checkpoint.lock import exclusive
 from neutral_train.errors import CheckpointError, UsageError
 from support import ROOT, checkpoint_names, hook, run
 from support.warm import Job, run_warm
@@ -149,6 +154,42 @@ def test_two_live_runs_in_one_folder_are_refused(kit, trainer_for):
     outer.register_hook(hook(after_iter=lambda t: trainer_for(work_dir="./work_dir").train()))
     with pytest.raises(UsageError, match="another Trainer in this process"):
         outer.train()
+
+
+def test_a_forked_worker_that_outlives_its_run_holds_no_lock():
+    script = """
+        import os, pathlib, sys
+        from neutral_train.checkpoint.lock import exclusive
+        run = os.fork()
+        if not run:
+            with exclusive(pathlib.Path("work_dir")):
+                if os.fork():
+                    os._exit(0)
+                sys.stdin.read()  # The worker stays until the test ends.
+                os._exit(0)
+        os.waitpid(run, 0)
+        print("ended", flush=True)
+    """
+    with subprocess.Popen([sys.executable, "-c", dedent(script)], stdin=PIPE, stdout=PIPE) as job:
+        assert job.stdout.readline() == b"ended\n"
+        with exclusive(Path("work_dir")):
+            assert f"process {os.getpid()} " in Path("work_dir/.lock").read_text()
+
+
+def test_a_file_system_without_locks_gets_a_warning(monkeypatch, warnings_logged):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.lockf", refuse)
+    with exclusive(Path("work_dir")):
+        [warning] = warnings_logged()
+    assert "work_dir cannot be locked" in warning and "No locks available" in warning
+
+
+def test_a_work_dir_that_is_a_file_is_refused():
+    Path("work_dir").touch()
+    with pytest.raises(UsageError, match="Cannot write to work_dir"), exclusive(Path("work_dir")):
+        pass
 
 
 @pytest.mark.slow
