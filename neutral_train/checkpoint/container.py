@@ -4,21 +4,15 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from neutral_train.checkpoint import file_format, nested_state
-from neutral_train.errors import DataError
+from neutral_train.checkpoint.file_format import Format as Format
+from neutral_train.errors import CheckpointError, DataError
 from neutral_train.utils.files import StrPath
 from neutral_train.utils.nested import children
-
-
-class Format(NamedTuple):
-    name: str
-    version: int
-    noun: str
-    hint: str  # Where to get such a file.
 
 
 def plain(node: Any) -> Any:
@@ -43,32 +37,19 @@ def write(kind: Format, path: Path, state: Mapping[str, Any]) -> None:
         for key, a in arrays.items()
     }
     distinct = {key: arrays[key] for key in first_keys.values()}
-    metadata = {"format": kind.name, "format_version": str(kind.version), "state": json.dumps(tree)}
-    metadata["copies"] = json.dumps(
-        {key: first for key, first in stored_as.items() if key != first}
-    )
+    copies = {key: first for key, first in stored_as.items() if key != first}
+    metadata = {"state": json.dumps(tree), "copies": json.dumps(copies)}
     try:
-        file_format.write_with_checksum(path, metadata, distinct)
+        file_format.write_with_checksum(kind, path, metadata, distinct)
     except OSError as error:
         raise DataError(f"Cannot write {path}: {error}.") from error
 
 
 def read(kind: Format, path: StrPath) -> Any:
-    from safetensors import SafetensorError, safe_open
-
     try:
-        with safe_open(path, framework="numpy") as file:
-            metadata: Mapping[str, str] = file.metadata() or {}
-            if metadata.get("format") != kind.name:
-                raise DataError(f"{path} is not {kind.noun}. {kind.hint}")
-            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError, TypeError) as error:
-        raise DataError(f"Cannot read {kind.noun} from {path}: {error}. {kind.hint}") from error
-    if metadata.get("format_version") != str(kind.version):
-        raise DataError(
-            f"{path} has another format version than {kind.version}. Upgrade neutral_train."
-        )
-    if metadata.get("crc32") != file_format.checksum(metadata, arrays):
-        raise DataError(f"{path} is damaged: its checksum does not match.")
+        tree, arrays, metadata = file_format.read_with_checksum(kind, Path(path))
+    except CheckpointError as error:
+        hint = "" if kind.hint in str(error) else f" {kind.hint}"
+        raise DataError(f"Cannot read {kind.noun}. {error}{hint}") from error
     copies = {key: arrays[first].copy() for key, first in json.loads(metadata["copies"]).items()}
-    return nested_state.join(json.loads(metadata["state"]), arrays | copies)
+    return nested_state.join(tree, arrays | copies)

@@ -1,4 +1,7 @@
-"""The checkpoint file: safetensors, with the rest of the state as JSON in its metadata."""
+"""Checksummed safetensors files, with the rest of the state as JSON in their metadata.
+
+The checkpoint is defined here. `container` stores other kinds of file in the same way.
+"""
 
 import json
 import zlib
@@ -6,15 +9,26 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from neutral_train._version import __version__
 from neutral_train.checkpoint import nested_state
 from neutral_train.errors import CheckpointError
 from neutral_train.utils.files import atomic_write
 
+
+class Format(NamedTuple):
+    """A kind of file. `noun` and `hint` are for the message about a file of another kind."""
+
+    name: str
+    version: int
+    noun: str
+    hint: str
+
+
 FORMAT = "neutral_train.checkpoint"
 VERSION = 1
+_CHECKPOINT = Format(FORMAT, VERSION, "a checkpoint", "For weights alone, use nt.load_weights.")
 _HEADER_KEYS = ("sequence", "saved_as", "periodic", "auto_resume", "writer")
 _MOST_HEADER_BYTES = 95_000_000
 
@@ -58,8 +72,6 @@ class Checkpoint:
 def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
     tree, arrays = nested_state.split(state)
     metadata = {
-        "format": FORMAT,
-        "format_version": str(VERSION),
         "written_by": f"neutral_train {__version__}",
         "sequence": str(header.sequence),
         "saved_as": header.saved_as,
@@ -76,7 +88,7 @@ def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
         )
     metadata["header_crc32"] = _header_checksum(metadata)
     try:
-        write_with_checksum(path, metadata, arrays)
+        write_with_checksum(_CHECKPOINT, path, metadata, arrays)
     except OSError as error:
         raise WriteFailed(
             f"Cannot write {path}: {error}. Earlier checkpoints are untouched. Check the disk's "
@@ -85,11 +97,12 @@ def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
 
 
 def write_with_checksum(
-    path: Path, metadata: dict[str, str], arrays: nested_state.FlatArrays
+    kind: Format, path: Path, metadata: dict[str, str], arrays: nested_state.FlatArrays
 ) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
+    metadata = {"format": kind.name, "format_version": str(kind.version), **metadata}
     try:
         with atomic_write(path) as partial:
             save_file(arrays, partial, {**metadata, "crc32": checksum(metadata, arrays)})
@@ -98,7 +111,7 @@ def write_with_checksum(
 
 
 def read_header(path: Path) -> Header:
-    with _opened(path) as (_, metadata):
+    with _opened(_CHECKPOINT, path) as (_, metadata):
         return _header(metadata)
 
 
@@ -116,31 +129,35 @@ def _header(metadata: Mapping[str, str]) -> Header:
 
 
 def read(path: Path) -> Checkpoint:
-    with _opened(path) as (file, metadata):
+    return Checkpoint(path, *read_with_checksum(_CHECKPOINT, path))
+
+
+def read_with_checksum(
+    kind: Format, path: Path
+) -> tuple[dict[str, Any], nested_state.FlatArrays, dict[str, str]]:
+    """Return the state's tree, its arrays, and the rest of the metadata."""
+    with _opened(kind, path) as (file, metadata):
         arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         if checksum(metadata, arrays) != metadata["crc32"]:
             raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match.")
-        return Checkpoint(path, json.loads(metadata.pop("state")), arrays, metadata)
+        return json.loads(metadata.pop("state")), arrays, metadata
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
+def _opened(kind: Format, path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
     from safetensors import SafetensorError, safe_open
 
     if not path.is_file():
-        raise CheckpointError(f"There is no checkpoint file at {path}.")
+        raise CheckpointError(f"There is no {kind.noun.removeprefix('a ')} file at {path}.")
     try:
         with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise NotACheckpoint(
-                    f"{path} is a safetensors file, but not a checkpoint. For weights alone, use "
-                    "nt.load_weights."
-                )
-            if int(metadata["format_version"]) > VERSION:
+            if metadata.get("format") != kind.name:
+                raise NotACheckpoint(f"{path} is not {kind.noun}. {kind.hint}")
+            if int(metadata["format_version"]) > kind.version:
                 raise CheckpointError(
-                    f"{path} has format version {metadata['format_version']}, and this "
-                    f"neutral_train ({__version__}) reads up to {VERSION}. Upgrade neutral_train."
+                    f"{path} has format version {metadata['format_version']}, and neutral_train "
+                    f"{__version__} reads up to {kind.version}. Upgrade neutral_train."
                 )
             yield file, metadata
     except CheckpointError:
@@ -148,10 +165,9 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error}.") from error
     except (SafetensorError, KeyError, ValueError, TypeError) as error:
-        message = f"{path} is cut short, damaged or not a checkpoint ({error})."
-        if path.suffix in (".pth", ".pt", ".params"):
-            message += " For a framework's own weights file, use nt.load_weights."
-        raise DamagedCheckpoint(message) from error
+        message = f"{path} is cut short, damaged or not {kind.noun} ({error})."
+        hint = "" if path.suffix == ".safetensors" else f" {kind.hint}"
+        raise DamagedCheckpoint(message + hint) from error
 
 
 def checksum(metadata: Mapping[str, str], arrays: nested_state.FlatArrays) -> str:

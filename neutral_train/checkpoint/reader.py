@@ -12,7 +12,16 @@ from neutral_train.utils.files import StrPath
 
 @dataclass(frozen=True)
 class SavedRun:
-    """`hooks` holds each hook's state under its class's name. All arrays are NumPy's."""
+    """What `read_checkpoint` returns. All arrays are NumPy's.
+
+    Args:
+        path: The file that was read.
+        backend: The one that wrote it, such as "torch".
+        num_epochs_completed: Whole passes over the data.
+        num_iters_completed: Batches trained on.
+        weights: The model's parameters and buffers, by name.
+        hooks: Each hook's state, under its class's name.
+    """
 
     path: Path
     backend: str
@@ -23,7 +32,19 @@ class SavedRun:
 
 
 def read_checkpoint(path: StrPath) -> SavedRun:
-    """Read a checkpoint file, or the newest good one in a run's folder."""
+    """Read a checkpoint and verify its checksum. No framework need be installed.
+
+    Args:
+        path: A checkpoint file, or a run's folder for its newest good one.
+
+    Raises:
+        CheckpointError: There is none, or it is damaged or from a later release.
+
+    Example:
+        >>> run = read_checkpoint("work_dir")  # doctest: +SKIP
+        >>> run.num_epochs_completed, run.weights["fc.bias"].shape  # doctest: +SKIP
+        (3, (10,))
+    """
     checkpoint = read_file_or_run(Path(path))
     progress = checkpoint.tree["progress"]
     return SavedRun(
