@@ -60,8 +60,6 @@ def test_layouts_names_and_kinds_of_image(picture, file, options):
     [
         (CLEAN.encode("utf-8-sig"), None),
         (CLEAN.encode("utf-16"), None),
-        ('<?xml version="1.0" encoding="utf-16"?>' + CLEAN, None),
-        (f'<?xml version="1.0" encoding="GBK"?><!-- 猫 -->{CLEAN}'.encode("gbk"), None),
         ('\r\n<?xml version="1.0"?>' + CLEAN.replace("\n", "\r\n"), None),
         (CLEAN.replace("<annotation>", '<annotation xmlns="urn:a" verified="yes">'), None),
         (voc_text([("\n cat ", ("10.0", " 5 ", "3e1", "25.00"))]), None),
@@ -84,6 +82,24 @@ def test_voc_as_tools_write_it(content, note):
     image("d/a.jpg")
     write("d/a.xml", content)
     assert_clean(read(), note)
+
+
+@pytest.mark.parametrize(
+    ("declared", "saved_as"),
+    [("windows-1252", "cp1252"), ("windows-1252", "utf-8-sig"), ("UTF-16", "utf-16")],
+)
+def test_accents_survive_a_declared_encoding(declared, saved_as):
+    image("d/a.jpg")
+    text = f'<?xml version="1.0" encoding="{declared}"?>' + voc_text([("café", BOX)])
+    write("d/a.xml", text.encode(saved_as))
+    assert read().classes == ["café"]
+
+
+def test_a_split_list_that_is_not_utf_8_is_named():
+    voc("d/a")
+    write("d/train.txt", "a\r\n".encode("utf-16"))
+    with pytest.raises(DataError, match=r"train\.txt: is not UTF-8 .*Save it as UTF-8"):
+        read()
 
 
 def test_decimals_are_kept_and_a_box_over_the_edge_is_cut():
@@ -124,6 +140,9 @@ OUTSIDE = '<!DOCTYPE a [<!ENTITY x SYSTEM "secret.txt">]>' + CLEAN.replace("cat"
         (LAUGHS, "entities"),
         (OUTSIDE, "entities"),
         (voc_text([("café", BOX)]).encode("latin-1"), "UTF-8"),
+        ('<?xml version="1.0" encoding="utf-16"?>' + CLEAN, 'incorrect.*encoding="UTF-8"'),
+        (f'<?xml version="1.0" encoding="GBK"?><!-- 猫 -->{CLEAN}'.encode("gbk"), "as UTF-8"),
+        ('<?xml version="1.0" encoding="ANSI_"?>' + CLEAN, "unknown encoding.*as UTF-8"),
         (voc_text([("", BOX)]), "object 1 has no <name>"),
         (voc_text([("cat", ("10,5", 5, 30, 25))]), "<xmin> of object 1 is '10,5'.*point"),
         (voc_text([("cat", (10, "nan", 30, 25))]), "<ymin>.*no number"),
@@ -282,6 +301,7 @@ def test_coco_splits_gaps_in_ids_crowds_and_images_without_objects(file, area):
     ("content", "cause"),
     [
         ('{"images": [', "not valid JSON"),
+        ('{"info": "café"}'.encode("cp1252"), "Save it as UTF-8"),
         ('{"annotations": [], "annotations": []}', "'annotations' twice"),
         (coco("a.jpg") | {"categories": {}}, '"categories", as a list'),
         (coco("a.jpg") | {"images": [{"id": 0, "file_name": n} for n in "ab"]}, "have the id 0"),

@@ -8,7 +8,7 @@ from typing import Any
 
 from neutral_train.errors import DataError
 from neutral_train.recipes.detection.annotations import Annotation, Findings, Object, clean_name
-from neutral_train.recipes.detection.parsing import claimed_size, decode, flag, number, read_bytes
+from neutral_train.recipes.detection.parsing import claimed_size, flag, number, read_bytes
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
 Entry = dict[str, Any]
@@ -37,9 +37,11 @@ def read_coco(
 
 def _parse(raw: bytes) -> Any:
     try:
-        return json.loads(decode(raw), object_pairs_hook=_without_repeats)
+        return json.loads(raw, object_pairs_hook=_without_repeats)
     except DataError:
         raise
+    except UnicodeDecodeError as error:
+        raise DataError(f"is not UTF-8 text ({error}). Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise DataError(f"is not valid JSON ({error}).") from None
 

@@ -1,4 +1,4 @@
-"""Reads the text, numbers and flags of annotation files."""
+"""Reads the bytes, numbers and flags of annotation files."""
 
 import math
 from pathlib import Path
@@ -42,15 +42,3 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise DataError(f"cannot be read ({error.strerror}).") from None
-
-
-def decode(raw: bytes, encoding: str = "utf-8") -> str:
-    """A byte order mark outranks `encoding`."""
-    if raw.startswith((b"\xff\xfe", b"\xfe\xff")):
-        encoding = "utf-16"
-    elif raw.startswith(b"\xef\xbb\xbf"):
-        encoding = "utf-8-sig"
-    try:
-        return raw.decode(encoding)
-    except (ValueError, LookupError) as error:
-        raise DataError(f"is not {encoding} text ({error}). Save it as UTF-8.") from None

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from neutral_train.errors import DataError
 from neutral_train.recipes.detection.annotations import Findings, clean_name, key_parts
-from neutral_train.recipes.detection.parsing import decode, read_bytes
+from neutral_train.recipes.detection.parsing import read_bytes
 from neutral_train.utils.checks import BadArgument, check_choice
 
 ALL = "all"
@@ -62,6 +63,10 @@ def _split_files(files: Iterable[Path], root: Path) -> list[Path]:
 def _listed(
     file: Path, labelled: Mapping[Path, list[Path]], root: Path, findings: Findings
 ) -> list[Path]:
+    try:
+        text = read_bytes(file).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise DataError(f"is not UTF-8 text ({error}). Save it as UTF-8.") from None
     # With several years of VOC under one root, a list speaks of its own year.
     home = next(
         (folder for folder in file.parents if any(p.is_relative_to(folder) for p in labelled)), root
@@ -73,7 +78,7 @@ def _listed(
             for ending in {e for name in names for e in _endings(str(name.relative_to(root)))}:
                 by_ending[ending].append(image)
     images = []
-    for line in filter(None, map(clean_name, decode(read_bytes(file)).splitlines())):
+    for line in filter(None, map(clean_name, text.splitlines())):
         # A class's list has a second column, which says whether the image shows the class.
         entries = (line.removesuffix(".xml"), re.sub(r"\s+(-?1|0)$", "", line))
         found = next((by_ending[e] for n in entries for e in _endings(n) if e in by_ending), [])

@@ -1,18 +1,16 @@
 """Pascal VOC: one XML file for each image, and lists of names for the splits."""
 
-import re
+import codecs
 from collections.abc import Iterable
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError
 
 from neutral_train.errors import DataError
 from neutral_train.recipes.detection.annotations import Annotation, Findings, Object, clean_name
-from neutral_train.recipes.detection.parsing import claimed_size, decode, flag, number, read_bytes
+from neutral_train.recipes.detection.parsing import claimed_size, flag, number, read_bytes
 from neutral_train.utils.imports import require
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
-# A declaration that can be read as ASCII is wrong if it says UTF-16, as .NET's often does.
-_ENCODING = re.compile(rb"\s*<\?xml[^>]*encoding=[\"'](?!utf-16)([\w.-]+)", re.IGNORECASE)
 
 
 def read_voc(files: Iterable[Path], root: Path, findings: Findings) -> list[Annotation]:
@@ -31,15 +29,19 @@ def read_voc(files: Iterable[Path], root: Path, findings: Findings) -> list[Anno
 
 
 def _parse(raw: bytes) -> Element:
-    parser = require("defusedxml.ElementTree", "recipes", "Reading Pascal VOC")
-    declared = _ENCODING.match(raw)
-    text = decode(raw, declared[1].decode() if declared else "utf-8")
+    xml = require("defusedxml.ElementTree", "recipes", "Reading Pascal VOC")
+    # An editor that saves as UTF-8 leaves the old declaration, and the parser would believe that.
+    parser = xml.XMLParser(encoding="utf-8" if raw.startswith(codecs.BOM_UTF8) else None)
     try:
-        tree: Element = parser.fromstring(text.lstrip())
-    except ParseError as error:
-        raise DataError(f"is not well-formed XML ({error}).") from None
-    except ValueError:
+        parser.feed(raw.lstrip())
+        tree: Element = parser.close()
+    except xml.EntitiesForbidden:
         raise DataError("declares XML entities, which are unsafe. Remove its DOCTYPE.") from None
+    except (ParseError, ValueError, LookupError) as error:
+        raise DataError(
+            f"is not well-formed XML ({error}). Check its tags, and save it as UTF-8 with "
+            'encoding="UTF-8" in any <?xml ...?> line.'
+        ) from None
     return tree
 
 
