@@ -8,6 +8,7 @@ from typing import Any
 from neutral_train.backend.registry import frameworks, get_backend, unavailable_reason
 from neutral_train.errors import MissingDependencyError
 from neutral_train.trainer import Trainer
+from neutral_train.utils.text import table
 
 _RECIPE: dict[str, Any] = {
     "model": {"name": "cnn"},
@@ -64,19 +65,12 @@ def _train(backend: str, work_dir: Path) -> Trainer:
 
 
 def _print_table(trainers: dict[str, Trainer]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
     from neutral_train.recipes.classification import ACCURACY
 
-    table = Table("Backend", box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in ("Held-out accuracy", "Training time", "Images a second"):
-        table.add_column(heading, justify="right")
+    rows = [("Backend", "Held-out accuracy", "Training time", "Images a second")]
     for title, trainer in trainers.items():
         seconds = trainer.metric_storage["iter_time"].global_sum
         num_images = len(trainer.data_loader.dataset) * trainer.max_epochs
         accuracy = trainer.metric_storage[ACCURACY].latest
-        table.add_row(title, f"{accuracy:.1%}", f"{seconds:.1f} s", f"{num_images / seconds:,.0f}")
-    Console().print(table)
-    print()
+        rows.append((title, f"{accuracy:.1%}", f"{seconds:.1f} s", f"{num_images / seconds:,.0f}"))
+    print(table(rows, right=(1, 2, 3)), end="\n\n")

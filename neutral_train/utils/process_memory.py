@@ -1,18 +1,16 @@
-"""The memory of this process, in bytes. None where the system does not say."""
+"""The memory of this process, in bytes."""
 
-import mmap
 import sys
-from pathlib import Path
 
 
-def resident() -> int | None:
-    try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-    except OSError:
-        return None
+def resident() -> int:
+    import psutil  # Slow to import.
+
+    return psutil.Process().memory_info().rss
 
 
 def peak() -> int | None:
+    """None on Windows. Elsewhere psutil has no peak, so this asks the system."""
     if sys.platform == "win32":
         return None
     import resource

@@ -1,5 +1,6 @@
 """Plain text for people: tables, shapes and sizes."""
 
+import sys
 from collections.abc import Collection, Iterable, Sequence
 
 
@@ -10,14 +11,17 @@ def printable(text: str) -> str:
 
 def table(rows: Iterable[Sequence[object]], right: Collection[int] = ()) -> str:
     """Align the rows in columns. Those whose numbers are in `right` are flush right."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            (cell.rjust if n in right else cell.ljust)(widths[n]) for n, cell in enumerate(row)
-        ).rstrip()
-        for row in cells
-    )
+    from rich import console, table, text  # Slow to import.
+
+    grid = table.Table.grid(padding=(0, 2, 0, 0))
+    for row in rows:
+        # As Text, so that a name such as "[red]" or ":cat:" is no markup.
+        grid.add_row(*(text.Text(printable(str(cell))) for cell in row))
+    for number, column in enumerate(grid.columns):
+        column.justify = "right" if number in right else "left"
+    # Wide enough for any row, so that nothing is wrapped or cropped.
+    lines = console.Console(width=sys.maxsize, height=1).render_lines(grid, pad=False)
+    return "\n".join("".join(part.text for part in line).rstrip() for line in lines)
 
 
 def shapes_text(shapes: Iterable[Sequence[int]]) -> str:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import neutral_train as nt
 from neutral_train.errors import UsageError
+from neutral_train.utils.text import table
 from support import run_python
 
 
@@ -76,6 +77,14 @@ def test_collect_env():
     expected = {"Platform", "Python", "PyTorch", "MXNet/Gluon", "GPUs", "TorchVision", "OpenCV"}
     assert expected < rows.keys()
     assert rows["NumPy"].strip() == np.__version__
+
+
+def test_a_table_keeps_text_as_it_is_on_any_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "10")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    long = "word " * 100 + "end"
+    rows = [("[red]", 1, ":cat:"), ("  猫", 22, long), ("\x1b", "", "")]
+    assert table(rows, right=[1]) == f"[red]   1  :cat:\n  猫   22  {long}\n\\x1b"
 
 
 def test_symlink_replaces_even_a_dangling_link():
