@@ -5,18 +5,23 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from neutral_train.config.argument_values import (
+    SAVED_HEADER,
+    FileValue,
+    holds_mask,
+    is_switch,
+    masked,
+    parse_bool,
+    to_plain,
+)
+from neutral_train.config.yaml_file import Document, dump, read_document
 from neutral_train.errors import ConfigError
 from neutral_train.utils.checks import suggestion
 from neutral_train.utils.files import StrPath, write_text
 
-if TYPE_CHECKING:
-    from neutral_train.config.yaml_file import Document
-
 __all__ = ["ConfigArgumentParser", "save_args"]
-
-_CONFIG_FLAGS = ("-c", "--config")
 
 
 class ConfigArgumentParser(argparse.ArgumentParser):
@@ -24,12 +29,22 @@ class ConfigArgumentParser(argparse.ArgumentParser):
 
     The file's values pass through `type` and `choices`, become the defaults until the next parse,
     and satisfy `required`. `type=bool` reads "true" and "false", and `--switch=false` turns off a
-    switch that the file turned on.
+    switch that the file turned on. An unknown key or a bad value raises `ConfigError`.
+
+    Args:
+        *args: As for `argparse.ArgumentParser`.
+        **kwargs: As for `argparse.ArgumentParser`.
+
+    Example:
+        >>> parser = ConfigArgumentParser()
+        >>> _ = parser.add_argument("--lr", type=float, required=True)
+        >>> _ = parser.add_argument("--epochs", type=int)
+        >>> save_args({"lr": 1e-3, "epochs": 10}, "args.yaml")
+        >>> parser.parse_args(["-c", "args.yaml", "--epochs", "3"])
+        Namespace(lr=0.001, epochs=3)
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        from neutral_train.config.argument_values import parse_bool
-
         super().__init__(*args, **kwargs)
         self.register("type", bool, parse_bool)
         self._own_defaults: dict[argparse.Action, tuple[Any, Any]] = {}
@@ -37,7 +52,8 @@ class ConfigArgumentParser(argparse.ArgumentParser):
         self._outer: ConfigArgumentParser | None = None  # The parser that this is a subcommand of.
         if "--config" not in self._option_string_actions:  # A parent parser may have brought it.
             self.add_argument(
-                *_CONFIG_FLAGS,
+                "-c",
+                "--config",
                 metavar="FILE",
                 default=argparse.SUPPRESS,
                 help="a YAML file of options; the command line wins over it",
@@ -46,8 +62,6 @@ class ConfigArgumentParser(argparse.ArgumentParser):
     def parse_known_args(  # type: ignore[override]
         self, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
     ) -> tuple[argparse.Namespace, list[str]]:
-        from neutral_train.config.yaml_file import read_document
-
         words, switches = self._take_switch_values(sys.argv[1:] if args is None else args)
         self._forget_last_file()
         self._given = set()
@@ -95,8 +109,6 @@ class ConfigArgumentParser(argparse.ArgumentParser):
         self._own_defaults = {}
 
     def _take_switch_values(self, args: Sequence[str]) -> tuple[list[str], dict[str, bool]]:
-        from neutral_train.config.argument_values import is_switch, parse_bool
-
         words: list[str] = []
         switches: dict[str, bool] = {}
         for word in args:
@@ -116,33 +128,31 @@ class ConfigArgumentParser(argparse.ArgumentParser):
 
     def _config_paths(self, words: list[str]) -> list[str]:
         """Find the files with a parser that knows the same flags but has no effects."""
-        scout = argparse.ArgumentParser(
+        preparser = argparse.ArgumentParser(
             add_help=False, prefix_chars=self.prefix_chars, allow_abbrev=self.allow_abbrev
         )
-        scout.fromfile_prefix_chars = self.fromfile_prefix_chars
-        scout.error = self.error  # type: ignore[method-assign]
+        preparser.fromfile_prefix_chars = self.fromfile_prefix_chars
+        preparser.error = self.error  # type: ignore[method-assign]
         for action in self._actions:
             flags = action.option_strings
             if "--config" in flags:
-                scout.add_argument(*flags, dest="paths", action="append")
+                preparser.add_argument(*flags, dest="paths", action="append")
             elif flags and action.nargs == 0:
-                scout.add_argument(*flags, dest="other", action="store_true")
+                preparser.add_argument(*flags, dest="other", action="store_true")
             elif flags:
-                scout.add_argument(*flags, dest="other", nargs=action.nargs)
+                preparser.add_argument(*flags, dest="other", nargs=action.nargs)
             elif action.nargs in (argparse.PARSER, argparse.REMAINDER):
-                scout.add_argument("rest", nargs=argparse.REMAINDER)  # Not this parser's to read.
-        return scout.parse_known_args(words)[0].paths or []
+                preparser.add_argument("rest", nargs=argparse.REMAINDER)  # Another parser's.
+        return preparser.parse_known_args(words)[0].paths or []
 
     def _read(
         self,
-        document: "Document",
+        document: Document,
         values: dict[argparse.Action, Any],
         defaults: dict[str, Any],
         withheld: dict[str, str],
     ) -> None:
         """`withheld` gets the options whose values are masked, with what to say of each."""
-        from neutral_train.config.argument_values import FileValue, holds_mask, masked, to_plain
-
         actions: dict[str, argparse.Action] = {}
         for action in self._actions:
             if action.dest not in ("help", "config", argparse.SUPPRESS):
@@ -215,9 +225,11 @@ def save_args(
     """On rank 0, write `args` as a YAML file that `ConfigArgumentParser` reads again.
 
     Secrets, such as an `api_key` or the password in a URL, are masked, and must be given again.
-    """
-    from neutral_train.config.argument_values import SAVED_HEADER, masked, to_plain
-    from neutral_train.config.yaml_file import dump
 
+    Args:
+        args: What `parse_args` returned, or a mapping of option names to values.
+        filepath: The file to write. Its folder is made if need be.
+        rank: This process's rank. Any other than 0 writes nothing.
+    """
     if rank == 0:
         write_text(Path(filepath), f"{SAVED_HEADER}\n{dump(masked(to_plain(args)))}")

@@ -17,7 +17,11 @@ __all__ = [
 
 
 class NeutralTrainError(Exception):
-    """Base of the library's errors."""
+    """Base of the library's errors.
+
+    Args:
+        *args: The message, as for any exception. Every subclass takes the same.
+    """
 
     _exit_status = 2  # Of the command line: 2 for bad input, 1 for a run that failed.
 
@@ -67,7 +71,13 @@ class DistributedError(NeutralTrainError, RuntimeError):
 
 
 class TrainingInterrupted(SystemExit):
-    """A signal stopped the run, and it was saved. Uncaught, it exits with 128 + `signal_number`."""
+    """A signal stopped the run, and it was saved. Uncaught, it exits with 128 + `signal_number`.
+
+    It is no `Exception`, so that `except Exception` does not swallow a stop.
+
+    Args:
+        signal_number: The signal's, such as 15 for SIGTERM.
+    """
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(128 + signal_number)

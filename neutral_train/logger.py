@@ -19,7 +19,18 @@ def setup_logger(
     """Return the logger `name`, writing to the console and to `output_dir/log_rank{rank}.txt`.
 
     Calling this again replaces the handlers that it added before. An earlier file is kept unless
-    a new `output_dir` is given. `color` applies on a terminal only.
+    a new `output_dir` is given.
+
+    Args:
+        name: As for `logging.getLogger`. None is the root logger.
+        output_dir: The folder of the log file. None adds no file.
+        rank: This process's rank. Only rank 0 writes to the console.
+        log_level: The least level that is written.
+        color: Colour the console's lines, if it is a terminal.
+
+    Example:
+        >>> logger = setup_logger("my_script", "logs")  # doctest: +SKIP
+        >>> logger.info("Loaded %d images.", 1797)  # doctest: +SKIP
     """
     logger = logging.getLogger(name)
     logger.setLevel(log_level)

@@ -20,10 +20,17 @@ _log = logging.getLogger("neutral_train")
 
 
 def set_random_seed(seed: int | None = None, deterministic: bool = False) -> int:
-    """Seed Python, NumPy and each framework, and return the seed. None or negative picks one.
+    """Seed Python, NumPy and each framework, and return the seed.
 
-    A framework that has not been imported yet is seeded when it is. `deterministic` asks for
-    reproducible kernels, which may be slower.
+    A framework that has not been imported yet is seeded when it is.
+
+    Args:
+        seed: None or a negative number picks one, and logs it.
+        deterministic: Also ask for reproducible kernels, which may be slower.
+
+    Example:
+        >>> set_random_seed(0)  # doctest: +SKIP
+        0
     """
     is_picked = seed is None or seed < 0
     if is_picked:
@@ -45,7 +52,13 @@ def set_random_seed(seed: int | None = None, deterministic: bool = False) -> int
 
 
 def symlink(src: StrPath, dst: StrPath, overwrite: bool = True) -> None:
-    """Make `dst` a link to `src`. With `overwrite`, an existing `dst` is replaced in one step."""
+    """Make `dst` a link to `src`.
+
+    Args:
+        src: What the link points to. A relative path starts at the folder of `dst`.
+        dst: The link.
+        overwrite: Replace an existing `dst` in one step. Without it, that is a `FileExistsError`.
+    """
     if not overwrite or not os.path.lexists(dst):
         os.symlink(src, dst)
         return
@@ -61,10 +74,15 @@ def symlink(src: StrPath, dst: StrPath, overwrite: bool = True) -> None:
 def verbose_print(level: int = 0, prefix: str | None = None) -> Callable[..., None]:
     """Return a `print` that takes `l=0`, and shows nothing where `l < level`.
 
-    >>> say = verbose_print(level=1, prefix="[train]")
-    >>> say("hidden")
-    >>> say("shown", l=1)
-    [train] shown
+    Args:
+        level: The least `l` that is shown.
+        prefix: Printed before the values of each call.
+
+    Example:
+        >>> say = verbose_print(level=1, prefix="[train]")
+        >>> say("hidden")
+        >>> say("shown", l=1)
+        [train] shown
     """
 
     def print_if_important(*values: object, l: int = 0, **options: Any) -> None:  # noqa: E741

@@ -1,6 +1,7 @@
 """The `neutral-train` command. Exit status: 0 success, 1 a failed check or run, 2 bad input."""
 
 import argparse
+import importlib
 import io
 import os
 import select
@@ -10,42 +11,28 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from neutral_train._version import __version__
-from neutral_train.cli import (
-    board,
-    compare,
-    convert,
-    demo,
-    doctor,
-    evaluate,
-    inspect,
-    plot,
-    predict,
-    run,
-    summary,
-    train,
-)
 from neutral_train.errors import NeutralTrainError
 
 __all__ = ["main"]
 
-_COMMANDS = {
-    "demo": demo,
-    "train": train,
-    "evaluate": evaluate,
-    "predict": predict,
-    "summary": summary,
-    "compare": compare,
-    "convert": convert,
-    "inspect": inspect,
-    "plot": plot,
-    "board": board,
-    "doctor": doctor,
-    "run": run,
-}
+# Each is a module of this package, with `add_arguments` and `run`. Its docstring is its help.
+_COMMANDS = "demo train evaluate predict summary compare convert inspect plot board doctor run"
 _SYNC_HELP = "make errors surface in the call that causes them (slower)"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `neutral-train` command in this process.
+
+    Args:
+        argv: The words after `neutral-train`. By default, those of `sys.argv`.
+
+    Returns:
+        The exit status: 0 for success, 1 for a failed check or run, and 2 for bad input. Bad usage
+        and `--help` raise `SystemExit`, as in argparse.
+
+    Example:
+        >>> main(["train", "examples/digits.yaml", "optimizer.lr=0.02"])  # doctest: +SKIP
+    """
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # Names may not fit an ASCII locale.
     parser = argparse.ArgumentParser(
@@ -53,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"neutral_train {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    modules = {name: importlib.import_module(f"{__name__}.{name}") for name in _COMMANDS.split()}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         if name in ("demo", "train", "run"):
@@ -71,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         synchronous_mode()
     try:
-        status = int(_COMMANDS[args.command].run(args))
+        status = int(modules[args.command].run(args))
         if sys.stdout is not None and not sys.stdout.closed:
             sys.stdout.flush()
         return status

@@ -49,12 +49,10 @@ def run(args: argparse.Namespace) -> int:
     for model, file in ((a, args.weights_a), (b, args.weights_b)):
         if file:
             load_weights(model, file, strict=True)
-    options = {
-        "steps": args.steps,
-        "weight_map": args.weight_map,
-        "weights": "own" if args.weights_b else "auto",
-    }
-    report = compare(a, b, example, modes=args.mode or ("eval", "train"), **options)
+    modes, weights = args.mode or ("eval", "train"), "own" if args.weights_b else "auto"
+    report = compare(
+        a, b, example, modes=modes, steps=args.steps, weight_map=args.weight_map, weights=weights
+    )
     print(report)
     for path in reports:
         report.save(path)

@@ -1,7 +1,6 @@
 """Train a small CNN on handwritten digits with every installed backend."""
 
 import argparse
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    trainers, trained, notes, num_broken = {}, [], [], 0
+    trainers, notes, num_broken = {}, [], 0
     for name in [args.backend] if args.backend else frameworks():
         if not args.backend and (reason := unavailable_reason(frameworks()[name])):
             notes.append(reason)
@@ -38,17 +37,17 @@ def run(args: argparse.Namespace) -> int:
             notes.append(str(error))
             num_broken += 1
             continue
-        trainers[frameworks()[name].title] = _train(name, Path(args.work_dir, name))
-        trained.append(name)
+        trainers[name] = _train(name, Path(args.work_dir, name))
     if not trainers:
         raise MissingDependencyError(" ".join(notes))
     _print_table(trainers)
     print(*notes, f"Checkpoints and logs are in {args.work_dir}", sep="\n")
-    if len(trained) > 1:
+    if len(trainers) > 1:
         from neutral_train.cli.demo_hand_over import show_hand_over
 
         print()
-        show_hand_over(trained[-1], trained[0], Path(args.work_dir, "hand-over"))
+        first, *_, last = trainers
+        show_hand_over(last, first, Path(args.work_dir, "hand-over"))
     return 1 if num_broken else 0
 
 
@@ -57,7 +56,7 @@ def _train(backend: str, work_dir: Path) -> Trainer:
     from neutral_train.recipes import classification
     from neutral_train.recipes.config import Config
 
-    recipe = {**copy.deepcopy(_RECIPE), "backend": backend, "work_dir": str(work_dir)}
+    recipe = {**_RECIPE, "backend": backend, "work_dir": str(work_dir)}
     trainer = classification.build(Config(Document("the demo", recipe)), "demo")
     trainer.train(auto_resume=False)
     print()
@@ -68,9 +67,9 @@ def _print_table(trainers: dict[str, Trainer]) -> None:
     from neutral_train.recipes.classification import ACCURACY
 
     rows = [("Backend", "Held-out accuracy", "Training time", "Images a second")]
-    for title, trainer in trainers.items():
+    for name, trainer in trainers.items():
         seconds = trainer.metric_storage["iter_time"].global_sum
         num_images = len(trainer.data_loader.dataset) * trainer.max_epochs
-        accuracy = trainer.metric_storage[ACCURACY].latest
+        title, accuracy = frameworks()[name].title, trainer.metric_storage[ACCURACY].latest
         rows.append((title, f"{accuracy:.1%}", f"{seconds:.1f} s", f"{num_images / seconds:,.0f}"))
     print(table(rows, right=(1, 2, 3)), end="\n\n")

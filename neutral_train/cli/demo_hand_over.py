@@ -12,7 +12,7 @@ from neutral_train.hooks import HookBase
 from neutral_train.misc import set_random_seed
 from neutral_train.parity import transfer
 from neutral_train.parity.measure import error
-from neutral_train.recipes.digits import read_digits
+from neutral_train.recipes.classification.digits import read_digits
 from neutral_train.trainer import Trainer
 
 _STOP = 70  # In the middle of the second epoch.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from neutral_train.recipes.detection.saved import Saved
+    from neutral_train.recipes.detection.checkpoint import LoadedDetector
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="cpu or cuda:N (default: a GPU if any)")
 
 
-def open_from(args: argparse.Namespace, overrides: Sequence[str]) -> "Saved":
-    from neutral_train.recipes.detection.saved import open_detector
+def load_from(args: argparse.Namespace, overrides: Sequence[str]) -> "LoadedDetector":
+    from neutral_train.recipes.detection.checkpoint import load_detector
 
     backend = [f"backend={json.dumps(args.backend)}"] if args.backend else []
-    return open_detector(args.checkpoint, [*overrides, *backend], args.device)
+    return load_detector(args.checkpoint, [*overrides, *backend], args.device)

@@ -22,17 +22,16 @@ def run(args: argparse.Namespace) -> int:
     metrics.load_state_dict(checkpoint.section("metrics"))
     weights = [array for key, array in arrays.items() if key.startswith("model/")]
     counts = (f"{progress[f'num_{unit}_completed']} {label}" for unit, label in _UNITS.items())
+    megabytes = checkpoint.path.stat().st_size / 1e6
+    num_stateful = len(checkpoint.section("optimizer")["parameters"])
     rows = [
-        (
-            "File",
-            f"{checkpoint.path} ({checkpoint.path.stat().st_size / 1e6:.2f} MB, checksum good)",
-        ),
+        ("File", f"{checkpoint.path} ({megabytes:.2f} MB, checksum good)"),
         ("Format", f"{about['format_version']}, written by {about['written_by']}"),
         ("Backend", tree["backend"]),
         ("Ranks", str(tree.get("launch", {}).get("ranks", 1))),
         ("Completed", ", ".join(counts)),
         ("Model", f"{sum(array.size for array in weights):,} values in {len(weights)} arrays"),
-        ("Optimizer", f"{tree['optimizer']['kind']}, with state for {_num_stateful(checkpoint)}"),
+        ("Optimizer", f"{tree['optimizer']['kind']}, with state for {num_stateful} parameters"),
         ("Hooks", ", ".join(checkpoint.section("hooks"))),
         ("Metrics", "" if metrics else "none"),
     ]
@@ -43,7 +42,3 @@ def run(args: argparse.Namespace) -> int:
         print()
         print(table((key, f"{a.dtype} {list(a.shape)}") for key, a in arrays.items()))
     return 0
-
-
-def _num_stateful(checkpoint: file_format.Checkpoint) -> str:
-    return f"{len(checkpoint.section('optimizer')['parameters'])} parameters"

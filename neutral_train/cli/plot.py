@@ -40,16 +40,14 @@ def _choose(known: list[str], patterns: list[str] | None) -> list[str]:
     if not known:
         raise UsageError("These runs have no scalars yet.")
     if patterns is None:
-        usual = [tag for tag in known if not tag.endswith("_time")] or known
-        if len(usual) > _MOST_PANELS:  # A WatchHook's curves would crowd the others out.
-            usual = [tag for tag in usual if "/" not in tag] or usual
-        chosen = usual
+        chosen = [tag for tag in known if not tag.endswith("_time")] or known
+        if len(chosen) > _MOST_PANELS:  # A WatchHook's curves would crowd the others out.
+            chosen = [tag for tag in chosen if "/" not in tag] or chosen
     else:
         chosen = []
         for pattern in patterns:
-            if not (
-                matches := [tag for tag in known if tag == pattern or fnmatchcase(tag, pattern)]
-            ):
+            matches = [tag for tag in known if tag == pattern or fnmatchcase(tag, pattern)]
+            if not matches:
                 hint = suggestion(pattern, known) or f" The tags are {listing(known, 8)}."
                 raise UsageError(f"No tag matches {pattern!r}.{hint}")
             chosen += [tag for tag in matches if tag not in chosen]

@@ -31,10 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from neutral_train.recipes.detection.predicting import list_images, predict
+    from neutral_train.recipes.detection.prediction import list_images, predict
 
     threshold = check_number("--threshold", args.threshold, below=1)
     settings = [w for w in args.overrides if re.match(r"[\w.]+=", w) and not Path(w).exists()]
     images = list_images([word for word in args.overrides if word not in settings])
-    predict(detectors.open_from(args, settings), images, args.output, threshold, not args.no_draw)
+    predict(detectors.load_from(args, settings), images, args.output, threshold, not args.no_draw)
     return 0

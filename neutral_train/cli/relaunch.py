@@ -16,7 +16,7 @@ from neutral_train.distributed.connection import connectors
 from neutral_train.errors import MissingDependencyError, UsageError
 from neutral_train.utils.cores import usable_cores
 from neutral_train.utils.imports import install_command
-from neutral_train.utils.launchers import ROLL, SWITCH, enrolled
+from neutral_train.utils.launchers import PID_FOLDER, SWITCH, rank_pids
 
 _PASSED_ON = ("SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP")
 _PR_SET_PDEATHSIG = 1
@@ -25,15 +25,15 @@ _PR_SET_PDEATHSIG = 1
 def relaunch(num_processes: int, argv: Sequence[str]) -> NoReturn:
     if os.environ.get(SWITCH) == "0":
         raise UsageError(f"--nproc needs the ranks to connect, but {SWITCH} is 0. Unset it.")
-    engine = next((each for each in connectors() if each.is_installed()), None)
-    if engine is None:
+    backend = next((each for each in connectors() if each.is_installed()), None)
+    if backend is None:
         raise MissingDependencyError(f"--nproc needs PyTorch or mpi4py: {install_command('mpi')}.")
-    command = [*engine.launcher(num_processes, "neutral_train"), *argv]
+    command = [*backend.launcher(num_processes, "neutral_train"), *argv]
     os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores(num_processes)))
     print(end="", flush=True)
     # A new interpreter, so that the framework and the model of this one are not held all along.
     code = f"import sys, {__name__} as m; sys.exit(m.supervise(sys.argv[2:], sys.argv[1] == 'mpi'))"
-    os.execv(sys.executable, [sys.executable, "-c", code, engine.name, *command])
+    os.execv(sys.executable, [sys.executable, "-c", code, backend.name, *command])
 
 
 def supervise(command: Sequence[str], relays_output: bool) -> int:
@@ -46,19 +46,19 @@ def supervise(command: Sequence[str], relays_output: bool) -> int:
 
     def pass_on(number: int, frame: FrameType | None) -> None:
         received.append(number)
-        if not (ranks := enrolled(roll)):  # They are still starting, and have nothing to save.
+        if not (ranks := rank_pids(folder)):  # They are still starting, and have nothing to save.
             launcher.terminate()
         for pid in ranks:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
     output = subprocess.PIPE if relays_output else None
-    with tempfile.TemporaryDirectory() as roll:
+    with tempfile.TemporaryDirectory() as folder:
         launcher = subprocess.Popen(
             command,
             stdout=output,
             stderr=output,
-            env=os.environ | {ROLL: roll},
+            env=os.environ | {PID_FOLDER: folder},
             start_new_session=True,  # Out of reach of the terminal's signals.
             preexec_fn=_end_with_parent if sys.platform == "linux" else None,
         )

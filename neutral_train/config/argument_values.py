@@ -129,7 +129,11 @@ class FileValue:
         """`save_args` wrote what `type` returned, so applying `type` again may change it."""
         if text in getattr(self._type, "__members__", ()):
             return self._type[text]
-        for spelling in (text, text.lower()):
+        return self._parsed_back(value, text, text.lower())
+
+    def _parsed_back(self, value: Any, *spellings: str) -> Any:
+        """Return what `type` makes of the first spelling that gives `value` again, else `value`."""
+        for spelling in spellings:
             with suppress(Exception):  # The function is the user's, and the spelling a guess.
                 if to_plain(parsed := self._type(spelling)) == value:
                     return parsed
@@ -156,12 +160,9 @@ class FileValue:
             raise self._error(keys, f"expected one value, not {value!r}")
         if self._type in (list, tuple, set, dict):
             return self._type(value)
-        if self._type is not None:
-            for text in (",".join(map(str, value)), json.dumps(value, default=str)):
-                with suppress(Exception):  # The function is the user's, and the text a guess.
-                    if to_plain(parsed := self._type(text)) == value:
-                        return parsed
-        return value
+        if self._type is None:
+            return value
+        return self._parsed_back(value, ",".join(map(str, value)), json.dumps(value, default=str))
 
     def _error(self, keys: KeyPath, problem: str, hint: str = "") -> ConfigError:
         return ConfigError(f"{self._document.where(keys)}: {self._key}: {problem}.{hint}")

@@ -9,9 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 import yaml
-from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode, VersionedResolver
+from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import Reader, ReaderError
+from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.scanner import Scanner
 from ruamel.yaml.tag import Tag
 
@@ -53,7 +54,7 @@ class _Dumper(yaml.SafeDumper):
     """Also quotes text such as "1e3", which only PyYAML would read as text."""
 
     def represent_data(self, data: Any) -> Any:
-        node = super().represent_data(data)
+        node: Any = super().represent_data(data)
         if isinstance(data, str) and not data.isprintable():
             node.style = '"'  # PyYAML loses some control characters in any other style.
         elif isinstance(data, str) and _Resolver().resolve(ScalarNode, data, (True, False)) != _STR:

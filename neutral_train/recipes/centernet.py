@@ -16,7 +16,19 @@ def build_model(classes: Sequence[str], name: str = "resnet18_v1b", *, backend: 
     """Return an untrained CenterNet with GluonCV's layers and names.
 
     In both modes it returns the heatmap, the sizes and the offsets, at a quarter of the input's
-    height and width. `name` may also be GluonCV's, such as "center_net_resnet50_v1b_coco".
+    height and width.
+
+    Args:
+        classes: The classes' names, one for each channel of the heatmap.
+        name: "resnet18_v1b", "resnet50_v1b" or "resnet101_v1b", each also with "_dcnv2". Or
+            GluonCV's name for one, such as "center_net_resnet50_v1b_coco".
+        backend: "torch" or "mxnet".
+
+    Example:
+        >>> model = build_model(["cat", "dog"], backend="torch")  # doctest: +SKIP
+        >>> heatmap, sizes, offsets = nt.predict(model, np.zeros((1, 3, 64, 96)))  # doctest: +SKIP
+        >>> heatmap.shape  # doctest: +SKIP
+        (1, 2, 16, 24)
     """
     if isinstance(classes, str) or not hasattr(classes, "__len__") or not len(classes):
         raise BadArgument(f"classes must be a list of names, not {classes!r}.", "classes")
@@ -29,6 +41,11 @@ def build_loss(size_weight: float = 0.1, offset_weight: float = 1.0, *, backend:
     """Return `loss(maps, heatmap, sizes, offsets, centres)`, which gives a dict of three terms.
 
     `centres` has one channel, and is 1 where `sizes` and `offsets` hold an object's.
+
+    Args:
+        size_weight: Of the L1 loss on the boxes' sizes. The heatmap's focal loss has weight 1.
+        offset_weight: Of the L1 loss on the centres' offsets within their cells.
+        backend: "torch" or "mxnet".
     """
     return _builtin(backend, "centernet_loss")(
         check_number("size_weight", size_weight), check_number("offset_weight", offset_weight)

@@ -17,7 +17,7 @@ DRAWING_SUFFIX = ".boxes.jpg"
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 
 
-def is_hidden(name: str) -> bool:
+def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX" or name.lower() in _SYSTEM_FILES
 
 
@@ -30,20 +30,24 @@ def check_sides(size: Any) -> tuple[int, int]:
 
 def visible_in(folder: Path) -> list[Path]:
     try:
-        return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+        return sorted(path for path in folder.iterdir() if not _is_hidden(path.name))
     except OSError as error:
         raise DataError(f"Cannot list the folder {folder}: {error.strerror}.") from None
 
 
-def files_under(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def files_under(folder: Path, visited: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Follow links, but not in circles. Leave out hidden files, runs and their drawings."""
-    seen |= {folder.resolve()}
+    visited |= {folder.resolve()}
     for path in visible_in(folder):
         if not path.is_dir():
             if not path.name.endswith(DRAWING_SUFFIX):
                 yield path
-        elif path.resolve() not in seen and not (path / "metrics.jsonl").exists():
-            yield from files_under(path, seen)
+        elif path.resolve() not in visited and not (path / "metrics.jsonl").exists():
+            yield from files_under(path, visited)
+
+
+def images_under(folder: Path) -> list[Path]:
+    return [path for path in files_under(folder) if path.suffix.lower() in SUFFIXES]
 
 
 @contextmanager

@@ -75,7 +75,7 @@ def run_file(file: Path) -> ModuleType:
     return module
 
 
-def relocatable(path: str, config_folder: Path) -> str:
+def absolute_path(path: str, config_folder: Path) -> str:
     """Return `path` in a form that still works from a copy of the config in another folder."""
     source, _, attribute = path.rpartition(":" if ":" in path else ".")
     file = source if source.endswith(".py") else f"{source}.py"

@@ -1,7 +1,6 @@
 """Optional imports."""
 
 import importlib
-import importlib.util
 from types import ModuleType
 
 from neutral_train.errors import MissingDependencyError

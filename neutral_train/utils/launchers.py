@@ -12,7 +12,7 @@ from typing import NamedTuple
 from neutral_train.errors import UsageError
 
 SWITCH = "NEUTRAL_TRAIN_DISTRIBUTED"
-ROLL = "NEUTRAL_TRAIN_ROLL"  # A folder in which `--nproc` wants the ranks' process ids.
+PID_FOLDER = "NEUTRAL_TRAIN_PID_FOLDER"  # Where `--nproc` wants the ranks' process ids.
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,8 @@ def _is_in_interactive_shell(environ: Mapping[str, str]) -> bool:
     if _number(environ, "SLURM_PROCID") or task in (None, os.getpid()):
         return False
     for pid in (task, os.getpid()):  # A container may hide the task.
-        with suppress(OSError):
-            return _status(pid).terminal != 0
+        with suppress(OSError):  # Not psutil, which misses a terminal from outside a container.
+            return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[4] != b"0"
     return False
 
 
@@ -133,41 +133,31 @@ def _tasks_on_this_host(environ: Mapping[str, str]) -> int | None:
     return counts[host] if host < len(counts) else None
 
 
-class _Status(NamedTuple):
-    parent: int
-    terminal: int
-
-
-def _status(pid: int | None) -> _Status:
-    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    return _Status(int(fields[1]), int(fields[4]))
-
-
 def launcher_process() -> tuple[int, dict[str, str]]:
     """Return the id and, where it can be read, the environment of what started this rank.
 
     That is the nearest ancestor which is not this rank too, as a wrapper script would be.
     """
+    import psutil  # Slow to import.
+
     own, pid = detect(), os.getppid()
-    with suppress(OSError, UsageError):
+    with suppress(OSError, psutil.Error, UsageError):
         while True:
-            entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
-            environ = dict(entry.partition("=")[::2] for entry in entries)
-            theirs = detect(environ)
+            theirs = detect(environ := psutil.Process(pid).environ())
             if (theirs.launcher, theirs.rank) != (own.launcher, own.rank):
                 return pid, environ
-            pid = _status(pid).parent
+            pid = psutil.Process(pid).ppid()
     return pid, {}
 
 
 def enrol() -> None:
     """Tell a `--nproc` command that this process is one of its ranks."""
-    if folder := os.environ.get(ROLL):
+    if folder := os.environ.get(PID_FOLDER):
         with suppress(FileNotFoundError):  # mpiexec has put this rank on another host.
             Path(folder, f"{os.getpid()}@{socket.gethostname()}").touch()
 
 
-def enrolled(folder: str) -> list[int]:
+def rank_pids(folder: str) -> list[int]:
     """Return the process ids of this host's ranks."""
     entries = (name.partition("@") for name in os.listdir(folder))
     return [int(pid) for pid, _, host in entries if host == socket.gethostname()]

@@ -171,7 +171,7 @@ def test_gluoncvs_params_load_with_a_resized_head_and_predict_as_they_are(kit, c
 
 @pytest.mark.needs("mxnet")
 def test_a_classifiers_weights_fill_the_backbone(kit):
-    from neutral_train.recipes.detection.start import load_backbone
+    from neutral_train.recipes.detection.initial_weights import load_backbone
 
     kit_for("mxnet")
     from gluoncv.model_zoo import get_model
@@ -193,10 +193,10 @@ def test_a_classifiers_weights_fill_the_backbone(kit):
 def test_the_transposed_convolutions_start_as_bilinear_enlargements():
     import torch
 
-    from neutral_train.recipes.detection.start import initialise
+    from neutral_train.recipes.detection.initial_weights import initialise
 
     model = build_model(["a"], backend="torch")
-    initialise(model, "torch", 0, np.ones((1, 2)))
+    initialise(model, 0, np.ones((1, 2)))
     layers = [each for each in model.modules() if isinstance(each, torch.nn.ConvTranspose2d)]
     assert len(layers) == 3
     for layer in layers:
@@ -220,7 +220,7 @@ def test_a_plateau_schedule_wants_a_high_score_and_a_low_loss(metric, mode):
 
 @pytest.mark.needs("torch")
 def test_the_first_version_of_the_detectors_record_opens():
-    from neutral_train.recipes.detection.saved import open_detector
+    from neutral_train.recipes.detection.checkpoint import load_detector
 
     class DetectorRecord(nt.HookBase):
         def state_dict(self):
@@ -240,7 +240,7 @@ def test_the_first_version_of_the_detectors_record_opens():
     trainer = nt.Trainer(model, nt.optim.SGD(0.0), None, batches, max_epochs=1, **options)
     trainer.register_hook(DetectorRecord())
     trainer.train()
-    saved = open_detector("work_dir", [], "cpu")
+    saved = load_detector("work_dir", [], "cpu")
     assert (saved.detector.classes, saved.category_ids) == (["cat", "dog"], {"cat": 3, "dog": 9})
     assert saved.config.section("model")["top_k"] == 7
 
@@ -293,7 +293,7 @@ def test_evaluate_and_predict_say_what_they_need(trainer_for, capsys):
 
 
 def test_drawings_never_share_a_name_or_get_drawn_on():
-    from neutral_train.recipes.detection.predicting import list_images
+    from neutral_train.recipes.detection.prediction import list_images
 
     for name in ("d/a.jpg", "d/A.png", "d/a-2.jpg", "d/more/a.jpg", "d/a.boxes.jpg", "a.jpg"):
         image(name)
@@ -302,16 +302,16 @@ def test_drawings_never_share_a_name_or_get_drawn_on():
 
 
 def test_a_checkpoints_class_rows_go_by_name(kit):
-    from neutral_train.recipes.detection.start import initialise, load_detector
+    from neutral_train.recipes.detection.initial_weights import initialise, load_pretrained
 
     voc("d/a", objects=[(name, (n, 5, 30, 25)) for n, name in enumerate(["cat", "dog"])])
     assert train(kit.name, "data.root=d") == 0
     saved = nt.read_checkpoint("run")
     for classes in (["dog", "cat"], ["dog"], ["ant", "dog", "cat"], ["ant", "bee"]):
         model = build_model(classes, backend=kit.name)
-        initialise(model, kit.name, 1, np.ones((1, 2)))
+        initialise(model, 1, np.ones((1, 2)))
         fresh = {key: values.copy() for key, values in kit.weights(model).items()}
-        assert ("afresh: ant" in load_detector(model, kit.name, classes, str(saved.path))) == (
+        assert ("afresh: ant" in load_pretrained(model, classes, str(saved.path))) == (
             "ant" in classes
         )
         loaded = kit.weights(model)

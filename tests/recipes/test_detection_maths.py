@@ -11,7 +11,7 @@ from PIL import Image
 from neutral_train.recipes.centernet import build_loss
 from neutral_train.recipes.detection import maps, metrics
 from neutral_train.recipes.detection.boxes import Detections, LabelledImage, area
-from neutral_train.recipes.detection.inputs import Augmentation, Placement
+from neutral_train.recipes.detection.inputs import Augmentation, Letterbox
 from support import kit_for
 
 SIZE = (64, 96)
@@ -59,9 +59,9 @@ def test_voc_scores_equal_gluoncvs(nd, seed):
     for image, each in zip(images, found, strict=True):
         arrays = (each.boxes, each.labels, each.scores, image.boxes, image.labels, image.difficult)
         theirs.update(*(array[None] for array in arrays))
-    ours = metrics.voc_precisions(images, found, 5)
+    ours = metrics.voc_average_precisions(images, found, 5)
     assert 0.1 < ours[0] < 0.95 and math.isnan(ours[3]) and ours[4] == 0
-    np.testing.assert_allclose([*ours, metrics.mean_of_known(ours)], theirs.get()[1], atol=1e-9)
+    np.testing.assert_allclose([*ours, metrics.nanmean(ours)], theirs.get()[1], atol=1e-9)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -90,7 +90,7 @@ def test_coco_scores_equal_those_of_pycocotools_from_files(seed):
     theirs = COCOeval(truth, truth.loadRes(guesses), "bbox")
     for stage in (theirs.evaluate, theirs.accumulate, theirs.summarize):
         stage()
-    ours = metrics.coco_precisions(images, found, 5)
+    ours = metrics.coco_average_precisions(images, found, 5)
     assert 0.1 < ours["AP50"] < 0.95
     np.testing.assert_allclose(list(ours.values()), theirs.stats[:6], atol=1e-9)
 
@@ -98,8 +98,8 @@ def test_coco_scores_equal_those_of_pycocotools_from_files(seed):
 def test_finding_nothing_scores_zero():
     images, found = scenes(0, "crowd")
     nothing = [each.select(slice(0)) for each in found]
-    assert metrics.mean_of_known(metrics.voc_precisions(images, nothing, 5)) == 0
-    assert metrics.coco_precisions(images, nothing, 5)["AP"] == 0
+    assert metrics.nanmean(metrics.voc_average_precisions(images, nothing, 5)) == 0
+    assert metrics.coco_average_precisions(images, nothing, 5)["AP"] == 0
 
 
 @with_gluoncv
@@ -166,11 +166,11 @@ def test_the_losses_equal_gluoncvs(kit, nd, count):
 @given(st.integers(0, 10**6), st.integers(20, 900), st.integers(20, 900))
 def test_a_box_comes_back_from_the_maps_in_the_images_own_pixels(seed, height, width):
     box = random_boxes(np.random.RandomState(seed), 1, (height, width))
-    placement = Placement.fitting((height, width), SIZE)
-    targets = maps.encode(placement.to_input(box), [1], 2, SIZE)
+    letterbox = Letterbox.fit((height, width), SIZE)
+    targets = maps.encode(letterbox.to_input(box), [1], 2, SIZE)
     found = maps.decode(*targets[:3], top_k=5)
     assert (found.labels.tolist(), found.scores.tolist()) == ([1], [1])
-    np.testing.assert_allclose(placement.to_original(found.boxes), box, atol=1e-3)
+    np.testing.assert_allclose(letterbox.to_original(found.boxes), box, atol=1e-3)
 
 
 @given(st.integers(0, 10**6))
@@ -192,8 +192,8 @@ def test_augmented_boxes_still_frame_their_objects(seed):
 def test_only_a_kept_box_of_the_same_class_removes_another():
     boxes = np.array([[0, 0, 10, 10], [3, 0, 13, 10], [6, 0, 16, 10], [0, 0, 10, 10]], float)
     found = Detections(boxes, np.array([0.9, 0.8, 0.7, 0.6]), np.array([0, 0, 0, 1]))
-    assert maps.without_duplicates(found, 0.5).scores.tolist() == [0.9, 0.7, 0.6]
-    assert len(maps.without_duplicates(found, 1).scores) == 4
+    assert maps.non_max_suppression(found, 0.5).scores.tolist() == [0.9, 0.7, 0.6]
+    assert len(maps.non_max_suppression(found, 1).scores) == 4
 
 
 def test_the_maps_of_a_mirror_image_are_turned_back():

@@ -15,13 +15,13 @@ from neutral_train.cli import main
 from neutral_train.config.yaml_file import Document
 from neutral_train.errors import DataError, UsageError
 from neutral_train.recipes import classification
+from neutral_train.recipes.classification.image_folder import read_image_folder
 from neutral_train.recipes.config import Config
 from neutral_train.recipes.detection import training
+from neutral_train.recipes.detection.checkpoint import DetectorRecord, load_detector
+from neutral_train.recipes.detection.evaluation import evaluation_data
 from neutral_train.recipes.detection.reading import read_folder
-from neutral_train.recipes.detection.saved import DetectorRecord, open_detector
-from neutral_train.recipes.detection.scored_data import scored_data
 from neutral_train.recipes.holdout import SplitByName, held_out_by_name
-from neutral_train.recipes.image_folder import read_image_folder
 from support.labelled import BOX, voc_text, write
 
 
@@ -59,7 +59,7 @@ def detector(backend, **data):
 
 
 def scored(checkpoint, *overrides):
-    return numbers_of(scored_data(open_detector(checkpoint, overrides, "cpu")).val)
+    return numbers_of(evaluation_data(load_detector(checkpoint, overrides, "cpu")).val)
 
 
 def test_a_class_folders_images_keep_their_sides():

@@ -10,10 +10,10 @@ from PIL import Image
 
 from neutral_train.cli import main
 from neutral_train.errors import DataError
-from neutral_train.recipes.digits import read_digits
-from neutral_train.recipes.idx import read_idx, read_idx_folder
-from neutral_train.recipes.image_folder import read_image, read_image_folder
-from neutral_train.recipes.labelled_data import from_user
+from neutral_train.recipes.classification.digits import read_digits
+from neutral_train.recipes.classification.idx import read_idx, read_idx_folder
+from neutral_train.recipes.classification.image_folder import read_image, read_image_folder
+from neutral_train.recipes.classification.labelled_data import from_user
 from support import ROOT, jsonl_points
 
 

@@ -1,1 +1,1 @@
-"""Object detection with CenterNet: all of it that needs no framework."""
+"""AnnotatedBox detection with CenterNet: all of it that needs no framework."""

@@ -14,7 +14,9 @@ from neutral_train.recipes.images import SUFFIXES
 
 
 @dataclass
-class Object:
+class Instance:
+    """One labelled object."""
+
     name: str
     box: tuple[float, ...]
     difficult: bool = False
@@ -29,26 +31,30 @@ class Annotation:
     place: str  # For messages: the file, and the entry in it.
     image_name: str
     size: tuple[float, float] | None  # The height and width that it claims.
-    objects: list[Object] = field(default_factory=list)
+    objects: list[Instance] = field(default_factory=list)
 
 
-class Findings:
+class ProblemLog:
     """What was mended, and what could not be read. Each entry names its file."""
 
     def __init__(self) -> None:
         self.notes: dict[str, list[str]] = defaultdict(list)
-        self.faults: list[str] = []
+        self.errors: list[str] = []
 
     def note(self, what: str, place: object) -> None:
         self.notes[what].append(str(place))
 
     @contextmanager
-    def reading(self, place: object) -> Iterator[None]:
-        """Go on after a fault, so that one run finds them all."""
+    def collecting(self, place: object) -> Iterator[None]:
+        """Go on after an error, so that one run finds them all."""
         try:
             yield
         except DataError as error:
-            self.faults.append(f"{place}: {error}")
+            self.errors.append(f"{place}: {error}")
+        except UnicodeDecodeError as error:
+            self.errors.append(f"{place}: is not UTF-8 text ({error}). Save it as UTF-8.")
+        except OSError as error:
+            self.errors.append(f"{place}: cannot be read ({error.strerror}).")
 
 
 def clean_name(text: str) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import ExifTags
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.detection.annotations import Annotation, Findings
+from neutral_train.recipes.detection.annotations import Annotation, ProblemLog
 from neutral_train.recipes.detection.boxes import Array, LabelledImage, area, clipped
 from neutral_train.recipes.images import opened
 
@@ -20,20 +20,24 @@ UNDECIDED = "Turned upright by its EXIF tag; the boxes fit either way, and are t
 
 
 def clean(
-    annotation: Annotation, path: Path, labels: Mapping[str, int], decode: bool, findings: Findings
+    annotation: Annotation,
+    path: Path,
+    labels: Mapping[str, int],
+    decode: bool,
+    problems: ProblemLog,
 ) -> LabelledImage:
     """Objects whose names are not among `labels` are left out."""
     size, orientation = _measure(path, decode)
     boxes = np.array([each.box for each in annotation.objects], np.float64).reshape(-1, 4)
     if (boxes[:, 2:] < boxes[:, :2]).any():
-        findings.note("Corners in the wrong order were swapped", annotation.place)
+        problems.note("Corners in the wrong order were swapped", annotation.place)
         boxes = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
     if len(boxes) and 0 < boxes.max() < 1.05 and (boxes % 1).any():
         raise DataError("its coordinates are all between 0 and 1. Give them in pixels.")
     if (degrees := np.array([each.degrees for each in annotation.objects])).any():
-        findings.note("A rotated box became the upright one around it", annotation.place)
+        problems.note("A rotated box became the upright one around it", annotation.place)
         boxes = _enclosing(boxes, np.radians(degrees))
-    boxes = _on_upright_image(boxes, annotation, size, orientation, findings)
+    boxes = _on_upright_image(boxes, annotation, size, orientation, problems)
     inside = clipped(boxes, size)
     is_kept = area(inside) > 0
     for what, which in {
@@ -42,13 +46,13 @@ def clean(
         "A box over the edge was cut to the image": is_kept & (abs(inside - boxes) > _SLACK).any(1),
     }.items():
         if which.any():
-            findings.note(what, annotation.place)
-    seen = set()
+            problems.note(what, annotation.place)
+    earlier = set()
     for index, each in enumerate(annotation.objects):
-        if is_kept[index] and (each.name, each.box) in seen:
-            findings.note("A box that stands twice was kept once", annotation.place)
-        is_kept[index] &= each.name in labels and (each.name, each.box) not in seen
-        seen.add((each.name, each.box))
+        if is_kept[index] and (each.name, each.box) in earlier:
+            problems.note("A box that stands twice was kept once", annotation.place)
+        is_kept[index] &= each.name in labels and (each.name, each.box) not in earlier
+        earlier.add((each.name, each.box))
     kept = [each for each, keep in zip(annotation.objects, is_kept, strict=True) if keep]
     areas = (each.area or own for each, own in zip(kept, area(inside[is_kept]), strict=True))
     return LabelledImage(
@@ -89,32 +93,32 @@ def _on_upright_image(
     annotation: Annotation,
     size: tuple[int, int],
     orientation: int,
-    findings: Findings,
+    problems: ProblemLog,
 ) -> Array:
-    claimed, place, stored = annotation.size, annotation.place, size[::-1]
+    stated, place, stored = annotation.size, annotation.place, size[::-1]
     is_decided = False
     if orientation in _MIRRORS and size != stored:
         # Some tools ignore the tag. The boxes are better evidence of that than the stated size.
         fits_upright, fits_stored = _fits(boxes, size), _fits(boxes, stored)
-        if fits_stored if fits_upright != fits_stored else claimed == stored:
-            findings.note(TURNED, place)
+        if fits_stored if fits_upright != fits_stored else stated == stored:
+            problems.note(TURNED, place)
             return _turned(boxes, size, orientation)
-        is_decided = fits_upright != fits_stored or claimed == size
+        is_decided = fits_upright != fits_stored or stated == size
     if orientation in range(2, 9) and len(boxes):
         decided = "Turned upright by its EXIF tag, as it was labelled"
-        findings.note(decided if is_decided else UNDECIDED, place)
-    if claimed is not None and claimed != size and len(boxes):
-        sizes = f"{claimed[1]:g}x{claimed[0]:g} stated, {size[1]}x{size[0]} real"
+        problems.note(decided if is_decided else UNDECIDED, place)
+    if stated is not None and stated != size and len(boxes):
+        sizes = f"{stated[1]:g}x{stated[0]:g} stated, {size[1]}x{size[0]} real"
         # Tools swap the sides, and round them. Any other size may be the one that was labelled.
-        is_slip = claimed == stored or np.allclose(claimed, size, 0, _SLACK)
-        if _fits(boxes, claimed) and not (is_slip and _fits(boxes, size)):
+        is_slip = stated == stored or np.allclose(stated, size, 0, _SLACK)
+        if _fits(boxes, stated) and not (is_slip and _fits(boxes, size)):
             raise DataError(
                 f"the image seems to have been resized or turned after it was labelled ({sizes}). "
                 "Restore it, or scale the boxes. If only the stated sizes are wrong, give "
                 "data.ignore_stated_size=true."
             )
         what = "The stated size is wrong; the boxes are taken as they stand"
-        findings.note(what, f"{place} ({sizes})")
+        problems.note(what, f"{place} ({sizes})")
     return boxes
 
 

@@ -7,29 +7,29 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.detection.annotations import Annotation, Findings, Object, clean_name
-from neutral_train.recipes.detection.parsing import claimed_size, flag, number, read_bytes
+from neutral_train.recipes.detection.annotations import Annotation, Instance, ProblemLog, clean_name
+from neutral_train.recipes.detection.parsing import flag, number, positive, stated_size
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
 Entry = dict[str, Any]
 
 
 def read_coco(
-    files: Iterable[Path], root: Path, findings: Findings
+    files: Iterable[Path], root: Path, problems: ProblemLog
 ) -> tuple[list[Annotation], dict[str, Any]]:
     """Return the annotations, and each class's id in the first file that has the class."""
     annotations: list[Annotation] = []
     category_ids: dict[str, Any] = {}
     for file in files:
         place = str(file.relative_to(root))
-        with findings.reading(place):
-            content = None if file.name.startswith(_OTHER_TASKS) else _parse(read_bytes(file))
+        with problems.collecting(place):
+            content = None if file.name.startswith(_OTHER_TASKS) else _parse(file.read_bytes())
             if not isinstance(content, dict) or not {"annotations", "categories"} & content.keys():
-                findings.note("Not used, as it is no COCO file of boxes", place)
+                problems.note("Not used, as it is no COCO file of boxes", place)
                 continue
             categories = _categories(content)
             names = {key: clean_name(str(entry["name"])) for key, entry in categories.items()}
-            annotations += _annotations(content, names, file, place, findings)
+            annotations += _annotations(content, names, file, place, problems)
             for key in sorted(categories, key=lambda key: (len(key), key)):  # As numbers sort.
                 category_ids.setdefault(names[key], categories[key]["id"])
     return annotations, category_ids
@@ -38,10 +38,8 @@ def read_coco(
 def _parse(raw: bytes) -> Any:
     try:
         return json.loads(raw, object_pairs_hook=_without_repeats)
-    except DataError:
+    except (DataError, UnicodeDecodeError):
         raise
-    except UnicodeDecodeError as error:
-        raise DataError(f"is not UTF-8 text ({error}). Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise DataError(f"is not valid JSON ({error}).") from None
 
@@ -86,47 +84,38 @@ def _categories(content: Entry) -> dict[str, Entry]:
 
 
 def _annotations(
-    content: Entry, names: dict[str, str], file: Path, place: str, findings: Findings
+    content: Entry, names: dict[str, str], file: Path, place: str, problems: ProblemLog
 ) -> list[Annotation]:
     images = {}
     for key, entry in _by_id(content, "images").items():
         name = clean_name(str(entry.get("file_name") or entry.get("coco_url") or ""))
-        size = claimed_size(entry.get("height"), entry.get("width"))
+        size = stated_size(entry.get("height"), entry.get("width"))
         images[key] = Annotation(file, f"{place}, image {key} ({name})", name, size)
     incomplete = set()
     for count, entry in enumerate(_entries(content, "annotations"), 1):
-        key, num_faults = _key(entry.get("image_id")), len(findings.faults)
-        with findings.reading(f"{place}, annotation {count} (id {entry.get('id')})"):
+        key, num_errors = _key(entry.get("image_id")), len(problems.errors)
+        with problems.collecting(f"{place}, annotation {count} (id {entry.get('id')})"):
             if key not in images:
                 raise DataError(f'its image_id {key} is not among the "images".')
             images[key].objects.append(_object(entry, names))
-        if len(findings.faults) > num_faults:  # The lost object would be taught as background.
+        if len(problems.errors) > num_errors:  # The lost object would be taught as background.
             incomplete.add(key)
     return [annotation for key, annotation in images.items() if key not in incomplete]
 
 
-def _object(entry: Entry, names: dict[str, str]) -> Object:
+def _object(entry: Entry, names: dict[str, str]) -> Instance:
     if (category := _key(entry.get("category_id"))) not in names:
         raise DataError(f'its category_id {category} is not among the "categories".')
     attributes = entry.get("attributes")
     rotation = attributes.get("rotation") if isinstance(attributes, dict) else None
-    return Object(
+    return Instance(
         names[category],
         _box(entry),
         difficult=flag(entry.get("ignore"), "ignore"),
         crowd=flag(entry.get("iscrowd"), "iscrowd"),
-        area=_stated_area(entry),
+        area=positive(entry.get("area")),
         degrees=number(rotation or 0, "its rotation"),
     )
-
-
-def _stated_area(entry: Entry) -> float | None:
-    """Without a usable one, the box's own area serves."""
-    try:
-        area = number(entry.get("area"), "its area")
-    except DataError:
-        return None
-    return area if area > 0 else None
 
 
 def _box(entry: Entry) -> tuple[float, ...]:

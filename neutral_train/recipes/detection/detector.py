@@ -10,21 +10,21 @@ from PIL import Image
 
 import neutral_train as nt
 from neutral_train.recipes.detection.boxes import Array, Detections, LabelledImage, area
-from neutral_train.recipes.detection.inputs import Placement, normalised
-from neutral_train.recipes.detection.maps import decode, mirrored, without_duplicates
-from neutral_train.recipes.detection.settings import ModelSettings
+from neutral_train.recipes.detection.inputs import Letterbox, normalised
+from neutral_train.recipes.detection.maps import decode, mirrored, non_max_suppression
+from neutral_train.recipes.detection.settings import InputSettings, ModelSettings
 
 
 @dataclass
 class Detector:
     model: Any
     classes: list[str]
-    size: tuple[int, int]
+    inputs: InputSettings
     settings: ModelSettings
 
     def maps(self, images: Sequence[Image.Image]) -> Sequence[Array]:
         """Return the batch's heatmaps, sizes and offsets."""
-        pixels = [self.placement(image).pixels(image, self.size) for image in images]
+        pixels = [self.letterbox(image).pixels(image) for image in images]
         batch = normalised(np.stack(pixels))
         maps: Sequence[Array] = nt.predict(self.model, batch)
         if not self.settings.flip_test:
@@ -32,8 +32,8 @@ class Detector:
         others = mirrored(*nt.predict(self.model, batch[..., ::-1].copy()))
         return [(own + other) / 2 for own, other in zip(maps, others, strict=True)]
 
-    def placement(self, image: Image.Image) -> Placement:
-        return Placement.fitting((image.height, image.width), self.size)
+    def letterbox(self, image: Image.Image) -> Letterbox:
+        return Letterbox.fit((image.height, image.width), self.inputs.size)
 
     def detect(
         self, images: Sequence[Image.Image], threshold: float = math.inf
@@ -41,13 +41,13 @@ class Detector:
         """Yield each image's boxes, in its own pixels. `top_k` cuts none that reach `threshold`."""
         for image, heatmap, sizes, offsets in zip(images, *self.maps(images), strict=True):
             found = decode(heatmap, sizes, offsets, self.settings.top_k, threshold)
-            found = found._replace(boxes=self.placement(image).to_original(found.boxes))
-            yield without_duplicates(found.select(area(found.boxes) > 0), self.settings.nms)
+            found = found._replace(boxes=self.letterbox(image).to_original(found.boxes))
+            yield non_max_suppression(found.select(area(found.boxes) > 0), self.settings.nms)
 
-    def detect_all(self, images: Sequence[LabelledImage], batch_size: int) -> list[Detections]:
+    def detect_all(self, images: Sequence[LabelledImage]) -> list[Detections]:
         """Each rank takes a share of the images, and all get the whole result."""
         own: dict[int, Detections] = {}
-        for batch in nt.data.Loader(range(len(images)), batch_size):
+        for batch in nt.data.Loader(range(len(images)), self.inputs.batch_size):
             indices = batch.tolist()
             own.update(zip(indices, self.detect([images[n].open() for n in indices]), strict=True))
         found = {n: each for share in nt.all_gather(own) for n, each in share.items()}

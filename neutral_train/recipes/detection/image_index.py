@@ -8,7 +8,7 @@ from pathlib import Path
 from neutral_train.errors import DataError
 from neutral_train.recipes.detection.annotations import (
     Annotation,
-    Findings,
+    ProblemLog,
     key_parts,
     shared_ending,
 )
@@ -38,7 +38,7 @@ class ImageIndex:
                 self._by_folder[folder, stem].append(path)
         self._folders = {folder for folder, _ in self._by_folder}
 
-    def find(self, annotation: Annotation, findings: Findings) -> Path:
+    def find(self, annotation: Annotation, problems: ProblemLog) -> Path:
         """Only files under the root are found, whatever path the annotation gives."""
         file, stated = annotation.file.relative_to(self._root), key_parts(annotation.image_name)
         is_xml = file.suffix.lower() == ".xml"
@@ -49,12 +49,12 @@ class ImageIndex:
             tried = " or ".join(map(repr, dict.fromkeys(filter(None, names))))
             raise DataError(f"there is no image named {tried}." if tried else "names no image.")
         if stated[-1] not in ("", stem):
-            findings.note("Its <filename> is another's, so its own name counts", annotation.place)
+            problems.note("Its <filename> is another's, so its own name counts", annotation.place)
         found = self._likeliest(stem, file, annotation.image_name)
         if not is_xml and len(stated) > 1 and stated[-2] not in key_parts(str(found)):
             if stated[-2] in self._folders:
                 raise DataError(f"there is no such image, only a namesake: {found}.")
-            findings.note(
+            problems.note(
                 "Found in another folder than the stated one", f"{annotation.place}: {found}"
             )
         return self._root / found

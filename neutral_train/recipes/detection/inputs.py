@@ -29,28 +29,30 @@ def check_size(size: Any) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Placement:
-    """Where an image lies in the input: its size there, and its top left corner."""
+class Letterbox:
+    """Scales an image of the `original` size to `height` and `width`, and pads it to `size`."""
 
     original: tuple[int, int]
+    size: tuple[int, int]
     height: int
     width: int
     top: int
     left: int
 
     @classmethod
-    def fitting(
+    def fit(
         cls,
         original: tuple[int, int],
         size: tuple[int, int],
         zoom: float = 1.0,
         shift: Sequence[float] = (0.0, 0.0),
-    ) -> "Placement":
+    ) -> "Letterbox":
         """Centre the image in `size`, in its own proportions. `shift` is a share of `size`."""
         scale = zoom * min(size[0] / original[0], size[1] / original[1])
         height, width = (max(1, round(side * scale)) for side in original)
         top = round((size[0] - height) / 2 + shift[0] * size[0])
-        return cls(original, height, width, top, round((size[1] - width) / 2 + shift[1] * size[1]))
+        left = round((size[1] - width) / 2 + shift[1] * size[1])
+        return cls(original, size, height, width, top, left)
 
     @property
     def _scales(self) -> list[float]:
@@ -62,21 +64,24 @@ class Placement:
     def to_original(self, boxes: Array) -> Array:
         return clipped((boxes - np.array([self.left, self.top] * 2)) / self._scales, self.original)
 
-    def pixels(self, image: Image.Image, size: tuple[int, int]) -> Array:
-        """Return (3, height, width) floats from 0 to 255."""
-        canvas = Image.new("RGB", size[::-1], _PADDING)
+    def apply(self, image: Image.Image) -> Image.Image:
+        canvas = Image.new("RGB", self.size[::-1], _PADDING)
         resized = image.resize((self.width, self.height), Image.Resampling.BILINEAR, reducing_gap=3)
         canvas.paste(resized, (self.left, self.top))
-        return np.asarray(canvas).transpose(2, 0, 1).astype(np.float32, order="C")
+        return canvas
+
+    def pixels(self, image: Image.Image) -> Array:
+        """Return (3, height, width) floats from 0 to 255."""
+        return np.asarray(self.apply(image)).transpose(2, 0, 1).astype(np.float32, order="C")
 
 
 def normalised(pixels: Array) -> Array:
     return np.asarray((pixels - _MEAN) / _DEVIATION)
 
 
-def sides_at(images: Sequence[LabelledImage], size: tuple[int, int]) -> Array:
+def box_sizes(images: Sequence[LabelledImage], size: tuple[int, int]) -> Array:
     """Return the width and height of every box, in pixels of the input."""
-    boxes = [Placement.fitting(each.size, size).to_input(each.boxes) for each in images]
+    boxes = [Letterbox.fit(each.size, size).to_input(each.boxes) for each in images]
     joined = np.concatenate([np.zeros((0, 4)), *boxes])
     return np.asarray(joined[:, 2:] - joined[:, :2])
 
@@ -102,8 +107,8 @@ class Augmentation:
         random = np.random
         zoom = (1 + self.zoom) ** random.uniform(-1, 1)
         shift = random.uniform(-self.shift, self.shift, 2).tolist()
-        placement = Placement.fitting(sample.size, size, zoom, shift)
-        pixels, whole = placement.pixels(sample.open(), size), placement.to_input(sample.boxes)
+        letterbox = Letterbox.fit(sample.size, size, zoom, shift)
+        pixels, whole = letterbox.pixels(sample.open()), letterbox.to_input(sample.boxes)
         boxes = clipped(whole, size)
         in_view = (area(boxes) >= _LEAST_VISIBLE * area(whole)) & ~sample.crowd
         if self.flip and random.random() < 0.5:
@@ -111,13 +116,12 @@ class Augmentation:
         if self.flip_vertical and random.random() < 0.5:
             pixels, boxes[:, [1, 3]] = pixels[:, ::-1], size[0] - boxes[:, [3, 1]]
         if self.colour:
-            pixels = _recoloured(
-                pixels, *(1 + random.uniform(-self.colour, self.colour, 3)).tolist()
-            )
+            factors = 1 + random.uniform(-self.colour, self.colour, 3)
+            pixels = _colour_jitter(pixels, *factors.tolist())
         return pixels, boxes[in_view], sample.labels[in_view]
 
 
-def _recoloured(pixels: Array, brightness: float, contrast: float, saturation: float) -> Array:
+def _colour_jitter(pixels: Array, brightness: float, contrast: float, saturation: float) -> Array:
     grey = pixels.mean(axis=0)
     level = float(grey.mean())
     pixels = (pixels - grey) * saturation + grey

@@ -77,14 +77,14 @@ def decode(
     return Detections(boxes, heatmap.ravel()[peaks].astype(np.float64), labels)
 
 
-def without_duplicates(found: Detections, most_overlap: float) -> Detections:
+def non_max_suppression(found: Detections, iou_threshold: float) -> Detections:
     """A large object may have several peaks. Drop a box that a better one of its class covers."""
     is_kept = np.ones(len(found.boxes), bool)
     for label in np.unique(found.labels):
         rest = np.flatnonzero(found.labels == label)
         while len(rest) > 1:  # Row by row, as a low threshold lets thousands through.
             best, rest = rest[:1], rest[1:]
-            is_covered = iou(found.boxes[best], found.boxes[rest])[0] > most_overlap
+            is_covered = iou(found.boxes[best], found.boxes[rest])[0] > iou_threshold
             is_kept[rest[is_covered]] = False
             rest = rest[~is_covered]
     return found.select(is_kept)

@@ -14,49 +14,49 @@ _COCO_NAMES = ("AP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large")
 _LAST_PIXEL = np.array([0, 0, 1, 1])  # VOC counts both edges of a box as inside it.
 
 
-def voc_precisions(
+def voc_average_precisions(
     images: Sequence[LabelledImage], found: Sequence[Detections], num_classes: int
 ) -> list[float]:
     """Return each class's AP at an overlap of 0.5, over all recalls. NaN if it has no object."""
     scores, labels, hits, counts = [], [], [], np.zeros(num_classes)
     for image, detections in zip(images, found, strict=True):
-        is_excused = image.difficult | image.crowd
-        counts += np.bincount(image.labels[~is_excused], minlength=num_classes)
-        for index, is_hit in _judged(image, detections, is_excused).items():
+        is_ignored = image.difficult | image.crowd
+        counts += np.bincount(image.labels[~is_ignored], minlength=num_classes)
+        for index, is_hit in _match(image, detections, is_ignored).items():
             scores.append(detections.scores[index])
             labels.append(detections.labels[index])
             hits.append(is_hit)
     order = np.argsort(-np.array(scores), kind="stable")
     ranked, ranked_labels = np.array(hits, bool)[order], np.array(labels)[order]
-    return [_area_under(ranked[ranked_labels == n], counts[n]) for n in range(num_classes)]
+    return [_average_precision(ranked[ranked_labels == n], counts[n]) for n in range(num_classes)]
 
 
-def _judged(image: LabelledImage, found: Detections, is_excused: Array) -> dict[int, bool]:
-    """Say whether each detection is a hit. One of an excused object is left out."""
+def _match(image: LabelledImage, found: Detections, is_ignored: Array) -> dict[int, bool]:
+    """Say whether each detection is a hit. One of an ignored object is left out."""
     overlaps = iou(found.boxes + _LAST_PIXEL, image.boxes + _LAST_PIXEL)
     overlaps *= found.labels[:, None] == image.labels
     verdicts, taken = {}, set()
     for index in np.argsort(-found.scores, kind="stable").tolist():
         if overlaps[index].max(initial=0) < 0.5:
             verdicts[index] = False
-        elif not is_excused[nearest := int(overlaps[index].argmax())]:
+        elif not is_ignored[nearest := int(overlaps[index].argmax())]:
             verdicts[index] = nearest not in taken
             taken.add(nearest)
     return verdicts
 
 
-def _area_under(hits: Array, num_objects: float) -> float:
+def _average_precision(hits: Array, num_objects: float) -> float:
     precisions = hits.cumsum() / np.arange(1, len(hits) + 1)
     best_from_here = np.maximum.accumulate(precisions[::-1])[::-1]
     return float(best_from_here[hits].sum() / num_objects) if num_objects else math.nan
 
 
-def mean_of_known(precisions: Sequence[float]) -> float:
+def nanmean(precisions: Sequence[float]) -> float:
     known = [value for value in precisions if not math.isnan(value)]
     return sum(known) / len(known) if known else math.nan
 
 
-def coco_precisions(
+def coco_average_precisions(
     images: Sequence[LabelledImage], found: Sequence[Detections], num_classes: int
 ) -> dict[str, float]:
     """Return COCO's six APs, from pycocotools. NaN for a size that no object has."""

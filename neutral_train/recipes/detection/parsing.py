@@ -1,7 +1,6 @@
-"""Reads the bytes, numbers and flags of annotation files."""
+"""Reads the numbers and flags of annotation files."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from neutral_train.errors import DataError
@@ -28,17 +27,14 @@ def flag(value: Any, what: str) -> bool:
     raise DataError(f"{what} is {value!r:.40}, but must be 0 or 1.")
 
 
-def claimed_size(height: Any, width: Any) -> tuple[float, float] | None:
-    """Tools leave the size out, or write 0. The image knows its own."""
+def positive(value: Any) -> float | None:
+    """Tools leave a size or an area out, or write 0. The image and the box know their own."""
     try:
-        size = number(height, "height"), number(width, "width")
+        return max(number(value, ""), 0) or None
     except DataError:
         return None
-    return size if min(size) > 0 else None
 
 
-def read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise DataError(f"cannot be read ({error.strerror}).") from None
+def stated_size(height: Any, width: Any) -> tuple[float, float] | None:
+    height, width = positive(height), positive(width)
+    return (height, width) if height and width else None

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.detection.annotations import Annotation, Findings, clean_name
+from neutral_train.recipes.detection.annotations import Annotation, ProblemLog, clean_name
 from neutral_train.recipes.detection.boxes import DetectionData, LabelledImage
 from neutral_train.recipes.detection.cleaning import TURNED, UNDECIDED, clean
 from neutral_train.recipes.detection.coco import read_coco
 from neutral_train.recipes.detection.image_index import ImageIndex
-from neutral_train.recipes.detection.splits import choose, find_splits, held_out_by_count
+from neutral_train.recipes.detection.splits import choose_splits, find_splits, held_out_by_count
 from neutral_train.recipes.detection.voc import read_voc
 from neutral_train.recipes.holdout import held_out_by_name
 from neutral_train.recipes.images import files_under
@@ -21,7 +21,7 @@ from neutral_train.utils.text import printable
 
 _TITLES = {"voc": "Pascal VOC", "coco": "COCO"}
 _MOST_DECODED = 5000  # Beyond this only the images' headers are checked before training.
-_MOST_FAULTS_SHOWN = 10
+_MOST_ERRORS_SHOWN = 10
 
 
 def read_folder(
@@ -38,32 +38,32 @@ def read_folder(
     by_name: bool = True,
 ) -> DetectionData:
     """`kind` is "voc", "coco" or "auto"."""
-    folder, findings = Path(root), Findings()
+    folder, problems = Path(root), ProblemLog()
     if not folder.is_dir():
         hint = " Give the folder that holds both images and labels." if folder.exists() else ""
         raise BadArgument(f"{root} is not a folder.{hint}", "root")
     files = list(files_under(folder))
-    kind, annotations, category_ids = _read_annotations(kind, files, folder, findings)
-    names = _class_names(annotations, list(category_ids), classes, findings)
+    kind, annotations, category_ids = _read_annotations(kind, files, folder, problems)
+    names = _class_names(annotations, list(category_ids), classes, problems)
     if check_bool("ignore_stated_size", ignore_stated_size):
         annotations = [replace(annotation, size=None) for annotation in annotations]
     index = ImageIndex(files, folder)
-    images, sources = _labelled_images(annotations, index, names, findings)
+    images, sources = _labelled_images(annotations, index, names, problems)
     # Where an annotation cannot be read, no image is known to be empty.
-    takes_unlabelled = check_bool("background", background) and not findings.faults
+    takes_unlabelled = check_bool("background", background) and not problems.errors
     for path in (path for path in index.photos if path not in sources):
         place = path.relative_to(folder)
         if takes_unlabelled:
-            with findings.reading(place):
+            with problems.collecting(place):
                 images[path] = clean(
-                    Annotation(path, str(place), "", None), path, {}, True, findings
+                    Annotation(path, str(place), "", None), path, {}, True, problems
                 )
         elif background:
-            findings.note("Not used as background, as some annotations cannot be read", place)
+            problems.note("Not used as background, as some annotations cannot be read", place)
         else:
-            findings.note("Not used, as it has no annotation (see data.background)", place)
-    splits = find_splits({path: sources.get(path, []) for path in images}, files, folder, findings)
-    _settle_faults(findings, folder, check_bool("skip_bad", skip_bad))
+            problems.note("Not used, as it has no annotation (see data.background)", place)
+    splits = find_splits({path: sources.get(path, []) for path in images}, files, folder, problems)
+    _raise_or_skip_errors(problems, folder, check_bool("skip_bad", skip_bad))
     if not images:
         raise DataError(f"None of the annotations in {folder} could be used.")
     wanted = (None if name is None else str(name) for name in (train, val))
@@ -76,13 +76,13 @@ def read_folder(
         labels = [images[path].labels.tolist() for path in paths]
         return {paths[index] for index in held_out_by_name(places, labels, holdout)}
 
-    chosen = choose(splits, list(images), next(wanted), next(wanted), hold_out)
+    chosen = choose_splits(splits, list(images), next(wanted), next(wanted), hold_out)
     (train_name, train_paths), (val_name, val_paths) = chosen.items()
     for path in sorted(set(images).difference(train_paths, val_paths, *splits.values())):
-        findings.note("Not used, as it is in no split", path.relative_to(folder))
+        problems.note("Not used, as it is in no split", path.relative_to(folder))
     used = {*train_paths, *val_paths}
     for name in (name for name, paths in splits.items() if not used.issuperset(paths)):
-        findings.note("Other splits, which data.train or data.val can choose", name)
+        problems.note("Other splits, which data.train or data.val can choose", name)
     return DetectionData(
         names,
         [images[path] for path in train_paths],
@@ -90,18 +90,18 @@ def read_folder(
         f"{_TITLES[kind]} in {folder}",
         (train_name, val_name),
         category_ids,
-        dict(findings.notes),
+        dict(problems.notes),
     )
 
 
 def _read_annotations(
-    kind: str, files: list[Path], root: Path, findings: Findings
+    kind: str, files: list[Path], root: Path, problems: ProblemLog
 ) -> tuple[str, list[Annotation], dict[str, Any]]:
     xml, json = (
         [file for file in files if file.suffix.lower() == end] for end in (".xml", ".json")
     )
-    of_json = Findings()  # A stray JSON file is no fault of a VOC folder.
-    voc = read_voc(xml, root, findings) if kind != "coco" else []
+    of_json = ProblemLog()  # A stray JSON file is no error in a VOC folder.
+    voc = read_voc(xml, root, problems) if kind != "coco" else []
     coco, category_ids = read_coco(json, root, of_json) if kind != "voc" else ([], {})
     if voc and coco:
         raise BadArgument(
@@ -111,10 +111,10 @@ def _read_annotations(
         )
     if voc:
         return "voc", voc, {}
-    findings.faults += of_json.faults
-    findings.notes.update(of_json.notes)
+    problems.errors += of_json.errors
+    problems.notes.update(of_json.notes)
     if not coco:
-        _settle_faults(findings, root, skip_bad=False)
+        _raise_or_skip_errors(problems, root, skip_bad=False)
         raise BadArgument(
             f"{root} holds no {_TITLES.get(kind, 'Pascal VOC or COCO')} annotations, among "
             f"{len(xml)} .xml and {len(json)} .json files. Export the labels in that format.",
@@ -124,7 +124,7 @@ def _read_annotations(
 
 
 def _class_names(
-    annotations: list[Annotation], declared: list[str], given: Any, findings: Findings
+    annotations: list[Annotation], declared: list[str], given: Any, problems: ProblemLog
 ) -> list[str]:
     first_places: dict[str, str] = {}
     for annotation in annotations:
@@ -144,7 +144,7 @@ def _class_names(
             )
         if name not in names:
             what = "A class that is not among the model's was left out"
-            findings.note(what, f"{name} in {place}{suggestion(name, names)}")
+            problems.note(what, f"{name} in {place}{suggestion(name, names)}")
     return names
 
 
@@ -158,24 +158,24 @@ def check_classes(given: Any) -> list[str]:
 
 
 def _labelled_images(
-    annotations: list[Annotation], index: ImageIndex, names: list[str], findings: Findings
+    annotations: list[Annotation], index: ImageIndex, names: list[str], problems: ProblemLog
 ) -> tuple[dict[Path, LabelledImage], dict[Path, list[Path]]]:
     """Return the usable images, and the files that speak of each image."""
     claims: dict[Path, list[Annotation]] = defaultdict(list)
     for annotation in annotations:
-        with findings.reading(annotation.place):
-            claims[index.find(annotation, findings)].append(annotation)
+        with problems.collecting(annotation.place):
+            claims[index.find(annotation, problems)].append(annotation)
     labels, images = {name: label for label, name in enumerate(names)}, {}
     for path, (first, *others) in claims.items():
-        with findings.reading(first.place):
+        with problems.collecting(first.place):
             if rivals := [each.place for each in others if each.objects != first.objects]:
                 raise DataError(f"{rivals[0]} gives other boxes for the same image, {path.name}.")
-            images[path] = clean(first, path, labels, len(claims) <= _MOST_DECODED, findings)
-    if TURNED in findings.notes:  # So the labelling tool cannot be trusted to honour the tag.
-        undecided = set(findings.notes.pop(UNDECIDED, ()))
+            images[path] = clean(first, path, labels, len(claims) <= _MOST_DECODED, problems)
+    if TURNED in problems.notes:  # So the labelling tool cannot be trusted to honour the tag.
+        undecided = set(problems.notes.pop(UNDECIDED, ()))
         for path in [path for path in images if claims[path][0].place in undecided]:
             del images[path]
-            findings.faults.append(
+            problems.errors.append(
                 f"{claims[path][0].place}: other images were labelled without their EXIF rotation, "
                 "and its boxes fit either way. If they ignore it too, remove the image's tag. If "
                 "not, save the image upright."
@@ -183,15 +183,15 @@ def _labelled_images(
     return images, {path: [each.file for each in own] for path, own in claims.items()}
 
 
-def _settle_faults(findings: Findings, root: Path, skip_bad: bool) -> None:
-    faults = findings.faults
-    if faults and not skip_bad:
-        lines = [printable(fault) for fault in faults[:_MOST_FAULTS_SHOWN]]
-        if len(faults) > len(lines):
-            lines.append(f"and {len(faults) - len(lines)} more.")
+def _raise_or_skip_errors(problems: ProblemLog, root: Path, skip_bad: bool) -> None:
+    errors = problems.errors
+    if errors and not skip_bad:
+        lines = [printable(fault) for fault in errors[:_MOST_ERRORS_SHOWN]]
+        if len(errors) > len(lines):
+            lines.append(f"and {len(errors) - len(lines)} more.")
         raise DataError(
             f"Some annotations in {root} cannot be used. Mend them, or leave their images out with "
             "data.skip_bad=true.\n  " + "\n  ".join(lines)
         )
-    for fault in faults:
-        findings.note("Left out, as it cannot be used", fault)
+    for fault in errors:
+        problems.note("Left out, as it cannot be used", fault)

@@ -1,14 +1,19 @@
-"""The data report: what was found, and what was done about it."""
+"""What the recipe prints and writes: the data report, and the JSON of `evaluate` and `predict`."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from neutral_train.recipes.detection.boxes import DetectionData, LabelledImage
-from neutral_train.recipes.detection.inputs import sides_at
+from neutral_train.recipes.detection.inputs import box_sizes
 from neutral_train.utils.checks import listing
+from neutral_train.utils.files import write_text, writing
 from neutral_train.utils.text import printable, table
 
+_VERSION = 1
 _MOST_CLASSES_SHOWN = 20
 _TINY = 8  # Pixels: two cells of the heatmap.
 
@@ -30,7 +35,7 @@ def data_report(data: DetectionData, size: tuple[int, int], in_full: bool = Fals
         remarks.append(f"There are {len(data.classes) - len(shown)} more classes.")
     if unseen := [name for name, count in zip(data.classes, counts[0], strict=True) if not count]:
         remarks.append(f"No box to train on for: {listing(unseen)}.")
-    if tiny := int((sides_at(data.train, size).min(axis=1) < _TINY).sum()):
+    if tiny := int((box_sizes(data.train, size).min(axis=1) < _TINY).sum()):
         remarks.append(
             f"Boxes under {_TINY} pixels at data.size {list(size)}: {tiny}. A larger size finds "
             "more of them."
@@ -51,3 +56,9 @@ def note_lines(data: DetectionData, in_full: bool = False) -> list[str]:
 def _boxes_by_class(images: Sequence[LabelledImage], num_classes: int) -> list[int]:
     labels = [label for image in images for label in image.labels.tolist()]
     return [int(count) for count in np.bincount(np.array(labels, np.int64), minlength=num_classes)]
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    with writing(path):
+        text = json.dumps({"format_version": _VERSION, **content}, indent=1, allow_nan=False)
+        write_text(path, f"{text}\n")

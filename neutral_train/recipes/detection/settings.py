@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from neutral_train.recipes.centernet import _short_name
-from neutral_train.recipes.config import Config
+from neutral_train.recipes.config import Built, Config
 from neutral_train.recipes.detection.boxes import DetectionData
 from neutral_train.recipes.detection.inputs import Augmentation, check_size
 from neutral_train.recipes.detection.reading import read_folder
@@ -49,7 +49,8 @@ def _field_names(*kinds: Any) -> list[str]:
     return [field.name for kind in kinds for field in dataclasses.fields(kind)]
 
 
-def _from_data_section(config: Config, kind: Any) -> Any:
+def from_data_section(config: Config, kind: type[Built]) -> Built:
+    """Build the dataclass `kind` from those keys of `data` that are its fields."""
     own = {key: value for key, value in config.section("data").items() if key in _field_names(kind)}
     return config.build("data", kind, own)
 
@@ -60,16 +61,6 @@ def read_model_settings(config: Config, trains_on_flips: bool = False) -> ModelS
         source = str(settings[key])
         settings[key] = source if source.startswith("hf:") else _absolute(source)
     return config.build("model", ModelSettings, settings, also_known=())
-
-
-def read_input_settings(config: Config) -> InputSettings:
-    settings: InputSettings = _from_data_section(config, InputSettings)
-    return settings
-
-
-def read_augmentation(config: Config) -> Augmentation:
-    augmentation: Augmentation = _from_data_section(config, Augmentation)
-    return augmentation
 
 
 def read_data(config: Config, by_name: bool) -> DetectionData:

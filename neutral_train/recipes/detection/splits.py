@@ -1,14 +1,16 @@
-"""Which images are for training, and which for scoring."""
+"""Which images are for training, and which for scoring. None may be both."""
 
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.detection.annotations import Findings, clean_name, key_parts
-from neutral_train.recipes.detection.parsing import read_bytes
+from neutral_train.recipes.detection.annotations import ProblemLog, clean_name, key_parts
+from neutral_train.recipes.detection.boxes import DetectionData, LabelledImage
+from neutral_train.recipes.holdout import fingerprint
 from neutral_train.utils.checks import BadArgument, check_choice
 
 ALL = "all"
@@ -36,13 +38,13 @@ def splits_in_path(path: Path) -> set[str]:
 
 
 def find_splits(
-    labelled: Mapping[Path, list[Path]], files: Sequence[Path], root: Path, findings: Findings
+    labelled: Mapping[Path, list[Path]], files: Sequence[Path], root: Path, problems: ProblemLog
 ) -> Splits:
     """`labelled` maps each image to the files that annotate it."""
     splits: Splits = defaultdict(list)
     for file in _split_files(files, root):
-        with findings.reading(file.relative_to(root)):
-            splits[_split_named(file.stem) or file.stem] += _listed(file, labelled, root, findings)
+        with problems.collecting(file.relative_to(root)):
+            splits[_split_named(file.stem) or file.stem] += _listed(file, labelled, root, problems)
     if not any(splits.values()):
         for image, sources in labelled.items():
             names = set().union(*(splits_in_path(file.relative_to(root)) for file in sources))
@@ -61,12 +63,8 @@ def _split_files(files: Iterable[Path], root: Path) -> list[Path]:
 
 
 def _listed(
-    file: Path, labelled: Mapping[Path, list[Path]], root: Path, findings: Findings
+    file: Path, labelled: Mapping[Path, list[Path]], root: Path, problems: ProblemLog
 ) -> list[Path]:
-    try:
-        text = read_bytes(file).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise DataError(f"is not UTF-8 text ({error}). Save it as UTF-8.") from None
     # With several years of VOC under one root, a list speaks of its own year.
     home = next(
         (folder for folder in file.parents if any(p.is_relative_to(folder) for p in labelled)), root
@@ -78,13 +76,13 @@ def _listed(
             for ending in {e for name in names for e in _endings(str(name.relative_to(root)))}:
                 by_ending[ending].append(image)
     images = []
-    for line in filter(None, map(clean_name, text.splitlines())):
+    for line in filter(None, map(clean_name, file.read_bytes().decode("utf-8-sig").splitlines())):
         # A class's list has a second column, which says whether the image shows the class.
         entries = (line.removesuffix(".xml"), re.sub(r"\s+(-?1|0)$", "", line))
         found = next((by_ending[e] for n in entries for e in _endings(n) if e in by_ending), [])
         if not found:
             what = "Listed for a split, but there is no such labelled image"
-            findings.note(what, f"{file.relative_to(root)}: {line}")
+            problems.note(what, f"{file.relative_to(root)}: {line}")
         images += found
     return images
 
@@ -95,7 +93,7 @@ def _endings(path: str) -> list[tuple[str, ...]]:
     return [tuple(parts[start:]) for start in range(len(parts))]
 
 
-def choose(
+def choose_splits(
     splits: Splits,
     everything: list[Path],
     train: str | None,
@@ -135,3 +133,31 @@ def held_out_by_count(paths: list[Path], holdout: float) -> set[Path]:
     """The split of runs whose checkpoints lack the mark `SplitByName`."""
     order = sorted(paths, key=lambda path: zlib.crc32(path.name.encode(errors="replace")))
     return set(order[: min(round(len(order) * holdout), len(order) - 1)])
+
+
+def fingerprints(images: Iterable[LabelledImage]) -> set[int]:
+    """Generated images have none."""
+    return {fingerprint(image.source) for image in images if isinstance(image.source, Path)}
+
+
+def without_training_images(data: DetectionData, trained_on: Collection[int]) -> DetectionData:
+    """Only naming one split as both `data.train` and `data.val` scores on training images."""
+    name = data.split_names[1]
+    if name.endswith(AGAIN):
+        return data
+    new, leaked = [], []
+    for image in data.val:
+        if any(each in trained_on for each in fingerprints([image])):
+            leaked.append(str(image.source))
+        else:
+            new.append(image)
+    if not leaked:
+        return data
+    if not new:
+        raise DataError(
+            f"Every image of {name!r} is also a training image, or a copy of one, so a score would "
+            "be too high. Choose others with data.val. To score on training images on purpose, "
+            "give data.train and data.val the same name, such as all."
+        )
+    notes = {**data.notes, "Left out of the score, as it or a copy is a training image": leaked}
+    return replace(data, val=new, notes=notes)

@@ -10,15 +10,15 @@ from neutral_train.backend.registry import frameworks
 from neutral_train.errors import DataError
 from neutral_train.recipes.centernet import build_loss, build_model
 from neutral_train.recipes.config import Config
-from neutral_train.recipes.detection import settings, start
+from neutral_train.recipes.detection import initial_weights, settings
 from neutral_train.recipes.detection.boxes import Array, DetectionData, LabelledImage
+from neutral_train.recipes.detection.checkpoint import DetectorRecord
 from neutral_train.recipes.detection.detector import Detector
-from neutral_train.recipes.detection.inputs import Augmentation, normalised, sides_at
+from neutral_train.recipes.detection.inputs import Augmentation, box_sizes, normalised
 from neutral_train.recipes.detection.maps import encode
 from neutral_train.recipes.detection.report import data_report
-from neutral_train.recipes.detection.saved import DetectorRecord
-from neutral_train.recipes.detection.seen import fingerprints, without_seen
-from neutral_train.recipes.detection.validation import MEAN, Validation, score_table
+from neutral_train.recipes.detection.splits import fingerprints, without_training_images
+from neutral_train.recipes.detection.validation import MAP_METRIC, Validation, score_table
 from neutral_train.recipes.holdout import SplitByName, splits_by_name
 from neutral_train.recipes.parts import (
     TaskDefaults,
@@ -31,13 +31,12 @@ from neutral_train.utils.checks import check_int
 from neutral_train.utils.files import write_text
 from neutral_train.utils.text import printable
 
-TASK = "centernet"
 # At the full rate the dcnv2 models score lower, above all on small objects.
 _SLOW_OFFSETS = {"*.offset_*": {"lr_mult": 0.1}}
 
 
 @dataclass
-class _Samples:
+class _TrainingDataset:
     images: Sequence[LabelledImage]
     classes: list[str]
     size: tuple[int, int]
@@ -68,26 +67,27 @@ def build(config: Config, default_name: str) -> nt.Trainer:
     with config.blaming():
         seed = check_int("seed", config.get("seed", 0))
         backend = choose_backend(config.get("backend"), list(frameworks()))
-    config.resolved.update(task=TASK, backend=backend, work_dir=None, seed=seed)
+    config.resolved.update(task="centernet", backend=backend, work_dir=None, seed=seed)
     resolve_work_dir(config, default_name)
     loss = _build_loss(config, backend)
-    inputs, augmentation = settings.read_input_settings(config), settings.read_augmentation(config)
+    inputs = settings.from_data_section(config, settings.InputSettings)
+    augmentation = settings.from_data_section(config, Augmentation)
     chosen = settings.read_model_settings(config, augmentation.flip)
     by_name = splits_by_name(config)
     data = settings.read_data(config, by_name)
     trained_on = fingerprints(data.train)
-    data = without_seen(data, trained_on)
+    data = without_training_images(data, trained_on)
     print(data_report(data, inputs.size))
     if not any(len(image.boxes) for image in data.train):
         raise DataError(f"There is no box to train on in {data.split_names[0]!r}. See data.train.")
     model = _build_model(config, chosen, data, inputs.size)
-    samples = _Samples(data.train, data.classes, inputs.size, augmentation)
+    samples = _TrainingDataset(data.train, data.classes, inputs.size, augmentation)
     loader = nt.data.Loader(samples, inputs.batch_size, True, seed=seed, workers=inputs.workers)
-    detector = Detector(model, data.classes, inputs.size, chosen)
-    validation = Validation(detector, data.val, inputs.batch_size)
+    detector = Detector(model, data.classes, inputs, chosen)
+    validation = Validation(detector, data.val)
     can_score = any((~image.difficult & ~image.crowd).any() for image in data.val)
     groups = _SLOW_OFFSETS if chosen.name.endswith("dcnv2") else {}
-    defaults = TaskDefaults(MEAN, (MEAN, "AP/"), groups)
+    defaults = TaskDefaults(MAP_METRIC, (MAP_METRIC, "AP/"), groups)
     evaluate = validation if can_score else None
     trainer = build_trainer(config, model, loader, loss, evaluate, defaults)
     record = DetectorRecord(config.resolved, data, trained_on)
@@ -104,10 +104,10 @@ def build(config: Config, default_name: str) -> nt.Trainer:
 
 def outcome(trainer: nt.Trainer) -> str | None:
     latest = {name: buffer.latest for name, buffer in trainer.metric_storage.items()}
-    if MEAN not in latest:
+    if MAP_METRIC not in latest:
         return None
     by_class = {name[3:]: value for name, value in latest.items() if name.startswith("AP/")}
-    return score_table(by_class, latest[MEAN])
+    return score_table(by_class, latest[MAP_METRIC])
 
 
 def _build_loss(config: Config, backend: str) -> Any:
@@ -124,10 +124,10 @@ def _build_model(
 ) -> Any:
     backend, seed = config.resolved["backend"], config.resolved["seed"]
     model = build_model(data.classes, chosen.name, backend=backend)
-    start.initialise(model, backend, seed, sides_at(data.train, size))
+    initial_weights.initialise(model, seed, box_sizes(data.train, size))
     with config.blaming("model"):
         if chosen.weights:
-            print(printable(start.load_detector(model, backend, data.classes, chosen.weights)))
+            print(printable(initial_weights.load_pretrained(model, data.classes, chosen.weights)))
         elif chosen.backbone:
-            print(printable(start.load_backbone(model, chosen.backbone)))
+            print(printable(initial_weights.load_backbone(model, chosen.backbone)))
     return model

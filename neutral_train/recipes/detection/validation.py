@@ -5,16 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
 import neutral_train as nt
 from neutral_train.recipes.detection.boxes import Detections, LabelledImage
 from neutral_train.recipes.detection.detector import Detector
 from neutral_train.recipes.detection.drawing import draw_boxes, draw_heatmap
-from neutral_train.recipes.detection.metrics import mean_of_known, voc_precisions
+from neutral_train.recipes.detection.metrics import nanmean, voc_average_precisions
 from neutral_train.utils.text import printable, table
 
-MEAN = "mAP"
+MAP_METRIC = "mAP"
 SHOWN_SCORE = 0.3
 _NUM_PICTURES = 4
 
@@ -25,32 +24,29 @@ class Validation:
 
     detector: Detector
     images: Sequence[LabelledImage]
-    batch_size: int
     log_image: Callable[..., None] | None = None
 
     def __call__(self) -> dict[str, float]:
         classes = self.detector.classes
-        found = self.detector.detect_all(self.images, self.batch_size)
+        found = self.detector.detect_all(self.images)
         if self.log_image is not None and nt.is_main_process():
             self._show(found[:_NUM_PICTURES], self.log_image)
-        precisions = voc_precisions(self.images, found, len(classes))
+        precisions = voc_average_precisions(self.images, found, len(classes))
         named = zip(classes, precisions, strict=True)
         by_class = {f"AP/{printable(name)}": ap for name, ap in named if not math.isnan(ap)}
-        return {MEAN: mean_of_known(precisions), **by_class}
+        return {MAP_METRIC: nanmean(precisions), **by_class}
 
     def _show(self, found: Sequence[Detections], log_image: Callable[..., None]) -> None:
         detector = self.detector
         images = [labelled.open() for labelled in self.images[: len(found)]]
         boxes, heatmaps = [], []
         for image, detections, heatmap in zip(images, found, detector.maps(images)[0], strict=True):
-            placement = detector.placement(image)
-            seen = Image.fromarray(
-                placement.pixels(image, detector.size).astype(np.uint8).transpose(1, 2, 0)
-            )
+            letterbox = detector.letterbox(image)
+            fitted = letterbox.apply(image)
             shown = detections.select(detections.scores >= SHOWN_SCORE)
-            shown = shown._replace(boxes=placement.to_input(shown.boxes))
-            boxes.append(draw_boxes(seen, shown, detector.classes))
-            heatmaps.append(draw_heatmap(seen, heatmap))
+            shown = shown._replace(boxes=letterbox.to_input(shown.boxes))
+            boxes.append(draw_boxes(fitted, shown, detector.classes))
+            heatmaps.append(draw_heatmap(fitted, heatmap))
         for tag, pictures in (("predictions", boxes), ("heatmaps", heatmaps)):
             log_image(tag, np.stack([np.asarray(each) for each in pictures]), layout="NHWC")
 

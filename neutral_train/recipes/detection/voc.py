@@ -6,25 +6,25 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.detection.annotations import Annotation, Findings, Object, clean_name
-from neutral_train.recipes.detection.parsing import claimed_size, flag, number, read_bytes
+from neutral_train.recipes.detection.annotations import Annotation, Instance, ProblemLog, clean_name
+from neutral_train.recipes.detection.parsing import flag, number, stated_size
 from neutral_train.utils.imports import require
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def read_voc(files: Iterable[Path], root: Path, findings: Findings) -> list[Annotation]:
+def read_voc(files: Iterable[Path], root: Path, problems: ProblemLog) -> list[Annotation]:
     annotations = []
     for file in files:
         place = str(file.relative_to(root))
-        with findings.reading(place):
-            tree = _parse(read_bytes(file))
+        with problems.collecting(place):
+            tree = _parse(file.read_bytes())
             if _tag(tree) == "annotation":
                 annotations.append(_annotation(tree, file, place))
             elif any(_tag(element) == "bndbox" for element in tree.iter()):
                 raise DataError(f"starts with <{_tag(tree)}>. VOC has one <annotation> in a file.")
             else:
-                findings.note("Not used, as it is no VOC annotation", place)
+                problems.note("Not used, as it is no VOC annotation", place)
     return annotations
 
 
@@ -70,11 +70,11 @@ def _annotation(tree: Element, file: Path, place: str) -> Annotation:
     for holder in holders:
         if any(_tag(child) == "bndbox" for child in holder):
             raise DataError(f"has a <bndbox> in <{_tag(holder)}>. VOC puts each in an <object>.")
-    claimed = claimed_size(_text(size, "height"), _text(size, "width"))
-    return Annotation(file, place, _text(tree, "filename"), claimed, objects)
+    stated = stated_size(_text(size, "height"), _text(size, "width"))
+    return Annotation(file, place, _text(tree, "filename"), stated, objects)
 
 
-def _object(element: Element, count: int) -> Object:
+def _object(element: Element, count: int) -> Instance:
     name, box = _text(element, "name"), _only(element, "bndbox")
     if not name:
         raise DataError(f"object {count} has no <name>.")
@@ -84,4 +84,5 @@ def _object(element: Element, count: int) -> Object:
     attributes = (each for each in element.iter() if _tag(each) == "attribute")
     rotation = next((_text(a, "value") for a in attributes if _text(a, "name") == "rotation"), 0)
     difficult = flag(_text(element, "difficult"), f"<difficult> of object {count}")
-    return Object(name, corners, difficult, degrees=number(rotation, f"object {count}'s rotation"))
+    degrees = number(rotation, f"object {count}'s rotation")
+    return Instance(name, corners, difficult, degrees=degrees)

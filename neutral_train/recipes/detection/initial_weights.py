@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 import neutral_train as nt
-from neutral_train.backend.registry import get_backend
+from neutral_train.backend.registry import wrap_model
 from neutral_train.backend.values import to_numpy
 from neutral_train.backend.weight_names import BATCH_COUNTER
 from neutral_train.recipes.detection.boxes import Array
+from neutral_train.recipes.detection.checkpoint import read_record
 from neutral_train.recipes.detection.maps import STRIDE
-from neutral_train.recipes.detection.saved import read_record
 from neutral_train.utils.checks import BadArgument, listing
 
 _RESNET_PARTS = {"conv1": "0", "bn1": "1", **{f"layer{n}": str(n + 3) for n in (1, 2, 3, 4)}}
@@ -23,13 +23,13 @@ _SIZE_LAYER, _OFFSET_LAYER = "heads.1.2.", "heads.2.2."
 _LAST_LAYERS = {_CLASS_LAYER: 0.3, _OFFSET_LAYER: 0.1}
 
 
-def initialise(model: Any, backend: str, seed: int, box_sides: Array) -> None:
+def initialise(model: Any, seed: int, box_sides: Array) -> None:
     """Draw the kernels with NumPy, so that a seed gives the same start on every backend.
 
     The heads start quiet, on the data's middle box. Noise at their outputs would be cured by
     switching their ReLUs off, for good.
     """
-    state = get_backend(backend).model(model).state()
+    state = wrap_model(model).state()
     for name, array in state.items():
         if tuple(array.shape[2:]) == (4, 4):
             nt.set_value(array, _bilinear(array.shape[0]))
@@ -73,13 +73,13 @@ def load_backbone(model: Any, source: str) -> str:
     return f"Backbone: {count} arrays from {source}"
 
 
-def load_detector(model: Any, backend: str, classes: list[str], source: str) -> str:
+def load_pretrained(model: Any, classes: list[str], source: str) -> str:
     """Take a whole CenterNet's weights. A checkpoint's classes are matched by name."""
     try:
         checkpoint, record = read_record(Path(source), may_be_bare=True)
         weights: Any = source
         if checkpoint and record:
-            state = get_backend(backend).model(model).state()
+            state = wrap_model(model).state()
             rows = _class_rows(state, classes, checkpoint.weights, record["classes"])
             weights = {**checkpoint.weights, **rows}
         report = nt.load_weights(model, weights)

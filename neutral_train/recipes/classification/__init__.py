@@ -5,21 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from neutral_train.backend.loss_shapes import LOSS_NAMES
-from neutral_train.backend.registry import (
-    backend_of_model,
-    frameworks,
-    get_backend,
-)
+from neutral_train.backend.registry import backend_of_model, frameworks, get_backend
 from neutral_train.data import Loader
 from neutral_train.distributed import get_world_size
 from neutral_train.engine.evaluation import evaluate
 from neutral_train.misc import set_random_seed
+from neutral_train.recipes.classification.digits import read_digits
+from neutral_train.recipes.classification.idx import read_idx_folder
+from neutral_train.recipes.classification.image_folder import read_image_folder
+from neutral_train.recipes.classification.labelled_data import LabelledData, from_user
 from neutral_train.recipes.config import Config
-from neutral_train.recipes.digits import read_digits
 from neutral_train.recipes.holdout import SplitByName, splits_by_name
-from neutral_train.recipes.idx import read_idx_folder
-from neutral_train.recipes.image_folder import read_image_folder
-from neutral_train.recipes.labelled_data import LabelledData, from_user
 from neutral_train.recipes.parts import (
     TaskDefaults,
     build_trainer,
@@ -28,7 +24,7 @@ from neutral_train.recipes.parts import (
     resolve_work_dir,
     where,
 )
-from neutral_train.recipes.user_code import import_callable, is_import_path, relocatable
+from neutral_train.recipes.user_code import absolute_path, import_callable, is_import_path
 from neutral_train.trainer import Trainer
 from neutral_train.utils.checks import BadArgument, check_choice, check_int, check_number
 
@@ -80,7 +76,7 @@ def _build_loss(config: Config) -> Any:
     if not is_import_path(name):
         return check_choice("loss", name, LOSS_NAMES)
     loss = import_callable(name, config.folder, "loss")
-    config.resolved["loss"] = relocatable(name, config.folder)
+    config.resolved["loss"] = absolute_path(name, config.folder)
     return loss() if isinstance(loss, type) else loss
 
 
@@ -91,7 +87,7 @@ def _read_data(config: Config, by_name: bool) -> LabelledData:
         workers = check_int("workers", settings.pop("workers", 0))
         if is_users := is_import_path(settings.get("name")):
             reader = import_callable(name := settings.pop("name"), config.folder)
-            name = relocatable(name, config.folder)
+            name = absolute_path(name, config.folder)
         else:
             reader = _READERS[name := pop_name(settings, "digits", _READERS)]
             if "root" in settings:
@@ -125,10 +121,12 @@ def _build_model(config: Config, data: LabelledData, backend: str | None) -> Any
             if backend not in name:
                 raise BadArgument(f"model.name has no entry for the {backend} backend.", "name")
             factory = import_callable(str(name[backend]), config.folder)
-            saved: Any = {key: relocatable(str(path), config.folder) for key, path in name.items()}
+            saved: Any = {
+                key: absolute_path(str(path), config.folder) for key, path in name.items()
+            }
         elif is_import_path(name):
             factory = import_callable(str(name), config.folder)
-            saved = relocatable(str(name), config.folder)
+            saved = absolute_path(str(name), config.folder)
         else:
             backend = choose_backend(backend, list(frameworks()))
             models = _builtin_models(backend, data)

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import neutral_train as nt
-from neutral_train.backend.registry import frameworks, get_backend
+from neutral_train.backend.registry import frameworks, get_backend, wrap_model
 from neutral_train.config.yaml_file import Document
 from neutral_train.errors import CheckpointError
 from neutral_train.recipes.centernet import build_model
 from neutral_train.recipes.config import Config
+from neutral_train.recipes.detection import settings
 from neutral_train.recipes.detection.boxes import DetectionData
 from neutral_train.recipes.detection.detector import Detector
 from neutral_train.recipes.detection.reading import check_classes
-from neutral_train.recipes.detection.settings import read_input_settings, read_model_settings
 from neutral_train.recipes.holdout import SplitByName
 from neutral_train.recipes.parts import choose_backend
 from neutral_train.utils.checks import listing
@@ -53,7 +53,9 @@ class DetectorRecord(nt.HookBase):
             )
 
 
-class Saved(NamedTuple):
+class LoadedDetector(NamedTuple):
+    """A detector from a file, with the settings and the record that came with it."""
+
     detector: Detector
     config: Config
     category_ids: dict[str, Any]
@@ -62,7 +64,7 @@ class Saved(NamedTuple):
     split_by_name: bool
 
 
-def open_detector(source: str, overrides: Sequence[str], device: str) -> Saved:
+def load_detector(source: str, overrides: Sequence[str], device: str) -> LoadedDetector:
     """`source` is a checkpoint, a run's folder, or bare weights with `data.classes` given."""
     path = Path(source).expanduser()
     names_classes = any(override.startswith("data.classes=") for override in overrides)
@@ -84,19 +86,18 @@ def open_detector(source: str, overrides: Sequence[str], device: str) -> Saved:
         classes = check_classes(classes)
     if record and classes != record["classes"]:
         raise config.error(("data", "classes"), f"{path} has the classes {record['classes']}.")
-    model_settings, size = read_model_settings(config), read_input_settings(config).size
+    model_settings = settings.read_model_settings(config)
+    inputs = settings.from_data_section(config, settings.InputSettings)
     with config.blaming():
-        preferred = sorted(
-            frameworks(), key=lambda name: name != (checkpoint and checkpoint.backend)
-        )
+        written_by = checkpoint and checkpoint.backend
+        preferred = sorted(frameworks(), key=lambda name: name != written_by)
         backend = choose_backend(config.get("backend"), preferred)
     model = build_model(classes, model_settings.name, backend=backend)
     nt.load_weights(model, path, strict=True)
-    roles = get_backend(backend)
-    roles.model(model).move_to(roles.arrays.resolve_device(device))
-    detector = Detector(model, classes, size, model_settings)
+    wrap_model(model).move_to(get_backend(backend).arrays.resolve_device(device))
+    detector = Detector(model, classes, inputs, model_settings)
     by_name = checkpoint is None or SplitByName.__name__ in checkpoint.hooks
-    return Saved(detector, config, record.get("category_ids", {}), path, record, by_name)
+    return LoadedDetector(detector, config, record.get("category_ids", {}), path, record, by_name)
 
 
 def read_record(path: Path, may_be_bare: bool) -> tuple[nt.SavedRun | None, dict[str, Any]]:

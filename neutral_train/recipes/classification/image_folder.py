@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from neutral_train.errors import DataError
+from neutral_train.recipes.classification.labelled_data import LabelledData, split_each_class
 from neutral_train.recipes.holdout import copies_among, fingerprint, held_out_by_name
 from neutral_train.recipes.images import (
     SUFFIXES,
@@ -20,7 +21,6 @@ from neutral_train.recipes.images import (
     open_upright,
     visible_in,
 )
-from neutral_train.recipes.labelled_data import LabelledData, split_each_class
 from neutral_train.utils.checks import BadArgument, check_number, listing
 from neutral_train.utils.text import printable
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from neutral_train.data import ArrayDataset
-from neutral_train.recipes.labelled_data import LabelledData, split_each_class
+from neutral_train.recipes.classification.labelled_data import LabelledData, split_each_class
 from neutral_train.utils.checks import check_number
 from neutral_train.utils.imports import require
 

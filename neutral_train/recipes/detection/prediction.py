@@ -8,11 +8,11 @@ from typing import Any
 
 from neutral_train.errors import DataError, UsageError
 from neutral_train.recipes.detection.boxes import Detections
+from neutral_train.recipes.detection.checkpoint import LoadedDetector
 from neutral_train.recipes.detection.drawing import draw_boxes
-from neutral_train.recipes.detection.results import write_json
-from neutral_train.recipes.detection.saved import Saved
+from neutral_train.recipes.detection.report import write_json
 from neutral_train.recipes.detection.settings import ModelSettings
-from neutral_train.recipes.images import DRAWING_SUFFIX, SUFFIXES, files_under, open_upright
+from neutral_train.recipes.images import DRAWING_SUFFIX, images_under, open_upright
 from neutral_train.utils.checks import listing
 from neutral_train.utils.files import writing
 from neutral_train.utils.text import printable
@@ -25,9 +25,7 @@ def list_images(names: Sequence[str]) -> dict[Path, Path]:
     images: dict[Path, Path] = {}
     uses: Counter[str] = Counter()
     for given in (Path(name).expanduser() for name in names):
-        found = [given] if given.is_file() else []
-        if given.is_dir():
-            found = [path for path in files_under(given) if path.suffix.lower() in SUFFIXES]
+        found = images_under(given) if given.is_dir() else [given] if given.is_file() else []
         if not found:
             raise DataError(f"There is no image {'in' if given.is_dir() else 'at'} {given}.")
         for path in found:
@@ -41,21 +39,21 @@ def list_images(names: Sequence[str]) -> dict[Path, Path]:
 
 
 def predict(
-    saved: Saved, images: dict[Path, Path], output: Path, threshold: float, draws: bool
+    loaded: LoadedDetector, images: dict[Path, Path], output: Path, threshold: float, draws: bool
 ) -> None:
     """An unreadable image raises only after the others' results are written."""
-    detector, json_path = saved.detector, output / "predictions.json"
+    detector, json_path = loaded.detector, output / "predictions.json"
     # The default top_k is meant for scoring, and must not drop objects from a crowded image.
-    is_capped = saved.config.is_overridden("model", "top_k") or not threshold
+    is_capped = loaded.config.is_overridden("model", "top_k") or not threshold
     is_capped |= detector.settings.top_k != ModelSettings.top_k
-    entries, faults = [], []
+    entries, errors = [], []
     with writing(json_path):
         json_path.touch()  # Better to fail now than after the last image.
     for path, drawing in images.items():
         try:
             image = open_upright(path)
         except DataError as error:
-            faults.append(printable(str(error)))
+            errors.append(printable(str(error)))
             continue
         [found] = detector.detect([image], math.inf if is_capped else threshold)
         found = found.select(found.scores >= threshold)
@@ -64,31 +62,30 @@ def predict(
             with writing(output / drawing):
                 draw_boxes(image, found, detector.classes).save(output / drawing, quality=92)
             entry["drawing"] = drawing.as_posix()
-        entries.append({**entry, "objects": _objects(found, saved)})
-    about = {"checkpoint": str(saved.path), "classes": detector.classes, "threshold": threshold}
+        entries.append({**entry, "objects": _objects(found, loaded)})
+    about = {"checkpoint": str(loaded.path), "classes": detector.classes, "threshold": threshold}
     write_json(json_path, {**about, "images": entries})
-    _say_what_was_found(entries, json_path, draws)
-    if faults:
+    _print_summary(entries, json_path, draws)
+    if errors:
         raise DataError(
-            "\n  ".join([f"{len(faults)} of {len(images)} images were left out.", *faults])
+            "\n  ".join([f"{len(errors)} of {len(images)} images were left out.", *errors])
         )
 
 
-def _objects(found: Detections, saved: Saved) -> list[dict[str, Any]]:
+def _objects(found: Detections, loaded: LoadedDetector) -> list[dict[str, Any]]:
     objects = []
     for box, score, label in zip(*found, strict=True):
-        name = saved.detector.classes[label]
-        ids = {"category_id": saved.category_ids[name]} if name in saved.category_ids else {}
+        name = loaded.detector.classes[label]
+        ids = {"category_id": loaded.category_ids[name]} if name in loaded.category_ids else {}
         objects.append(
             {"class": name, **ids, "score": round(score, 5), "box": box.round(2).tolist()}
         )
     return objects
 
 
-def _say_what_was_found(entries: Sequence[dict[str, Any]], json_path: Path, draws: bool) -> None:
+def _print_summary(entries: Sequence[dict[str, Any]], json_path: Path, draws: bool) -> None:
     counts = Counter(each["class"] for entry in entries for each in entry["objects"])
-    found = listing([f"{count} {name}" for name, count in counts.most_common()], 10)
-    print(
-        printable(f"Found in {len(entries)} images: {found or 'nothing. Try a lower --threshold'}.")
-    )
+    names = [f"{count} {name}" for name, count in counts.most_common()]
+    found = listing(names, 10) or "nothing. Try a lower --threshold"
+    print(printable(f"Found in {len(entries)} images: {found}."))
     print(printable(f"The boxes are in {json_path}{', and the drawings beside it' * draws}."))

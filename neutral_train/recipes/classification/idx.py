@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from neutral_train.data import ArrayDataset
 from neutral_train.errors import DataError
-from neutral_train.recipes.labelled_data import LabelledData, split_each_class
+from neutral_train.recipes.classification.labelled_data import LabelledData, split_each_class
 from neutral_train.utils.checks import BadArgument, check_number, listing
 
 _TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
