@@ -25,15 +25,15 @@ _PR_SET_PDEATHSIG = 1
 def relaunch(num_processes: int, argv: Sequence[str]) -> NoReturn:
     if os.environ.get(SWITCH) == "0":
         raise UsageError(f"--nproc needs the ranks to connect, but {SWITCH} is 0. Unset it.")
-    backend = next((each for each in connectors() if each.is_installed()), None)
-    if backend is None:
+    connector = next((each for each in connectors() if each.is_installed()), None)
+    if connector is None:
         raise MissingDependencyError(f"--nproc needs PyTorch or mpi4py: {install_command('mpi')}.")
-    command = [*backend.launcher(num_processes, "neutral_train"), *argv]
+    command = [*connector.launcher(num_processes, "neutral_train"), *argv]
     os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores(num_processes)))
     print(end="", flush=True)
     # A new interpreter, so that the framework and the model of this one are not held all along.
     code = f"import sys, {__name__} as m; sys.exit(m.supervise(sys.argv[2:], sys.argv[1] == 'mpi'))"
-    os.execv(sys.executable, [sys.executable, "-c", code, backend.name, *command])
+    os.execv(sys.executable, [sys.executable, "-c", code, connector.name, *command])
 
 
 def supervise(command: Sequence[str], relays_output: bool) -> int:

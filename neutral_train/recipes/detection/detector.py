@@ -44,10 +44,10 @@ class Detector:
             found = found._replace(boxes=self.letterbox(image).to_original(found.boxes))
             yield non_max_suppression(found.select(area(found.boxes) > 0), self.settings.nms)
 
-    def detect_all(self, images: Sequence[LabelledImage]) -> list[Detections]:
+    def detect_all(self, images: Sequence[LabelledImage], batch_size: int) -> list[Detections]:
         """Each rank takes a share of the images, and all get the whole result."""
         own: dict[int, Detections] = {}
-        for batch in nt.data.Loader(range(len(images)), self.inputs.batch_size):
+        for batch in nt.data.Loader(range(len(images)), batch_size):
             indices = batch.tolist()
             own.update(zip(indices, self.detect([images[n].open() for n in indices]), strict=True))
         found = {n: each for share in nt.all_gather(own) for n, each in share.items()}

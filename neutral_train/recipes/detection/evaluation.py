@@ -34,7 +34,7 @@ def score(loaded: LoadedDetector, json_path: Path | None) -> None:
             f"{split!r} has no box of the model's classes ({listing(classes)}). Choose the images "
             "with data.root=DIR, and data.val=SPLIT or data.val=all."
         )
-    found = detector.detect_all(images)
+    found = detector.detect_all(images, detector.inputs.batch_size)
     precisions = metrics.voc_average_precisions(images, found, len(classes))
     by_class, mean = dict(zip(classes, precisions, strict=True)), metrics.nanmean(precisions)
     print(score_table(by_class, mean))

@@ -28,7 +28,7 @@ class Validation:
 
     def __call__(self) -> dict[str, float]:
         classes = self.detector.classes
-        found = self.detector.detect_all(self.images)
+        found = self.detector.detect_all(self.images, self.detector.inputs.batch_size)
         if self.log_image is not None and nt.is_main_process():
             self._show(found[:_NUM_PICTURES], self.log_image)
         precisions = voc_average_precisions(self.images, found, len(classes))
