@@ -1,13 +1,13 @@
 """Train a small CNN on handwritten digits with every installed backend."""
 
 import argparse
-import copy
 from pathlib import Path
 from typing import Any
 
 from neutral_train.backend.registry import frameworks, get_backend, unavailable_reason
 from neutral_train.errors import MissingDependencyError
 from neutral_train.trainer import Trainer
+from neutral_train.utils.text import table
 
 _RECIPE: dict[str, Any] = {
     "model": {"name": "cnn"},
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    trainers, trained, notes, num_broken = {}, [], [], 0
+    trainers, notes, num_broken = {}, [], 0
     for name in [args.backend] if args.backend else frameworks():
         if not args.backend and (reason := unavailable_reason(frameworks()[name])):
             notes.append(reason)
@@ -37,17 +37,17 @@ def run(args: argparse.Namespace) -> int:
             notes.append(str(error))
             num_broken += 1
             continue
-        trainers[frameworks()[name].title] = _train(name, Path(args.work_dir, name))
-        trained.append(name)
+        trainers[name] = _train(name, Path(args.work_dir, name))
     if not trainers:
         raise MissingDependencyError(" ".join(notes))
     _print_table(trainers)
     print(*notes, f"Checkpoints and logs are in {args.work_dir}", sep="\n")
-    if len(trained) > 1:
+    if len(trainers) > 1:
         from neutral_train.cli.demo_hand_over import show_hand_over
 
         print()
-        show_hand_over(trained[-1], trained[0], Path(args.work_dir, "hand-over"))
+        first, *_, last = trainers
+        show_hand_over(last, first, Path(args.work_dir, "hand-over"))
     return 1 if num_broken else 0
 
 
@@ -56,7 +56,7 @@ def _train(backend: str, work_dir: Path) -> Trainer:
     from neutral_train.recipes import classification
     from neutral_train.recipes.config import Config
 
-    recipe = {**copy.deepcopy(_RECIPE), "backend": backend, "work_dir": str(work_dir)}
+    recipe = {**_RECIPE, "backend": backend, "work_dir": str(work_dir)}
     trainer = classification.build(Config(Document("the demo", recipe)), "demo")
     trainer.train(auto_resume=False)
     print()
@@ -64,19 +64,12 @@ def _train(backend: str, work_dir: Path) -> Trainer:
 
 
 def _print_table(trainers: dict[str, Trainer]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
     from neutral_train.recipes.classification import ACCURACY
 
-    table = Table("Backend", box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in ("Held-out accuracy", "Training time", "Images a second"):
-        table.add_column(heading, justify="right")
-    for title, trainer in trainers.items():
+    rows = [("Backend", "Held-out accuracy", "Training time", "Images a second")]
+    for name, trainer in trainers.items():
         seconds = trainer.metric_storage["iter_time"].global_sum
         num_images = len(trainer.data_loader.dataset) * trainer.max_epochs
-        accuracy = trainer.metric_storage[ACCURACY].latest
-        table.add_row(title, f"{accuracy:.1%}", f"{seconds:.1f} s", f"{num_images / seconds:,.0f}")
-    Console().print(table)
-    print()
+        title, accuracy = frameworks()[name].title, trainer.metric_storage[ACCURACY].latest
+        rows.append((title, f"{accuracy:.1%}", f"{seconds:.1f} s", f"{num_images / seconds:,.0f}"))
+    print(table(rows, right=(1, 2, 3)), end="\n\n")

@@ -1,45 +1,47 @@
 """Pascal VOC: one XML file for each image, and lists of names for the splits."""
 
-import re
+import codecs
 from collections.abc import Iterable
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.detection.annotations import Annotation, Findings, Object, clean_name
-from neutral_train.recipes.detection.parsing import claimed_size, decode, flag, number, read_bytes
+from neutral_train.recipes.detection.annotations import Annotation, Instance, ProblemLog, clean_name
+from neutral_train.recipes.detection.parsing import flag, number, stated_size
 from neutral_train.utils.imports import require
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
-# A declaration that can be read as ASCII is wrong if it says UTF-16, as .NET's often does.
-_ENCODING = re.compile(rb"\s*<\?xml[^>]*encoding=[\"'](?!utf-16)([\w.-]+)", re.IGNORECASE)
 
 
-def read_voc(files: Iterable[Path], root: Path, findings: Findings) -> list[Annotation]:
+def read_voc(files: Iterable[Path], root: Path, problems: ProblemLog) -> list[Annotation]:
     annotations = []
     for file in files:
         place = str(file.relative_to(root))
-        with findings.reading(place):
-            tree = _parse(read_bytes(file))
+        with problems.collecting(place):
+            tree = _parse(file.read_bytes())
             if _tag(tree) == "annotation":
                 annotations.append(_annotation(tree, file, place))
             elif any(_tag(element) == "bndbox" for element in tree.iter()):
                 raise DataError(f"starts with <{_tag(tree)}>. VOC has one <annotation> in a file.")
             else:
-                findings.note("Not used, as it is no VOC annotation", place)
+                problems.note("Not used, as it is no VOC annotation", place)
     return annotations
 
 
 def _parse(raw: bytes) -> Element:
-    parser = require("defusedxml.ElementTree", "recipes", "Reading Pascal VOC")
-    declared = _ENCODING.match(raw)
-    text = decode(raw, declared[1].decode() if declared else "utf-8")
+    xml = require("defusedxml.ElementTree", "recipes", "Reading Pascal VOC")
+    # An editor that saves as UTF-8 leaves the old declaration, and the parser would believe that.
+    parser = xml.XMLParser(encoding="utf-8" if raw.startswith(codecs.BOM_UTF8) else None)
     try:
-        tree: Element = parser.fromstring(text.lstrip())
-    except ParseError as error:
-        raise DataError(f"is not well-formed XML ({error}).") from None
-    except ValueError:
+        parser.feed(raw.lstrip())
+        tree: Element = parser.close()
+    except xml.EntitiesForbidden:
         raise DataError("declares XML entities, which are unsafe. Remove its DOCTYPE.") from None
+    except (ParseError, ValueError, LookupError) as error:
+        raise DataError(
+            f"is not well-formed XML ({error}). Check its tags, and save it as UTF-8 with "
+            'encoding="UTF-8" in any <?xml ...?> line.'
+        ) from None
     return tree
 
 
@@ -68,11 +70,11 @@ def _annotation(tree: Element, file: Path, place: str) -> Annotation:
     for holder in holders:
         if any(_tag(child) == "bndbox" for child in holder):
             raise DataError(f"has a <bndbox> in <{_tag(holder)}>. VOC puts each in an <object>.")
-    claimed = claimed_size(_text(size, "height"), _text(size, "width"))
-    return Annotation(file, place, _text(tree, "filename"), claimed, objects)
+    stated = stated_size(_text(size, "height"), _text(size, "width"))
+    return Annotation(file, place, _text(tree, "filename"), stated, objects)
 
 
-def _object(element: Element, count: int) -> Object:
+def _object(element: Element, count: int) -> Instance:
     name, box = _text(element, "name"), _only(element, "bndbox")
     if not name:
         raise DataError(f"object {count} has no <name>.")
@@ -82,4 +84,5 @@ def _object(element: Element, count: int) -> Object:
     attributes = (each for each in element.iter() if _tag(each) == "attribute")
     rotation = next((_text(a, "value") for a in attributes if _text(a, "name") == "rotation"), 0)
     difficult = flag(_text(element, "difficult"), f"<difficult> of object {count}")
-    return Object(name, corners, difficult, degrees=number(rotation, f"object {count}'s rotation"))
+    degrees = number(rotation, f"object {count}'s rotation")
+    return Instance(name, corners, difficult, degrees=degrees)
