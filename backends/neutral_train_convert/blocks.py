@@ -1,4 +1,4 @@
-"""Finds the stretches of a graph that repeat, so that each kind becomes one class."""
+"""Finds the subgraphs that repeat, so that each kind becomes one class."""
 
 import math
 from collections import Counter, defaultdict
@@ -15,43 +15,43 @@ ACTIVATIONS = ("F.relu(", "F.leaky_relu(")
 
 
 @dataclass(eq=False)
-class Stretch:
+class Subgraph:
     """Statements that take one tensor, fork, and give one tensor."""
 
     statements: Sequence[Statement]
     input: str
     layers: list[Layer]
-    stand_in: Layer = field(default_factory=lambda: Layer(nn.Module, {}, {}, {}))
+    module: Layer = field(default_factory=lambda: Layer(nn.Module, {}, {}, {}))
 
     def pattern(self) -> Any:
-        """Equal for stretches that differ in their layers' arguments alone."""
+        """Equal for subgraphs that differ in their layers' arguments alone."""
         text = "\n".join(f"{list(map(str, s.results))} {s.expression}" for s in self.statements)
         numbers = {name: n for n, name in enumerate(dict.fromkeys(PLACEHOLDER.findall(text)))}
         kinds = tuple((layer.kind, *layer.arguments) for layer in self.layers)
         return PLACEHOLDER.sub(lambda match: f"<{numbers[match[0]]}>", text), kinds
 
 
-def factor_out(program: Program) -> list[list[Stretch]]:
-    """Replace each repeated stretch by a call of its `stand_in`. Return them by kind."""
+def extract_repeated(program: Program) -> list[list[Subgraph]]:
+    """Replace each repeated subgraph by a call of its `module`. Return them by kind."""
     sections = [program.shared, *(branch.statements for branch in program.branches)]
     search = _Search(program)
-    found = [[search.stretch_at(section, n) for n in range(len(section))] for section in sections]
+    found = [[search.subgraph_at(section, n) for n in range(len(section))] for section in sections]
     patterns = {each: each.pattern() for section in found for each in section if each}
     counts = Counter(patterns.values())
-    kinds: dict[Any, list[Stretch]] = defaultdict(list)
+    kinds: dict[Any, list[Subgraph]] = defaultdict(list)
     for candidates in found:
         start = 0
         while start < len(candidates):
-            stretch = candidates[start]
-            if stretch is not None and counts[patterns[stretch]] > 1:
-                kinds[patterns[stretch]].append(stretch)
-                start += len(stretch.statements) - 1
+            subgraph = candidates[start]
+            if subgraph is not None and counts[patterns[subgraph]] > 1:
+                kinds[patterns[subgraph]].append(subgraph)
+                start += len(subgraph.statements) - 1
             start += 1
-    repeated = [stretches for stretches in kinds.values() if len(stretches) > 1]
-    for stretch in (each for stretches in repeated for each in stretches):
-        first, last = stretch.statements[0], stretch.statements[-1]
+    repeated = [subgraphs for subgraphs in kinds.values() if len(subgraphs) > 1]
+    for subgraph in (each for subgraphs in repeated for each in subgraphs):
+        first, last = subgraph.statements[0], subgraph.statements[-1]
         section = next(each for each in sections if first in each)
-        call = Statement(last.results, f"{stretch.stand_in}({stretch.input})", last.node)
+        call = Statement(last.results, f"{subgraph.module}({subgraph.input})", last.node)
         section[section.index(first) : section.index(last) + 1] = [call]
     return repeated
 
@@ -80,7 +80,7 @@ class _Search:
             if uses[name] > 1 or any(holders[weight] > 1 for weight in layer.weights.values())
         }
 
-    def stretch_at(self, section: Sequence[Statement], start: int) -> Stretch | None:
+    def subgraph_at(self, section: Sequence[Statement], start: int) -> Subgraph | None:
         taken = {name for name in section[start].mentions() if name not in self._layers}
         if len(taken) != 1:
             return None
@@ -93,12 +93,12 @@ class _Search:
             inside.update(map(str, statement.results))
             needed = {n for n in inside if self._last_use.get(n, -1) > self._places[statement]}
             if needed == set(map(str, statement.results)) and len(statement.results) == 1:
-                return self._stretch(section, start, end, entry) if end > start else None
+                return self._subgraph(section, start, end, entry) if end > start else None
         return None
 
-    def _stretch(
+    def _subgraph(
         self, section: Sequence[Statement], start: int, end: int, entry: str
-    ) -> Stretch | None:
+    ) -> Subgraph | None:
         result = str(section[end].results[0])
         for following in section[end + 1 : end + 2]:
             is_only_user = self._last_use[result] == self._places[following]
@@ -107,4 +107,4 @@ class _Search:
         layers = [
             self._layers[n] for each in statements for n in each.mentions() if n in self._layers
         ]
-        return Stretch(statements, entry, layers) if len(layers) > 1 else None
+        return Subgraph(statements, entry, layers) if len(layers) > 1 else None

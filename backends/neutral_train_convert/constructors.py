@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from neutral_train_convert.blocks import Stretch
+from neutral_train_convert.blocks import Subgraph
 from neutral_train_convert.formatting import INDENT, definition, lines_of, parse
 from neutral_train_convert.names import Namespace, kind_word
 from neutral_train_convert.program import Layer
@@ -36,21 +36,21 @@ def construction(layer: Layer, variables: Mapping[str, str] | None = None) -> st
 
 
 class BlockClass:
-    """Its parameters are whatever differs between the stretches' layers."""
+    """Its parameters are whatever differs between the subgraphs' layers."""
 
-    def __init__(self, stretches: Sequence[Stretch], classes: Namespace) -> None:
-        self.stretches, first = stretches, stretches[0]
+    def __init__(self, subgraphs: Sequence[Subgraph], classes: Namespace) -> None:
+        self.subgraphs, first = subgraphs, subgraphs[0]
         self.name = classes.claim(f"{_shape_word(first)}Block")
         attributes, arguments = Namespace.of_a_module(), Namespace.of_a_function([])
         self.layer_names = [
             attributes.claim(kind_word(each.kind), numbered=True) for each in first.layers
         ]
-        self._parameters: dict[tuple[Any, ...], str] = {}  # By their values in the stretches.
+        self._parameters: dict[tuple[Any, ...], str] = {}  # By their values in the subgraphs.
         self._variables: list[dict[str, str]] = []
         for n, layer_name in enumerate(self.layer_names):
             self._variables.append({})
             for key in first.layers[n].arguments:
-                values = tuple(each.layers[n].arguments[key] for each in stretches)
+                values = tuple(each.layers[n].arguments[key] for each in subgraphs)
                 if len(set(map(repr, values))) > 1:
                     column = (key in _WIDTHS or key == "groups" or key, *values)
                     if column not in self._parameters:
@@ -82,15 +82,15 @@ class BlockClass:
             for column, name in self._ordered()
         )
         lines = [*definition("__init__", parameters, "None"), SUPER]
-        layers = zip(self.layer_names, self.stretches[0].layers, self._variables, strict=True)
+        layers = zip(self.layer_names, self.subgraphs[0].layers, self._variables, strict=True)
         for name, layer, variables in layers:
             lines += assignment(name, construction(layer, variables))
         return lines
 
 
-def _shape_word(stretch: Stretch) -> str:
+def _shape_word(subgraph: Subgraph) -> str:
     words = {"add": "Residual", "Plus": "Residual", "Concat": "Branching", "mul": "Gated"}
-    kinds = (each.node.op for each in reversed(stretch.statements) if len(each.node.inputs) > 1)
+    kinds = (each.node.op for each in reversed(subgraph.statements) if len(each.node.inputs) > 1)
     return next(
         (word for kind in kinds for part, word in words.items() if part in kind), "Repeated"
     )

@@ -10,44 +10,41 @@ from torch import nn
 from neutral_train.errors import UsageError
 from neutral_train.utils.files import StrPath
 from neutral_train.utils.text import printable, table
-from neutral_train_convert.export import Converter, Export
+from neutral_train_convert.conversion import convert_and_verify
+from neutral_train_convert.export import ExampleInput, Export
 from neutral_train_convert.files import read_export
-from neutral_train_convert.folder import refuse_to_overwrite, write_folder
-from neutral_train_convert.proving import convert_and_verify
+from neutral_train_convert.folder import write_folder
 
 _log = logging.getLogger("neutral_train")
 
 
-def module_from(symbol_file: StrPath, params_file: StrPath, shapes: Any, verify: bool) -> nn.Module:
+def convert_to_module(
+    symbol_file: StrPath, params_file: StrPath, shapes: Any, verify: bool
+) -> nn.Module:
     shapes = list(shapes or ())
     shapes = [shapes] if shapes and all(isinstance(n, int) for n in shapes) else shapes
     if not all(
         isinstance(s, Sequence) and all(type(n) is int and n > 0 for n in s) for s in shapes
     ):
         raise UsageError(f"input_shapes looks like [(2, 3, 224, 224)], not {shapes!r:.60}.")
-    outcome = convert_and_verify(read_export(symbol_file, params_file), shapes, verify)
-    _log.log(
-        logging.WARNING if verify and not outcome.proof else logging.INFO, "%s", outcome.verdict
-    )
-    for note in outcome.notes:
+    conversion = convert_and_verify(read_export(symbol_file, params_file), shapes, verify)
+    level = logging.WARNING if verify and not conversion.verification else logging.INFO
+    _log.log(level, "%s", conversion.verdict)
+    for note in conversion.notes:
         _log.warning("%s", note)
-    return outcome.port.model
+    return conversion.converted.model
 
 
-class TorchConverter(Converter):
-    def read(self, symbol_file: Path, params_file: Path) -> Export:
-        return read_export(symbol_file, params_file)
-
-    def check_is_free(self, folder: Path) -> None:
-        refuse_to_overwrite(folder)
-
-    def write(self, export: Export, inputs: Sequence[Any], folder: Path, verify: bool) -> str:
-        outcome = convert_and_verify(export, inputs, verify)
-        files = write_folder(outcome, folder)
-        count = sum(parameter.numel() for parameter in outcome.port.model.parameters())
-        lines = [f"Converted {export.origin}: {count:,} parameters.", outcome.verdict]
-        if len(outcome.port.inputs) > 1:
-            lines.append(f"It takes, in this order: {', '.join(outcome.port.inputs)}.")
-        lines += [f"Note: {note}" for note in outcome.notes]
-        rows = table((folder / name, purpose) for name, purpose in files.items())
-        return "\n".join([*map(printable, lines), "", rows])
+def convert_to_folder(
+    export: Export, inputs: Sequence[ExampleInput], folder: Path, verify: bool
+) -> str:
+    """Convert, verify and write the files. Return a report."""
+    conversion = convert_and_verify(export, inputs, verify)
+    files = write_folder(conversion, folder)
+    count = sum(parameter.numel() for parameter in conversion.converted.model.parameters())
+    lines = [f"Converted {export.origin}: {count:,} parameters.", conversion.verdict]
+    if len(conversion.converted.inputs) > 1:
+        lines.append(f"It takes, in this order: {', '.join(conversion.converted.inputs)}.")
+    lines += [f"Note: {note}" for note in conversion.notes]
+    rows = table((folder / name, purpose) for name, purpose in files.items())
+    return "\n".join([*map(printable, lines), "", rows])

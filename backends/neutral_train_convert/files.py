@@ -1,5 +1,6 @@
 """Reads a model that MXNet exported."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from neutral_train.errors import ConversionError
@@ -28,13 +29,6 @@ def read_export(symbol_file: StrPath, params_file: StrPath) -> Export:
             export.constants.add(node.name)
         for key in ("lr_mult", "wd_mult"):
             factor = node.attributes.get(f"__{key}__", node.attributes.get(key, "1"))
-            export.note_factor(node.name, key, float(factor) if _is_number(factor) else 1.0)
+            with suppress(ValueError):  # It is no number.
+                export.note_factor(node.name, key, float(factor))
     return export
-
-
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True

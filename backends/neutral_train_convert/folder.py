@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import listing
 from neutral_train.utils.files import atomic_write, write_text
+from neutral_train_convert.conversion import Conversion
 from neutral_train_convert.formatting import WIDTH
 from neutral_train_convert.helpers import checking
-from neutral_train_convert.proving import Outcome
 
 _RECORDING = {"format": "neutral_train.port_recording", "format_version": "1"}
 _FILES = {
@@ -64,27 +64,28 @@ def refuse_to_overwrite(folder: Path) -> None:
         )
 
 
-def write_folder(outcome: Outcome, folder: Path) -> dict[str, str]:
+def write_folder(conversion: Conversion, folder: Path) -> dict[str, str]:
     """Return the files' names, with what each is for."""
-    port, proof = outcome.port, outcome.proof
+    converted, verification = conversion.converted, conversion.verification
     # The reason for an unverified model is left out: it may quote a path or an error.
-    verdict = outcome.verdict if proof else "It has not been verified against MXNet."
-    paragraphs = [textwrap.fill(text, WIDTH) for text in (verdict, *outcome.notes)]
+    verdict = conversion.verdict if verification else "It has not been verified against MXNet."
+    paragraphs = [textwrap.fill(text, WIDTH) for text in (verdict, *conversion.notes)]
     about = "\n\n".join(["A model converted from MXNet. To use it:", _USAGE, *paragraphs])
     about = about.replace("\\", "\\\\").replace('"""', r"\"\"\"")
-    state = {name: tensor.clone() for name, tensor in port.model.state_dict().items()}
+    state = {name: tensor.clone() for name, tensor in converted.model.state_dict().items()}
     try:
-        write_text(folder / "model.py", f'"""{about}\n"""\n\n{port.source.code}')
+        write_text(folder / "model.py", f'"""{about}\n"""\n\n{converted.source.code}')
         with atomic_write(folder / "weights.safetensors") as partial:
             save_file(state, partial, {"format": "pt"})
-        port.weight_map().save(folder / "weight_map.yaml")
-        if proof is None:
+        converted.weight_map().save(folder / "weight_map.yaml")
+        if verification is None:
             for name in ("recording.safetensors", "test_model.py"):
                 (folder / name).unlink(missing_ok=True)  # They were of another model.
         else:
-            recording = {name: t.contiguous().clone() for name, t in proof.recording.items()}
+            recording = {name: t.contiguous().clone() for name, t in verification.recording.items()}
+            metadata = {**_RECORDING, "cases": json.dumps(verification.cases)}
             with atomic_write(folder / "recording.safetensors") as partial:
-                save_file(recording, partial, {**_RECORDING, "cases": json.dumps(proof.cases)})
+                save_file(recording, partial, metadata)
             write_text(folder / "test_model.py", _test_source())
     except (OSError, SafetensorError) as error:
         raise UsageError(f"Cannot write into {folder}: {error}.") from error

@@ -62,12 +62,8 @@ def _node(entry: Mapping[str, Any], earlier: list[Node]) -> Node:
 
 def _edge(entry: list[Any], earlier: list[Node]) -> Edge:
     index, output, *_ = entry
-    if (
-        type(index) is not int
-        or type(output) is not int
-        or not 0 <= index < len(earlier)
-        or output < 0
-    ):
+    are_integers = type(index) is int and type(output) is int
+    if not (are_integers and 0 <= index < len(earlier) and output >= 0):
         raise ValueError(f"{entry!r:.40} refers to no earlier node")
     return earlier[index], output
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from neutral_train.errors import ConversionError
 from neutral_train.utils.checks import listing
-from neutral_train_convert.blocks import factor_out
+from neutral_train_convert.blocks import extract_repeated
 from neutral_train_convert.constructors import SUPER, BlockClass, assignment, construction
 from neutral_train_convert.export import Export
 from neutral_train_convert.formatting import INDENT, definition, lines_of, parse
@@ -41,7 +41,7 @@ class _Writer:
         self._labels = Labels(program.weights, export.known_as)
         self._helpers = [helper.__name__ for helper in program.helpers]
         classes = Namespace([CLASS_NAME, *self._helpers])
-        self._blocks = [BlockClass(stretches, classes) for stretches in factor_out(program)]
+        self._blocks = [BlockClass(subgraphs, classes) for subgraphs in extract_repeated(program)]
         self._names = Namespace.of_a_module()
         self._attributes: dict[str, str] = {}  # Paths, by placeholder.
         self._places: dict[str, list[str]] = defaultdict(list)
@@ -73,22 +73,22 @@ class _Writer:
         return list(dict.fromkeys(PLACEHOLDER.findall(" ".join(texts))))
 
     def _layers(self) -> Iterator[str]:
-        stretches = {
-            str(stretch.stand_in): (block, n)
+        subgraphs = {
+            str(subgraph.module): (block, n)
             for block in self._blocks
-            for n, stretch in enumerate(block.stretches)
+            for n, subgraph in enumerate(block.subgraphs)
         }
-        members = {key: block.stretches[n].layers for key, (block, n) in stretches.items()}
+        members = {key: block.subgraphs[n].layers for key, (block, n) in subgraphs.items()}
         members |= {key: [layer] for key, layer in self._program.layers.items()}
         wanted = {}
         for key in filter(members.__contains__, self._mentioned()):
             label = self._labels.shared_by(
                 n for layer in members[key] for n in layer.weights.values()
             )
-            word = "block" if key in stretches else kind_word(members[key][0].kind)
+            word = "block" if key in subgraphs else kind_word(members[key][0].kind)
             wanted[key] = identifier(label, word)
             if (
-                key not in stretches
+                key not in subgraphs
                 and word in ("bn", "norm")
                 and wanted[key].rpartition("_")[2].isdigit()
             ):
@@ -98,8 +98,8 @@ class _Writer:
             name = self._attributes[key] = self._names.claim(
                 label, numbered=repeats.count(label) > 1
             )
-            if key in stretches:
-                block, n = stretches[key]
+            if key in subgraphs:
+                block, n = subgraphs[key]
                 for inner, layer in zip(block.layer_names, members[key], strict=True):
                     self._place(f"{name}.{inner}", layer)
                 yield from assignment(name, block.construction(n))
@@ -154,7 +154,7 @@ class _Writer:
             yield from (f"{2 * INDENT}self.{path}.requires_grad_(False)" for path in self._frozen)
 
     def _block_class(self, block: BlockClass) -> str:
-        first = block.stretches[0]
+        first = block.subgraphs[0]
         branch = Branch(list(first.statements), str(first.statements[-1].results[0]))
         attributes = dict(zip(map(str, first.layers), block.layer_names, strict=True))
         forward = forward_method({first.input: "x"}, [], [branch], attributes, self._helpers)

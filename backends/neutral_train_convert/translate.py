@@ -13,14 +13,7 @@ from neutral_train_convert.formatting import parse
 from neutral_train_convert.graph import Edge, Graph, Node, parse_graph, share_nodes
 from neutral_train_convert.inputs import input_ranks
 from neutral_train_convert.operator import USERS_RULES, Operator, Unsupported
-from neutral_train_convert.program import (
-    PLACEHOLDER,
-    Branch,
-    Layer,
-    Program,
-    Statement,
-    Value,
-)
+from neutral_train_convert.program import PLACEHOLDER, Branch, Layer, Program, Statement, Value
 from neutral_train_convert.rules import BUILT_IN
 
 _LAYER_NAME = re.compile("Convolution|Deconvolution|FullyConnected|Embedding|.*Norm")
@@ -74,9 +67,8 @@ class _Translation:
                 self._outputs[node] = [self._weights.setdefault(name, value)]
             else:
                 self._outputs[node] = [self._inputs.setdefault(name, Value(ranks.get(name)))]
-                if (
-                    node in in_layers and _WEIGHT_NAME.search(name)
-                ) or "__lr_mult__" in node.attributes:
+                looks_like_a_weight = node in in_layers and _WEIGHT_NAME.search(name)
+                if looks_like_a_weight or "__lr_mult__" in node.attributes:
                     missing.append(printable(name))
         # A graph lists its inputs in the order of their use. Gluon numbers them as they are passed.
         if all(re.fullmatch(r"data\d+", name) for name in self._inputs):
@@ -84,8 +76,8 @@ class _Translation:
         if missing:
             raise ConversionError(
                 f"The weights lack {listing(missing)}, which {export.origin} needs. Use the "
-                ".params "
-                "file that `net.export` wrote beside it; `save_parameters` names them otherwise."
+                ".params file that `net.export` wrote beside it; `save_parameters` names them "
+                "otherwise."
             )
 
     def value_at(self, edge: Edge) -> Value:
@@ -94,10 +86,10 @@ class _Translation:
             return self._outputs[node][index]
         known = self._outputs[node][0]
         was_refused = any(each.problem for each in self._statements if each.node is node)
-        stand_in = Value()
+        placeholder = Value()
         problem = None if was_refused else f"with its output {index} in use"
-        self._statements.append(Statement([stand_in], str(known), node, problem))
-        return stand_in
+        self._statements.append(Statement([placeholder], str(known), node, problem))
+        return placeholder
 
     def _apply_rule(self, node: Node) -> None:
         inputs = [self.value_at(edge) for edge in node.inputs]
@@ -146,13 +138,10 @@ class _Translation:
         mentioned = set(PLACEHOLDER.findall(" ".join([*returned, *(s.expression for s in live)])))
         in_layers = {name for layer in layers.values() for name in layer.weights.values()}
         operators = [self._operators[each.node] for each in live]
+        # An input that only a loss took, such as a label, is none of the converted model's.
+        declared = self._export.inputs
         return Program(
-            # An input that only a loss took, such as a label, is none of the converted model's.
-            {
-                n: v
-                for n, v in self._inputs.items()
-                if str(v) in mentioned or n in self._export.inputs
-            },
+            {n: v for n, v in self._inputs.items() if str(v) in mentioned or n in declared},
             [each for each in live if each in shared],
             branches,
             layers,
@@ -187,7 +176,7 @@ def _refuse(statements: Iterable[Statement], origin: str) -> None:
             nodes[f"{each.node.rule_name} {each.problem}"].append(each.node.name)
     if nodes:
         lines = [printable(f"{what} (at {listing(names, 3)})") for what, names in nodes.items()]
-        advice = "`neutral_train_convert.rule` adds a rule of your own."
+        advice = "`neutral_train_torch.convert.rule` adds a rule of your own."
         if any("quantize" in what for what in nodes):
             advice = "Int8 graphs are not converted: use the float model that was quantized."
         raise ConversionError(

@@ -18,7 +18,6 @@ from neutral_train.backend.contracts import (
 )
 from neutral_train.backend.weight_names import BATCH_COUNTER
 from neutral_train.optim import OptimizerSpec
-from neutral_train_convert.mxnet_graphs import MXNetGraphs
 from neutral_train_mxnet import data_iters, loaders, settings
 from neutral_train_mxnet.arrays import MXNetArrays
 from neutral_train_mxnet.grad_sync import MXNetGradSync
@@ -111,6 +110,3 @@ class MXNetBackend(Backend):
 
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
         return {**classification.MODELS, **centernet.MODELS}.get(name)
-
-    def _graph_runner(self) -> MXNetGraphs:
-        return MXNetGraphs()

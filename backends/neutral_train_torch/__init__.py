@@ -25,6 +25,6 @@ def from_mxnet(
     It needs no MXNet. Where that is installed the two are compared, on inputs of `input_shapes` or
     of a usual shape that fits; where they are not compared, a warning says so.
     """
-    from neutral_train_convert.entry import module_from
+    from neutral_train_convert.entry import convert_to_module
 
-    return module_from(symbol_file, params_file, input_shapes, verify)
+    return convert_to_module(symbol_file, params_file, input_shapes, verify)

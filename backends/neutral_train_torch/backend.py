@@ -20,7 +20,6 @@ from neutral_train.backend.contracts import (
     Reduction,
 )
 from neutral_train.optim import OptimizerSpec
-from neutral_train_convert.export import Converter
 from neutral_train_torch import loaders, settings
 from neutral_train_torch.arrays import TorchArrays
 from neutral_train_torch.grad_sync import TorchGradSync
@@ -119,8 +118,3 @@ class TorchBackend(Backend):
 
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
         return {**classification.MODELS, **centernet.MODELS}.get(name)
-
-    def _converter(self) -> Converter:
-        from neutral_train_convert.entry import TorchConverter
-
-        return TorchConverter()

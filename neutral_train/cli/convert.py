@@ -44,18 +44,22 @@ def run(args: argparse.Namespace) -> int:
     if args.shapes and args.shapes[0].endswith(".params") and not args.weights:
         args.weights = args.shapes.pop(0)
     inputs = [parse_input(text) for text in args.shapes]
-    converter = get_backend("torch")._converter()
+    get_backend("torch")  # Says how to install it.
+    from neutral_train_convert.entry import convert_to_folder
+    from neutral_train_convert.files import read_export
+    from neutral_train_convert.folder import refuse_to_overwrite
+
     if not args.force:
-        converter.check_is_free(args.output)
+        refuse_to_overwrite(args.output)
     if args.rules:
         if not Path(args.rules).is_file():
             raise UsageError(f"There is no file of rules at {args.rules}.")
         run_file(Path(args.rules).resolve())  # As a module, whose layers' source can be read.
     if symbol_file := _symbol_file(args.model):
-        export = converter.read(symbol_file, Path(args.weights or _params_beside(symbol_file)))
+        export = read_export(symbol_file, Path(args.weights or _params_beside(symbol_file)))
     else:
         export, inputs = _traced(args, inputs)
-    print(converter.write(export, inputs, args.output, not args.no_verify))
+    print(convert_to_folder(export, inputs, args.output, not args.no_verify))
     return 0
 
 
@@ -82,8 +86,12 @@ def _params_beside(symbol_file: Path) -> Path:
 
 
 def _traced(args: argparse.Namespace, inputs: list[Any]) -> tuple["Export", list[Any]]:
+    get_backend("mxnet")  # The model's own file may import it.
+    from neutral_train_convert.mxnet_graphs import tracing
+
     model = build_model(args.model)
-    runner = backend_of_model(model)._graph_runner()
+    if (kind := backend_of_model(model).name) != "mxnet":
+        raise UsageError(f"A {kind} model cannot be converted. Give a Gluon block.")
     if args.weights:
         try:
             load_weights(model, args.weights, strict=True)
@@ -94,7 +102,7 @@ def _traced(args: argparse.Namespace, inputs: list[Any]) -> tuple["Export", list
                 f"{error} If the model had other classes or settings than the zoo's, build it in "
                 "a function, and convert FILE.py:FUNCTION."
             ) from None
-    export, shapes = runner.export(model, args.model, [getattr(x, "shape", x) for x in inputs])
+    export, shapes = tracing.export(model, args.model, [getattr(x, "shape", x) for x in inputs])
     if not args.weights and ":" not in args.model:
         export.notes.append("The weights are untrained: a zoo model needs --weights for its own.")
     return export, inputs or shapes

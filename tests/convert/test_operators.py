@@ -30,8 +30,8 @@ def check(mx, expression, shapes, dtype="float64", backward=True, modes=(True,),
     """`expression` is written in the operators of mx.sym, of the inputs a, b and c."""
     import torch
 
+    from neutral_train_convert.conversion import convert_and_verify
     from neutral_train_convert.files import read_export
-    from neutral_train_convert.proving import convert_and_verify
 
     scope = {**vars(mx.sym), **{name: mx.sym.var(name) for name in "abc"}}
     symbol, random = eval(expression, scope), np.random.RandomState(0)
@@ -41,20 +41,23 @@ def check(mx, expression, shapes, dtype="float64", backward=True, modes=(True,),
         modes * 2, [False] * len(modes) + [True] * len(modes), strict=True
     ):
         given = [values[name].shape for name in inputs] * knows_ranks
-        port = convert_and_verify(read_export("m-symbol.json", "m.params"), given, False).port
-        model = port.model.to(getattr(torch, dtype)).train(training)
+        export = read_export("m-symbol.json", "m.params")
+        converted = convert_and_verify(export, given, False).converted
+        model = converted.model.to(getattr(torch, dtype)).train(training)
         arrays = {name: value.copy() for name, value in values.items()}
         for name in symbol.list_arguments():
             arrays[name].attach_grad()
         with (mx.autograd.record if backward else mx.autograd.pause)(train_mode=training):
             theirs = mx.nd.CachedOp(symbol)(*(arrays[name] for name in symbol.list_inputs()))
         theirs = theirs if isinstance(theirs, list) else [theirs]
-        leaves = {n: torch.tensor(values[n].asnumpy(), requires_grad=True) for n in port.inputs}
+        leaves = {
+            n: torch.tensor(values[n].asnumpy(), requires_grad=True) for n in converted.inputs
+        }
         ours = model(*leaves.values())
         ours = ours if isinstance(ours, tuple) else [ours]
-        close = {"rtol": tolerance, "atol": tolerance, "err_msg": port.source.code}
+        close = {"rtol": tolerance, "atol": tolerance, "err_msg": converted.source.code}
         for own, other in zip(ours, theirs, strict=True):
-            assert own.shape == other.shape, port.source.code
+            assert own.shape == other.shape, converted.source.code
             np.testing.assert_allclose(own.detach().numpy(), other.asnumpy(), **close)
         if not backward:
             continue
@@ -67,7 +70,7 @@ def check(mx, expression, shapes, dtype="float64", backward=True, modes=(True,),
             total.backward()
         state = model.state_dict(keep_vars=True)
         for name, leaf in (
-            leaves | {n: state[p[0]] for n, p in port.source.places.items()}
+            leaves | {n: state[p[0]] for n, p in converted.source.places.items()}
         ).items():
             if leaf.requires_grad:
                 own = np.zeros(leaf.shape) if leaf.grad is None else leaf.grad.numpy()

@@ -24,6 +24,8 @@ def lacks_a_backward(nodes: list[Any], float_type: str) -> bool:
 
 
 def has_a_faulty_backward(graph: str) -> bool:
+    """Whether the backward pass is known not always to be the derivative of the forward pass."""
+
     def is_faulty(node: dict[str, Any]) -> bool:
         attributes = node.get("attrs", {})
         pooling = attributes.get("pool_type"), attributes.get("pooling_convention")

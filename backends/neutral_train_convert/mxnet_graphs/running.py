@@ -27,9 +27,8 @@ def _rewritten(graph: str, float_type: str) -> dict[str, Any]:
     for node in content["nodes"]:
         attributes = node.setdefault("attrs", {})
         attributes.pop("__dtype__", None)
-        if attributes.get("dtype", "float32" * (node["op"] in _FLOAT32_BY_DEFAULT)).startswith(
-            "float"
-        ):
+        default = "float32" if node["op"] in _FLOAT32_BY_DEFAULT else ""
+        if attributes.get("dtype", default).startswith("float"):
             attributes["dtype"] = float_type
         if node["op"] in ("Dropout", "RNN"):
             attributes["p"] = "0"
@@ -37,7 +36,7 @@ def _rewritten(graph: str, float_type: str) -> dict[str, Any]:
 
 
 def _fix_the_draws(nodes: list[Any]) -> Values:
-    """Turn random operators into variables. The port's check puts in the same pattern."""
+    """Turn random operators into variables. The PyTorch side puts in the same pattern."""
     values = {}
     for n, node in enumerate(nodes):
         if node["op"] in ("_random_uniform", "_random_normal"):
@@ -53,20 +52,15 @@ def _fix_the_draws(nodes: list[Any]) -> Values:
 
 
 def _arguments(symbol: sym.Symbol, values: Values, float_type: str) -> dict[str, nd.NDArray]:
-    names = symbol.list_inputs()
-    if set(names) - values.keys():  # A loss's label, which the output does not depend on.
+    names = set(symbol.list_inputs())
+    if names - values.keys():  # A loss's label, which the output does not depend on.
         shapes = inferred(symbol, {}, values) or {}
-        values = {
-            **{name: np.zeros(shapes.get(name, 1)) for name in names if name not in values},
-            **values,
-        }
+        labels = {name: np.zeros(shapes.get(name, 1)) for name in names if name not in values}
+        values = {**labels, **values}
     return {
-        name: nd.array(
-            values[name],
-            cpu(),
-            float_type if values[name].dtype in _AS_FLOATS else values[name].dtype,
-        )
-        for name in names
+        name: nd.array(array, cpu(), float_type if array.dtype in _AS_FLOATS else array.dtype)
+        for name, array in values.items()
+        if name in names
     }
 
 
@@ -76,6 +70,7 @@ def _call(symbol: sym.Symbol, arguments: dict[str, nd.NDArray]) -> list[nd.NDArr
 
 
 def outputs(graph: str, values: Values, training: bool, float_type: str) -> list[Any]:
+    """An output that depends on the order of equal values is None."""
     try:
         content = _rewritten(graph, float_type)
         nodes, heads = content["nodes"], list(content["heads"])
@@ -100,6 +95,7 @@ def outputs(graph: str, values: Values, training: bool, float_type: str) -> list
 def gradients(
     graph: str, values: Values, weighting: Sequence[Any], float_type: str
 ) -> Values | None:
+    """Differentiate the weighted sum of the training outputs. Return None if MXNet cannot."""
     content = _rewritten(graph, float_type)
     if lacks_a_backward(content["nodes"], float_type):
         return None

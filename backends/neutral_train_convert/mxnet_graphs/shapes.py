@@ -35,6 +35,7 @@ def inferred(
 
 
 def guess_shapes(export: Export, inputs: Sequence[str]) -> list[Shape] | None:
+    """Return small input shapes that the graphs accept, if there are any among the usual."""
     try:
         symbols = [sym.load_json(graph) for graph in export.graphs.values()]
     except MXNetError:

@@ -14,6 +14,7 @@ from neutral_train_mxnet.blocks import Block, Parameter, all_parameters
 
 
 def export(model: Block, origin: str, shapes: Sequence[Shape]) -> tuple[Export, list[Shape]]:
+    """Trace a live block. Return the input shapes too, which are guessed if none is given."""
     inputs = ["data"] if len(shapes) < 2 else [f"data{n}" for n in range(len(shapes))]
     result = trace(model, origin, inputs)
     parameters: dict[str, Parameter] = {}

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from neutral_train_convert.helpers import deformable
+from neutral_train_convert.helpers.deformable import DeformConv2d
 from neutral_train_convert.operator import Operator, Result, rule
 from neutral_train_convert.program import Value
 from neutral_train_convert.rules.common import (
@@ -16,6 +16,7 @@ from neutral_train_convert.rules.common import (
     stored_shape,
     window,
 )
+from neutral_train_torch.deformable import deform_conv2d
 
 
 def _weights(op: Operator, first: int, no_bias: bool = False) -> dict[str, Value]:
@@ -65,9 +66,9 @@ def deformable_convolution(op: Operator) -> Result:
     if len(kernel) != 2:
         raise op.refusal("kernel")
     weights, groups = _weights(op, count), op.integer("num_group", 1)
-    op.helper(deformable.deform_conv2d)
+    op.helper(deform_conv2d)
     layer = op.layer(
-        deformable.DeformConv2d,
+        DeformConv2d,
         stored_shape(weights["weight"])[1] * groups,
         op.integer("num_filter"),
         kernel,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neutral_train_convert.helpers.deformable import deform_conv2d
+from neutral_train_torch.deformable import deform_conv2d
 from neutral_train_torch.recipes.resnet import resnet_features
 
 

@@ -16,7 +16,6 @@ from neutral_train.backend.contracts.parallel import Communicator, GradSync
 from neutral_train.backend.contracts.scoring import Reduction, StatefulMetric
 from neutral_train.backend.contracts.transport import Connector
 from neutral_train.errors import UsageError
-from neutral_train_convert.export import Converter, GraphRunner
 
 
 class Backend(ABC):
@@ -122,12 +121,6 @@ class Backend(ABC):
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
         """Return the factory of a model that configs may name, such as "cnn"."""
         return None
-
-    def _graph_runner(self) -> GraphRunner:
-        raise UsageError(f"A {self.name} model cannot be converted. Give a Gluon block.")
-
-    def _converter(self) -> Converter:
-        raise UsageError(f"Nothing converts to the {self.name} backend.")
 
 
 class Framework(ABC):

@@ -3,16 +3,18 @@
 import torch
 from torch import nn
 
+from neutral_train_convert.building import ConvertedModel
 from neutral_train_convert.helpers.checking import Tensors
-from neutral_train_convert.port import Port
 
 
-def changed_weights(port: Port, random: torch.Generator) -> dict[str, torch.Tensor]:
+def perturbed_weights(
+    converted: ConvertedModel, random: torch.Generator
+) -> dict[str, torch.Tensor]:
     """Only what is small or all zero changes, so that a recording can hold it."""
-    state, changed = port.model.state_dict(), {}
-    for weight, (place, *_) in port.source.places.items():
+    state, changed = converted.model.state_dict(), {}
+    for weight, (place, *_) in converted.source.places.items():
         values = state[place]
-        if weight in port.export.constants or not values.is_floating_point():
+        if weight in converted.export.constants or not values.is_floating_point():
             continue
         is_vector = sum(side > 1 for side in values.shape) <= 1
         if is_vector or not values.any():

@@ -18,7 +18,7 @@ from neutral_train_convert.translate import translate
 
 
 @dataclass
-class Port:
+class ConvertedModel:
     export: Export
     source: Source
     model: nn.Module
@@ -29,16 +29,14 @@ class Port:
         """From the names in the original's checkpoints to the module's."""
         weight_map = WeightMap(filled=dict(self.source.fixed))
         for weight in self.export.weights:
-            names, places = (
-                self.export.known_as.get(weight, [weight]),
-                self.source.places.get(weight, []),
-            )
+            names = self.export.known_as.get(weight, [weight])
+            places = self.source.places.get(weight, [])
             weight_map.pairs.update(zip(names, places, strict=False))
             weight_map.ignored += names[len(places) :]
         return weight_map
 
 
-def convert(export: Export) -> Port:
+def convert(export: Export) -> ConvertedModel:
     program = translate(export)
     source = write_source(program, export)
     model = _build(source.code, export.origin)
@@ -47,7 +45,9 @@ def convert(export: Export) -> Port:
     if any(export.weights[weight].dtype == "float16" for weight in source.places):
         program.notes.append("The float16 weights were widened to float32.")
     _load(model, source, export)
-    return Port(export, source, model, list(program.inputs), [*export.notes, *program.notes])
+    return ConvertedModel(
+        export, source, model, list(program.inputs), [*export.notes, *program.notes]
+    )
 
 
 def _build(code: str, origin: str) -> nn.Module:
