@@ -47,46 +47,40 @@ class _Memory:
         }
 
 
-class View:
-    def __init__(self, array: Array, writable: bool) -> None:
+class CachedView:
+    """A flat view that is made again only if the array's memory has moved."""
+
+    def __init__(self, array: Array) -> None:
         self.array = array
-        self._writable = writable
         is_plain = type(array) is nd.NDArray and array.dtype != BFLOAT16
-        self.is_possible = is_plain and is_on_host(array)
+        self.is_viewable = is_plain and is_on_host(array)
         self._pointer = ctypes.c_void_p()
-        self._reference = ctypes.byref(self._pointer)
         self._address: int | None = None
         self._flat: NDArray[Any] | None = None
 
-    def when_computed(self) -> NDArray[Any] | None:
+    def wait_and_view(self) -> NDArray[Any] | None:
         """Return None for an array that has no view, such as one on a GPU."""
-        if not self.is_possible:
+        if not self.is_viewable:
             return None
-        if status := _LIB.MXNDArrayWaitToRead(self.array.handle):
-            check_call(status)
-        return self.now()
-
-    def now(self) -> NDArray[Any]:
+        check_call(_LIB.MXNDArrayWaitToRead(self.array.handle))
         # Asked each time: an operator may have moved the array, or changed its layout.
-        if status := _LIB.MXNDArrayGetData(self.array.handle, self._reference):
-            check_call(status)
+        check_call(_LIB.MXNDArrayGetData(self.array.handle, ctypes.byref(self._pointer)))
         if self._flat is None or self._pointer.value != self._address:
             self._address = self._pointer.value
-            self._flat = host_view(self.array, self._writable).ravel()
+            self._flat = host_view(self.array).ravel()
         return self._flat
 
 
 class HostViews:
     """Keeps the views of the last call, as the next mostly asks for the same arrays."""
 
-    def __init__(self, writable: bool = False) -> None:
-        self._writable = writable
+    def __init__(self) -> None:
         self._ids: list[int] = []
-        self._views: list[View] = []
+        self._views: list[CachedView] = []
 
-    def of(self, arrays: Sequence[Array]) -> list[View]:
+    def of(self, arrays: Sequence[Array]) -> list[CachedView]:
         if (ids := list(map(id, arrays))) != self._ids:
             known = dict(zip(self._ids, self._views, strict=True))
-            self._views = [known.get(id(a)) or View(a, self._writable) for a in arrays]
+            self._views = [known.get(id(a)) or CachedView(a) for a in arrays]
             self._ids = ids
         return self._views

@@ -23,9 +23,9 @@ def read_with_squares(
     by_type: dict[object, list[int]] = {}
     views = host_views.of(arrays)
     # What is ready first is read first, while backward still runs: losses, then weights.
-    values = transfer(scalars) if views and views[-1].is_possible else None
+    values = transfer(scalars) if views and views[-1].is_viewable else None
     for index in reversed(range(len(arrays))):
-        if (flat := views[index].when_computed()) is None:
+        if (flat := views[index].wait_and_view()) is None:
             by_type.setdefault(arrays[index].dtype, []).append(index)
         else:
             squares[index] = _sum_of_squares(flat, index < num_exact)

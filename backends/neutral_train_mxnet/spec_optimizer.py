@@ -14,10 +14,9 @@ from neutral_train_mxnet.arrays import dense, from_numpy
 from neutral_train_mxnet.fused import representable
 from neutral_train_mxnet.optimizer import MXNetOptimizer
 from neutral_train_mxnet.rules import Update, rule_for
-from neutral_train_mxnet.small_sgd import SmallSGD
 
 
-class _TrainerLike:
+class SpecTrainer:
     """What `trainer.optimizer` is: the part of `gluon.Trainer` that hooks and own steps use."""
 
     def __init__(self, optimizer: "SpecOptimizer") -> None:
@@ -37,7 +36,7 @@ class _TrainerLike:
         self._optimizer.note_reached()
         if batch_size != 1:
             self._optimizer.scale_gradients(1 / batch_size)
-        self._optimizer.step()
+        self._optimizer.apply_rule()
         self._optimizer.zero_gradients()
 
 
@@ -51,9 +50,7 @@ class SpecOptimizer(MXNetOptimizer):
                 "use nn.HybridSequential or register_child."
             )
         self.kind, self._rule = rule_for(spec)
-        if self.kind == "SGD" and all(p._stype == "default" for p in self._parameters.values()):
-            self._rule = SmallSGD(self._rule)
-        self.native = _TrainerLike(self)
+        self.native = SpecTrainer(self)
         self._groups = parameter_groups(spec, parameters)
         self._group_of = {name: n for n, group in enumerate(self._groups) for name in group.names}
         self.rates = ListedRates(self.native, [group.lr for group in self._groups])
@@ -62,6 +59,9 @@ class SpecOptimizer(MXNetOptimizer):
         self._slots: dict[str, dict[str, Any]] = {}
 
     def step(self) -> None:
+        self.native.step(1, ignore_stale_grad=True)  # A hook may have wrapped it.
+
+    def apply_rule(self) -> None:
         rates, group_of = self.rates.get_rates(), self._group_of
         updates = [
             Update(

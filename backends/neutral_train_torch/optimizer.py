@@ -14,7 +14,6 @@ from neutral_train.backend.contracts import Optimizer, Reading
 from neutral_train.backend.weight_names import OUTSIDE
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import non_finite
-from neutral_train_torch import plain_step
 from neutral_train_torch.model import as_tensors
 from neutral_train_torch.rates import TorchRates
 
@@ -122,17 +121,16 @@ class TorchOptimizer(Optimizer):
                 "LBFGS evaluates the loss several times a step. Override train_one_iter, and call "
                 "self.optimizer.step(closure) there."
             )
-        plain_step.step(self.native)
+        self.native.step()
 
     def _start_momentum(self) -> None:
         """Fused SGD refuses a parameter whose first gradient comes later than the others'."""
+        state = self.native.state
         for group in self.native.param_groups:
             if group.get("fused") and group["momentum"] and not group["dampening"]:
                 for parameter in group["params"]:
-                    if parameter.grad is not None and parameter not in self.native.state:
-                        self.native.state[parameter]["momentum_buffer"] = torch.zeros_like(
-                            parameter
-                        )
+                    if parameter.grad is not None and parameter not in state:
+                        state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
     def zero_gradients(self) -> None:
         for parameter in self._parameters().values():
