@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -15,13 +15,13 @@ from mxnet import nd
 from numpy.typing import NDArray
 
 from neutral_train.backend.contracts import Array, Arrays, Device
-from neutral_train.backend.devices import parse_device
+from neutral_train.backend.helpers import parse_device
 from neutral_train.errors import UsageError
 from neutral_train_mxnet import lazy_seed
-from neutral_train_mxnet.aside import aside
-from neutral_train_mxnet.fused import Descent, descend
 from neutral_train_mxnet.host_views import BFLOAT16, host_view, is_on_host
 from neutral_train_mxnet.loss_terms import is_further_term
+from neutral_train_mxnet.multi_tensor import SGDUpdate, apply_sgd
+from neutral_train_mxnet.rng_thread import with_own_rng
 
 # Integer types that MXNet lacks, and the narrowest that holds each.
 _WIDER = {"int16": np.int32, "uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
@@ -52,14 +52,18 @@ def from_numpy(values: NDArray[Any], device: Device, dtype: Any = None) -> Array
 class MXNetArrays(Arrays):
     can_read_random_state = False
 
+    widen = staticmethod(widen)
+    from_numpy = staticmethod(from_numpy)
+    is_further_term = staticmethod(is_further_term)
+    seed_host = staticmethod(lazy_seed.set_waiting)
+    seed_next_draw = staticmethod(lazy_seed.set_waiting)
+    aside = staticmethod(with_own_rng)
+
     def __init__(self) -> None:
         self._peak_memory: dict[Device, int] = {}
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, nd.NDArray)
-
-    def is_further_term(self, term: Array, loss: Array) -> bool:
-        return is_further_term(term, loss)
 
     def resolve_device(self, device: object) -> Device:
         if isinstance(device, mx.Context):
@@ -74,9 +78,6 @@ class MXNetArrays(Arrays):
 
     def move(self, array: Array, device: Device) -> Array:
         return array.as_in_context(device)
-
-    def from_numpy(self, values: NDArray[Any], device: Device) -> Array:
-        return from_numpy(values, device)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         values: NDArray[Any] = (widen(array) if array.dtype == BFLOAT16 else array).asnumpy()
@@ -94,9 +95,6 @@ class MXNetArrays(Arrays):
     def is_float(self, array: Array) -> bool:
         return bool(np.dtype(array.dtype).kind == "f" or array.dtype == BFLOAT16)
 
-    def widen(self, array: Array) -> Array:
-        return widen(array)
-
     def copy(self, array: Array) -> Array:
         with mx.autograd.pause():
             return array.copy()
@@ -108,7 +106,9 @@ class MXNetArrays(Arrays):
 
     def move_towards(self, targets: Sequence[Array], sources: Sequence[Array], by: float) -> None:
         pairs = zip(targets, sources, strict=True)
-        descend([Descent(t, source.astype(t.dtype, copy=False), -by, -1.0) for t, source in pairs])
+        apply_sgd(
+            [SGDUpdate(t, source.astype(t.dtype, copy=False), -by, -1.0) for t, source in pairs]
+        )
 
     def unpack_batch(self, batch: Any) -> tuple[Any, ...] | None:
         if not isinstance(batch, mx.io.DataBatch):
@@ -135,12 +135,6 @@ class MXNetArrays(Arrays):
     def seed(self, seed: int) -> None:
         mx.random.seed(seed % 2**32)
 
-    def seed_host(self, seed: int) -> None:
-        self.seed_next_draw(seed)
-
-    def seed_next_draw(self, seed: int | None) -> None:
-        lazy_seed.set_waiting(seed)
-
     def draw_seed(self) -> int:
         return int(host_view(nd.random.randint(0, 2**31 - 1, ctx=mx.cpu()))[0])
 
@@ -149,9 +143,6 @@ class MXNetArrays(Arrays):
 
     def set_random_state(self, state: dict[str, int | None]) -> None:
         lazy_seed.set_waiting(state["waiting_seed"])
-
-    def aside(self, work: Callable[[], Any]) -> Any:
-        return aside(work)
 
     def use_deterministic_kernels(self) -> None:
         os.environ["MXNET_ENFORCE_DETERMINISM"] = "1"

@@ -1,6 +1,6 @@
 """The factory of MXNet's roles."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,9 @@ from neutral_train.backend.contracts import (
     Clock,
     Communicator,
     GradSync,
-    LoaderParts,
     Model,
     Rates,
 )
-from neutral_train.backend.weight_names import BATCH_COUNTER
 from neutral_train.optim import OptimizerSpec
 from neutral_train_mxnet import data_iters, loaders, settings
 from neutral_train_mxnet.arrays import MXNetArrays
@@ -36,6 +34,16 @@ from neutral_train_mxnet.spec_optimizer import SpecOptimizer
 class MXNetBackend(Backend):
     name = "mxnet"
     arrays = MXNetArrays()
+
+    loader_parts = staticmethod(loaders.loader_parts)
+    with_batch_sampler = staticmethod(loaders.with_batch_sampler)
+    dataset_arrays = staticmethod(loaders.dataset_arrays)
+    samplers = staticmethod(loaders.samplers)
+    loader_state = staticmethod(loaders.loader_state)
+    load_loader_state = staticmethod(loaders.load_loader_state)
+    loader_caveat = staticmethod(loaders.loader_caveat)
+    layer_attributes = staticmethod(settings.layer_attributes)
+    optimizer_settings = staticmethod(settings.optimizer_settings)
 
     def is_model(self, value: object) -> bool:
         return isinstance(value, gluon.Block)
@@ -72,36 +80,9 @@ class MXNetBackend(Backend):
     def start_pass(self, loader: Any) -> Iterator[Any]:
         return data_iters.start_pass(loader) if isinstance(loader, io.DataIter) else iter(loader)
 
-    def loader_parts(self, loader: object) -> LoaderParts | None:
-        return loaders.loader_parts(loader)
-
-    def with_batch_sampler(self, loader: Any, sampler: Iterable[list[int]]) -> Any:
-        return loaders.with_batch_sampler(loader, sampler)
-
-    def dataset_arrays(self, dataset: object) -> list[Array] | None:
-        return loaders.dataset_arrays(dataset)
-
-    def samplers(self, loader: object) -> list[Any]:
-        return loaders.samplers(loader)
-
-    def loader_state(self, loader: object) -> Any:
-        return loaders.state(loader)
-
-    def load_loader_state(self, loader: Any, state: Any) -> None:
-        loaders.load_state(loader, state)
-
-    def loader_caveat(self, loader: Any) -> str | None:
-        return loaders.caveat(loader)
-
-    def layer_attributes(self, layer: Any) -> dict[str, Any]:
-        return settings.layer_attributes(layer)
-
-    def optimizer_settings(self, native_optimizer: Any) -> dict[str, Any]:
-        return settings.optimizer_settings(native_optimizer)
-
     def native_name(self, name: str, is_norm: bool) -> str | None:
         path, dot, last = name.rpartition(".")
-        if last == BATCH_COUNTER:
+        if last == "num_batches_tracked":
             return None
         return path + dot + {"weight": "gamma", "bias": "beta"}.get(last, last) if is_norm else name
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from neutral_train.backend.helpers import around_import, cores_for_this_rank, when_imported
 from neutral_train.errors import MissingDependencyError
-from neutral_train.utils.cores import cores_for_this_rank
-from neutral_train.utils.import_hooks import around_import, when_imported
 
 NUMPY_FIX = 'MXNet needs NumPy 1: run `pip install "numpy<2"`.'
 DISTUTILS_FIX = "MXNet needs distutils, which left Python in 3.12: run `pip install setuptools`."

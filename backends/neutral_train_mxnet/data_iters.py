@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from mxnet import io, nd
 
-from neutral_train.backend.patching import attribute
-from neutral_train.utils.seeds import derive_seed
+from neutral_train.backend.helpers import attribute, derive_seed
 
 _SEEDS = ("seed", "seed_aug", "shuffle_chunk_seed")
 

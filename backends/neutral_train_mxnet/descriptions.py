@@ -18,37 +18,37 @@ _NORMALISATIONS = {
 }
 
 
-def describe(block: Block) -> Description:
-    if isinstance(block, nn.Dense):
-        settings = {"inputs": block.weight.shape[1], "outputs": block._units}
+def describe(layer: Block) -> Description:
+    if isinstance(layer, nn.Dense):
+        settings = {"inputs": layer.weight.shape[1], "outputs": layer._units}
         return Description(
-            "dense", settings | {"bias": block.bias is not None, "flatten": block._flatten}
+            "dense", settings | {"bias": layer.bias is not None, "flatten": layer._flatten}
         )
-    if isinstance(block, nn.conv_layers._Conv):
-        return _convolution(block, block._kwargs)
-    if isinstance(block, nn.conv_layers._Pooling):
-        return _pooling(block._kwargs)
-    if isinstance(block, nn.Embedding):
-        inputs, outputs = block.weight.shape
+    if isinstance(layer, nn.conv_layers._Conv):
+        return _convolution(layer, layer._kwargs)
+    if isinstance(layer, nn.conv_layers._Pooling):
+        return _pooling(layer._kwargs)
+    if isinstance(layer, nn.Embedding):
+        inputs, outputs = layer.weight.shape
         settings = {"inputs": inputs, "outputs": outputs, "padding_idx": None, "max_norm": None}
         return Description("embedding", settings)
-    if isinstance(block, (rnn.rnn_layer._RNNLayer, *_CELLS)):
-        return _recurrent(block)
-    if isinstance(block, nn.PReLU):
+    if isinstance(layer, (rnn.rnn_layer._RNNLayer, *_CELLS)):
+        return _recurrent(layer)
+    if isinstance(layer, nn.PReLU):
         return Description("prelu", {})
-    if isinstance(block, nn.Dropout):
-        return Description("dropout", {"rate": block._rate, "whole_channels": bool(block._axes)})
-    if isinstance(block, gluon.loss.Loss):
+    if isinstance(layer, nn.Dropout):
+        return Description("dropout", {"rate": layer._rate, "whole_channels": bool(layer._axes)})
+    if isinstance(layer, gluon.loss.Loss):
         return Description("loss", {})
     for kind, name in _NORMALISATIONS.items():
-        if isinstance(block, kind):
-            return _normalisation(block, name)
-    activation = _activation(block)
+        if isinstance(layer, kind):
+            return _normalisation(layer, name)
+    activation = _activation(layer)
     return Description("activation", activation) if activation else Description("other", {})
 
 
-def _convolution(block: Block, own: dict[str, Any]) -> Description:
-    is_transposed, shape = block._op_name == "Deconvolution", block.weight.shape
+def _convolution(layer: Block, own: dict[str, Any]) -> Description:
+    is_transposed, shape = layer._op_name == "Deconvolution", layer.weight.shape
     settings = {
         "inputs": shape[0] if is_transposed else shape[1] * own["num_group"],
         "outputs": own["num_filter"],
@@ -58,7 +58,7 @@ def _convolution(block: Block, own: dict[str, Any]) -> Description:
         "dilation": tuple(own["dilate"]),
         "groups": own["num_group"],
         "padding_mode": "zeros",
-        "bias": block.bias is not None,
+        "bias": layer.bias is not None,
     }
     if is_transposed:
         return Description("conv_transpose", settings | {"output_padding": tuple(own["adj"])})
@@ -76,51 +76,43 @@ def _pooling(own: dict[str, Any]) -> Description:
     return Description("pool", settings)
 
 
-def _recurrent(block: Block) -> Description:
-    settings = {"inputs": block._input_size, "outputs": block._hidden_size}
-    if isinstance(block, tuple(_CELLS)):
-        kind = next(name for cell, name in _CELLS.items() if isinstance(block, cell))
-        function = getattr(block, "_activation", None)
+def _recurrent(layer: Block) -> Description:
+    settings = {"inputs": layer._input_size, "outputs": layer._hidden_size}
+    if isinstance(layer, tuple(_CELLS)):
+        kind = next(name for cell, name in _CELLS.items() if isinstance(layer, cell))
+        function = getattr(layer, "_activation", None)
     else:
-        kind, _, function = block._mode.partition("_")
-        settings |= {"num_layers": block._num_layers, "bidirectional": block._dir == 2}
-        settings |= {"batch_first": block._layout == "NTC", "dropout": block._dropout}
+        kind, _, function = layer._mode.partition("_")
+        settings |= {"num_layers": layer._num_layers, "bidirectional": layer._dir == 2}
+        settings |= {"batch_first": layer._layout == "NTC", "dropout": layer._dropout}
     return Description(kind, settings | ({"function": function} if kind == "rnn" else {}))
 
 
-def _normalisation(block: Block, kind: str) -> Description:
-    own = block._kwargs
+def _normalisation(layer: Block, kind: str) -> Description:
+    own = layer._kwargs
     settings = {"epsilon": own["eps"]}
     if kind == "group_norm":  # Its parameters have one entry for each group, not each channel.
         settings["groups"] = own["num_groups"]
     else:
-        settings["inputs"] = block.gamma.shape[0]
+        settings["inputs"] = layer.gamma.shape[0]
     if kind == "batch_norm":
         settings |= {"momentum": 1 - own["momentum"], "biased_variance": True}
         settings["ignores_scale"] = own["fix_gamma"]
     # Such a parameter exists all the same, and keeps its first value.
-    fixed = [
-        role
-        for role, p in (("weight", block.gamma), ("bias", block.beta))
-        if _is_off(block, role, p)
-    ]
+    roles = (("weight", layer.gamma, "scale"), ("bias", layer.beta, "center"))
+    fixed = [role for role, p, option in roles if not p._differentiable or own.get(option) is False]
     return Description(kind, settings | {"fixed": fixed})
 
 
-def _is_off(block: Block, role: str, parameter: Any) -> bool:
-    option = {"weight": "scale", "bias": "center"}[role]
-    return not parameter._differentiable or block._kwargs.get(option) is False
-
-
-def _activation(block: Block) -> dict[str, Any] | None:
-    if isinstance(block, nn.Activation):
-        return {"function": _FUNCTIONS.get(block._act_type, block._act_type)}
-    if isinstance(block, nn.LeakyReLU):
-        return {"function": "leaky_relu", "negative_slope": block._alpha}
-    if isinstance(block, nn.ELU):
-        return {"function": "elu", "alpha": block._alpha}
-    if isinstance(block, nn.GELU):
+def _activation(layer: Block) -> dict[str, Any] | None:
+    if isinstance(layer, nn.Activation):
+        return {"function": _FUNCTIONS.get(layer._act_type, layer._act_type)}
+    if isinstance(layer, nn.LeakyReLU):
+        return {"function": "leaky_relu", "negative_slope": layer._alpha}
+    if isinstance(layer, nn.ELU):
+        return {"function": "elu", "alpha": layer._alpha}
+    if isinstance(layer, nn.GELU):
         return {"function": "gelu", "approximate": "none"}
-    if isinstance(block, nn.Swish) and block._beta == 1:
+    if isinstance(layer, nn.Swish) and layer._beta == 1:
         return {"function": "silu"}
-    return {"function": "selu"} if isinstance(block, nn.SELU) else None
+    return {"function": "selu"} if isinstance(layer, nn.SELU) else None

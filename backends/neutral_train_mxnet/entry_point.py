@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from neutral_train.backend.contracts import Backend, Framework
-from neutral_train.utils.imports import install_command
+from neutral_train.backend.helpers import install_command
 from neutral_train_mxnet import compat
 from neutral_train_mxnet.native_slots import COMMON_KINDS, to_common
 

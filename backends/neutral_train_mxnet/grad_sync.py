@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from mxnet import autograd, nd
 
-from neutral_train.backend.buckets import in_buckets
 from neutral_train.backend.contracts import Array, Communicator, GradSync, Model
-from neutral_train.backend.patching import attribute
+from neutral_train.backend.helpers import attribute, in_buckets
 from neutral_train_mxnet.arrays import dense
 from neutral_train_mxnet.blocks import distinct_parameters
 from neutral_train_mxnet.host_views import host_view, is_on_host
@@ -97,7 +96,7 @@ class MXNetGradSync(GradSync):
                 bucket.empty_into([gradients[name] for name in names])
         for name in gradients:
             self._parameters[name]._data[0]._fresh_grad = True
-        self._optimizer.note_reached()
+        self._optimizer.collect_gradients()
 
     def _sum(self, bucket: _Bucket) -> None:
         on_gpu = bucket.flat.context.device_type == "gpu"

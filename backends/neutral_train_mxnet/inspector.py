@@ -1,9 +1,9 @@
 """Looks inside a Gluon block."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import mxnet as mx
 import numpy as np
@@ -14,29 +14,55 @@ from neutral_train.backend.contracts import (
     Abstraction,
     Around,
     Array,
-    Description,
     Device,
     Form,
     Inspector,
     Model,
+    Shape,
 )
-from neutral_train.backend.patching import attribute, remembered
-from neutral_train.utils.nested import leaves
-from neutral_train_mxnet.aside import aside
+from neutral_train.backend.helpers import attribute, leaves, remembered
 from neutral_train_mxnet.blocks import Block, Parameter, all_parameters, distinct_parameters, walk
 from neutral_train_mxnet.descriptions import describe
 from neutral_train_mxnet.optimizer import has_no_gradient
+from neutral_train_mxnet.rng_thread import with_own_rng
 from neutral_train_mxnet.substitution import substituting
-from neutral_train_mxnet.symbols import Symbols
-
-Result = TypeVar("Result")
 
 
 def _built_in_activation(block: Block) -> Block | None:
     return block.act if isinstance(block, (nn.Dense, nn.conv_layers._Conv)) else None
 
 
+class _Symbols(Abstraction):
+    """Shapes without values."""
+
+    def __init__(self, inputs: Sequence[Form], parameters: Mapping[str, Parameter]) -> None:
+        self.inputs = [mx.sym.var(f"input {n}", shape=form.shape) for n, form in enumerate(inputs)]
+        self._names = {parameter.name: name for name, parameter in parameters.items()}
+        self._settled: dict[str, Shape] = {}
+        # Inferring types fails where inferring shapes does not, so the model's type is assumed.
+        types = (np.dtype(parameter.dtype or "float32").name for parameter in parameters.values())
+        self._dtype = next(types, "float32")
+
+    def forms(self, value: object) -> list[Form]:
+        if not isinstance(value, mx.sym.Symbol):
+            return []
+        symbol: mx.sym.Symbol = value
+        of_arguments, shapes, _ = symbol.infer_shape_partial()
+        if not all(shapes) or any(0 in shape for shape in shapes):
+            raise NotImplementedError("MXNet cannot infer this shape.")
+        for own_name, shape in zip(symbol.list_arguments(), of_arguments, strict=True):
+            if own_name in self._names:
+                self._settled[self._names[own_name]] = shape
+        return [Form(shape, self._dtype) for shape in shapes]
+
+    def parameter_shapes(self) -> dict[str, Shape]:
+        return self._settled
+
+
 class MXNetInspector(Inspector):
+    describe = staticmethod(describe)
+    aside = staticmethod(with_own_rng)
+
     def __init__(self, model: Model) -> None:
         self._net = model.native
         self._is_abstract = False
@@ -49,9 +75,6 @@ class MXNetInspector(Inspector):
             first_paths.setdefault(block, prefix.removesuffix("."))
         return {path: block for block, path in first_paths.items()}
 
-    def describe(self, layer: Any) -> Description:
-        return describe(layer)
-
     @contextmanager
     def intercepting(self, around: Around, split: bool = False) -> Iterator[None]:
         def call(path: str, forward: Callable[..., Any], then: Block | None, *args: Any) -> Any:
@@ -60,7 +83,7 @@ class MXNetInspector(Inspector):
                 isinstance(leaf, mx.sym.Symbol) for leaf in leaves(args)
             )
             if not (is_gluons or self._is_abstract) and layers[path] in hybridized:
-                _give_birth_as_when_hybridized(layers[path], args, hybridized)
+                _initialise_as_when_hybridized(layers[path], args, hybridized)
             output = forward(*args) if is_gluons else around(path, forward, args, {})
             return output if then is None else then(output)
 
@@ -69,9 +92,7 @@ class MXNetInspector(Inspector):
         hidden = set() if split else set(map(_built_in_activation, layers.values()))
         with ExitStack() as undo:
             for path, block in layers.items():
-                if isinstance(
-                    block, gluon.HybridBlock
-                ):  # `hybridize(False)` would drop the traces.
+                if isinstance(block, gluon.HybridBlock):  # `hybridize(False)` drops the traces.
                     undo.enter_context(attribute(block, "_active", False))
                 if (then := _built_in_activation(block) if split else None) is not None:
                     undo.enter_context(attribute(block, "act", None))
@@ -96,11 +117,8 @@ class MXNetInspector(Inspector):
                     block._dtype = float_type  # Of the states that it starts from.
             with autograd.pause():
                 for parameter in distinct_parameters(self._net).values():
-                    _give_copies(parameter, float_type)
+                    _copy_arrays(parameter, float_type)
             yield
-
-    def aside(self, work: Callable[[], Result]) -> Result:
-        return aside(work)
 
     @contextmanager
     def mode(self, training: bool, recording: bool) -> Iterator[None]:
@@ -148,7 +166,7 @@ class MXNetInspector(Inspector):
         with self._remembered(), attribute(self, "_is_abstract", True):
             for parameter in parameters.values():
                 parameter._var = None  # It may date from before the shape was known.
-            yield Symbols(inputs, parameters)
+            yield _Symbols(inputs, parameters)
 
     def tap(self, array: Array) -> tuple[Array, Array]:
         handle = nd.zeros(array.shape, array.context, array.dtype)
@@ -184,7 +202,7 @@ class MXNetInspector(Inspector):
         return devices
 
 
-def _give_birth_as_when_hybridized(block: Block, args: Any, waiting: set[Block]) -> None:
+def _initialise_as_when_hybridized(block: Block, args: Any, waiting: set[Block]) -> None:
     """A hybridized net draws all its deferred weights first, and only then any dropout."""
     waiting.difference_update(child for _, child in walk(block))
     if block._cached_op is None and any(p._deferred_init for p in block.collect_params().values()):
@@ -192,7 +210,7 @@ def _give_birth_as_when_hybridized(block: Block, args: Any, waiting: set[Block])
         block._clear_cached_op()
 
 
-def _give_copies(parameter: Parameter, float_type: str | None) -> None:
+def _copy_arrays(parameter: Parameter, float_type: str | None) -> None:
     if float_type and np.dtype(parameter.dtype or "float32").kind == "f":
         parameter.dtype, parameter._var = np.dtype(float_type).type, None
     if parameter._grad_req == "add":

@@ -1,5 +1,6 @@
 """What resuming and splitting need to know about Gluon's DataLoader and `mx.io.NDArrayIter`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -50,17 +51,17 @@ def _sorted_sums(iterator: Any) -> Any:
     return [np.sort(each.sum(axis=1, dtype=np.float64)) for each in rows]
 
 
-class _Twin(data.DataLoader):
+class _LoaderCopy(data.DataLoader):
     def __del__(self) -> None:
         """The workers are the original's."""
 
 
-def with_batch_sampler(loader: Any, sampler: Any) -> Any:
+def with_batch_sampler(loader: Any, sampler: Iterable[list[int]]) -> Any:
     if not isinstance(loader, data.DataLoader):
         return None
-    twin: Any = object.__new__(_Twin)
-    vars(twin).update(vars(loader), _batch_sampler=sampler, _iter=None, auto_reload=False)
-    return twin
+    copied: Any = object.__new__(_LoaderCopy)
+    vars(copied).update(vars(loader), _batch_sampler=sampler, _iter=None, auto_reload=False)
+    return copied
 
 
 def dataset_arrays(dataset: Any) -> list[Array] | None:
@@ -70,7 +71,7 @@ def dataset_arrays(dataset: Any) -> list[Array] | None:
     return list(dataset._data) if is_in_arrays else None
 
 
-def state(loader: Any) -> Any:
+def loader_state(loader: Any) -> Any:
     if hasattr(loader := source_of(loader), "_made_by"):
         return getattr(loader, "_num_passes", 0)
     if isinstance(loader, io.NDArrayIter):
@@ -82,19 +83,19 @@ def state(loader: Any) -> Any:
     return None if left_over is None else [int(index) for index in left_over]
 
 
-def load_state(loader: Any, saved: Any) -> None:
-    now, loader = state(loader), source_of(loader)
-    if isinstance(now, int) and isinstance(saved, int):
-        loader._num_passes = saved
-    elif isinstance(now, list) and isinstance(saved, list):
-        loader._batch_sampler._prev = list(saved)
-    elif isinstance(now, dict) and isinstance(saved, dict) and len(saved["idx"]) == len(now["idx"]):
-        moves = np.argsort(now["order"])[saved["order"]]
+def load_loader_state(loader: Any, state: Any) -> None:
+    now, loader = loader_state(loader), source_of(loader)
+    if isinstance(now, int) and isinstance(state, int):
+        loader._num_passes = state
+    elif isinstance(now, list) and isinstance(state, list):
+        loader._batch_sampler._prev = list(state)
+    elif isinstance(now, dict) and isinstance(state, dict) and len(state["idx"]) == len(now["idx"]):
+        moves = np.argsort(now["order"])[state["order"]]
         loader.data, loader.label = (_getdata_by_idx(a, moves) for a in (loader.data, loader.label))
-        loader.idx, loader._order = saved["idx"].copy(), saved["order"]
+        loader.idx, loader._order = state["idx"].copy(), state["order"]
 
 
-def caveat(loader: Any) -> str | None:
+def loader_caveat(loader: Any) -> str | None:
     if isinstance(loader, data.DataLoader):
         unseeded = "Gluon's workers are not seeded, so random transforms in them will differ."
         return unseeded if loader._num_workers else None

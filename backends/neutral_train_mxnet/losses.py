@@ -8,13 +8,7 @@ from typing import Any
 from mxnet import nd, sym
 
 from neutral_train.backend.contracts import Array
-from neutral_train.backend.loss_shapes import (
-    IGNORED_LABEL,
-    check_same_shape,
-    fractional_label,
-    label_out_of_range,
-    label_shape,
-)
+from neutral_train.backend.helpers import IGNORED_LABEL, check_labels, check_same_shape, label_shape
 from neutral_train_mxnet.arrays import widen
 from neutral_train_mxnet.host_views import host_view, is_on_host
 
@@ -30,8 +24,10 @@ def cross_entropy(output: Array, target: Array) -> Array:
     if target_shape != shape:
         target = target.reshape(shape)
     # `pick` silently clamps a label that is out of range, so each path checks for itself.
-    if is_on_host(target) and _all_labels_count(target, num_classes):
-        return _mean_cross_entropy()(output, target)
+    if is_on_host(target):
+        check_labels(labels := host_view(target), num_classes)
+        if IGNORED_LABEL not in labels:
+            return _mean_cross_entropy()(output, target)
     picked = _picked(nd, output, target)
     return _mean_of_counted(picked, target.astype(output.dtype), num_classes)
 
@@ -45,18 +41,6 @@ def _mean_cross_entropy() -> Loss:
     """One call in place of four, each of which costs more than its work on a small batch."""
     graph: Loss = nd.CachedOp(-_picked(sym, sym.var("output"), sym.var("target")).mean())
     return graph
-
-
-def _all_labels_count(target: Array, num_classes: int) -> bool:
-    labels = host_view(target)
-    if labels.dtype.kind == "f" and (labels % 1).any():
-        raise fractional_label()
-    if labels.min() >= 0 and labels.max() < num_classes:
-        return True
-    wrong = labels[((labels < 0) | (labels >= num_classes)) & (labels != IGNORED_LABEL)]
-    if wrong.size:
-        raise label_out_of_range(wrong[0], num_classes)
-    return False
 
 
 def _mean_of_counted(picked: Array, labels: Array, num_classes: int) -> Array:

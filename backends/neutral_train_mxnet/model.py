@@ -11,8 +11,8 @@ from mxnet import autograd, gluon
 
 from neutral_train.backend import contracts
 from neutral_train.backend.contracts import Array, Device, Model, Shape
+from neutral_train.backend.helpers import listing
 from neutral_train.errors import UsageError
-from neutral_train.utils.checks import listing
 from neutral_train_mxnet.arrays import from_numpy
 from neutral_train_mxnet.blocks import Block, Parameter, all_parameters, distinct_parameters, walk
 from neutral_train_mxnet.statistics import (

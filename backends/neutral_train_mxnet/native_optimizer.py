@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from neutral_train.backend.contracts import Model
-from neutral_train.backend.weight_names import OUTSIDE
+from neutral_train.backend.helpers import map_leaves, name_extra_parameters
 from neutral_train.errors import UsageError
-from neutral_train.utils.nested import map_leaves
 from neutral_train_mxnet.arrays import from_numpy
 from neutral_train_mxnet.blocks import distinct_parameters
 from neutral_train_mxnet.native_slots import COMMON_KINDS, from_common
@@ -43,7 +42,7 @@ class NativeOptimizer(MXNetOptimizer):
                 "None of the gluon.Trainer's parameters belongs to the model. Build it from "
                 "net.collect_params(), after any copy or replacement of the net."
             )
-        self._outside = {f"{OUTSIDE} {n}": p for n, p in enumerate(outside)}
+        self._outside = name_extra_parameters(outside)
         names.update({parameter: name for name, parameter in self._outside.items()})
         # Gluon files state by position, which depends on names that differ from run to run.
         self._positions = {names[p]: position for position, p in enumerate(trainer._params)}
@@ -54,15 +53,15 @@ class NativeOptimizer(MXNetOptimizer):
     def step(self) -> None:
         trainer = self.native
         # A layer that forward has never called has no arrays, and `step` would ask for them.
-        unborn = {p: p._grad_req for p in trainer._params if p._data is None}
-        if unborn and not trainer._kv_initialized:
+        uninitialised = {p: p._grad_req for p in trainer._params if p._data is None}
+        if uninitialised and not trainer._kv_initialized:
             trainer._kv_initialized, trainer._params_to_init = True, []  # One device: no store.
-        for parameter in unborn:
+        for parameter in uninitialised:
             parameter._grad_req = "null"
         try:
             trainer.step(1, ignore_stale_grad=True)  # The loss is a mean already.
         finally:
-            for parameter, request in unborn.items():
+            for parameter, request in uninitialised.items():
                 parameter._grad_req = request
 
     def _update_counts(self) -> dict[int, int]:

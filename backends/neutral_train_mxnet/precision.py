@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from mxnet import autograd
 
 from neutral_train.backend.contracts import Model, Precision
-from neutral_train.utils.checks import BadArgument
+from neutral_train.backend.helpers import BadArgument
 from neutral_train_mxnet.substitution import Casts, casting, substituting
 
 

@@ -10,16 +10,16 @@ import mxnet as mx
 from mxnet import gluon
 
 from neutral_train.backend.contracts import Clock, Rates
+from neutral_train.backend.helpers import type_name
 from neutral_train.errors import UsageError
-from neutral_train.utils.checks import type_name
-from neutral_train_mxnet.fused import representable
+from neutral_train_mxnet.multi_tensor import flush_subnormal
 
 _log = logging.getLogger("neutral_train")
 
 _DEFAULT_RATE = 0.01  # Of MXNet's optimizers and schedulers alike.
 
 
-class _HeldRate:
+class _FixedRate:
     """Takes the place of a scheduler inside an optimizer, so that warmup can set the rate."""
 
     def __init__(self, scheduler: Any, rate: float) -> None:
@@ -43,18 +43,18 @@ class MXNetRates(Rates):
         return [float(self.native.learning_rate)]
 
     def set_rates(self, rates: Sequence[float]) -> None:
-        optimizer, rate = self.native.optimizer, representable(rates[0])
+        optimizer, rate = self.native.optimizer, flush_subnormal(rates[0])
         if optimizer.lr_scheduler is None:
             optimizer.lr = rate
         else:
-            optimizer.lr_scheduler = _HeldRate(self.attached_scheduler(), rate)
+            optimizer.lr_scheduler = _FixedRate(self.attached_scheduler(), rate)
 
     def hand_back(self) -> None:
         self.native.optimizer.lr_scheduler = self.attached_scheduler()
 
     def attached_scheduler(self) -> Any:
         attached = self.native.optimizer.lr_scheduler
-        return attached.scheduler if isinstance(attached, _HeldRate) else attached
+        return attached.scheduler if isinstance(attached, _FixedRate) else attached
 
 
 class MXNetClock(Clock):

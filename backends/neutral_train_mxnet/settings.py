@@ -11,25 +11,25 @@ _BOOKKEEPING = frozenset(vars(gluon.HybridBlock(prefix="")))
 _NO_SETTINGS = ("lr", "lr_scheduler", "num_update", "rescale_grad", "aggregate_num", "m_schedule")
 
 
-def layer_attributes(block: Block) -> dict[str, Any]:
+def layer_attributes(layer: Block) -> dict[str, Any]:
     attributes = {
         name: value
-        for name, value in vars(block).items()
+        for name, value in vars(layer).items()
         if name not in _BOOKKEEPING and not isinstance(value, gluon.Parameter)
     }
-    if isinstance(block, gluon.nn.BatchNorm):  # A script swaps it for several ranks.
+    if isinstance(layer, gluon.nn.BatchNorm):  # A script swaps it for several ranks.
         attributes["type"] = "BatchNorm"
-    if isinstance(block, gluon.SymbolBlock):  # Without its names, which hold creation counters.
-        nodes = json.loads(block._cached_graph[1].tojson())["nodes"]
+    if isinstance(layer, gluon.SymbolBlock):  # Without its names, which hold creation counters.
+        nodes = json.loads(layer._cached_graph[1].tojson())["nodes"]
         operators = [(n["op"], n.get("attrs"), n["inputs"]) for n in nodes if n["op"] != "null"]
         attributes = {"graph": json.dumps(operators, sort_keys=True)}
     return attributes
 
 
-def optimizer_settings(native: Any) -> dict[str, Any]:
-    if not isinstance(native, gluon.Trainer):
+def optimizer_settings(native_optimizer: Any) -> dict[str, Any]:
+    if not isinstance(native_optimizer, gluon.Trainer):
         return {}
-    own = vars(native.optimizer).items()
+    own = vars(native_optimizer.optimizer).items()
     settings = {n: v for n, v in own if n not in _NO_SETTINGS and not isinstance(v, (dict, tuple))}
-    multipliers = sorted((p.lr_mult, p.wd_mult) for p in native._params)
+    multipliers = sorted((p.lr_mult, p.wd_mult) for p in native_optimizer._params)
     return settings | {"lr_mult and wd_mult": json.dumps(multipliers, default=float)}

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from neutral_train.backend.contracts import Model
-from neutral_train.backend.groups import parameter_groups
-from neutral_train.backend.listed_rates import ListedRates
+from neutral_train.backend.helpers import ListedRates, parameter_groups
 from neutral_train.errors import UsageError
 from neutral_train.optim import OptimizerSpec
 from neutral_train_mxnet.arrays import dense, from_numpy
-from neutral_train_mxnet.fused import representable
+from neutral_train_mxnet.multi_tensor import flush_subnormal
 from neutral_train_mxnet.optimizer import MXNetOptimizer
-from neutral_train_mxnet.rules import Update, rule_for
+from neutral_train_mxnet.update_rules import Update, rule_for
 
 
 class SpecTrainer:
@@ -33,9 +32,8 @@ class SpecTrainer:
 
     def step(self, batch_size: int, ignore_stale_grad: bool = True) -> None:
         """Divide the gradients by `batch_size`, and update the parameters that have one."""
-        self._optimizer.note_reached()
-        if batch_size != 1:
-            self._optimizer.scale_gradients(1 / batch_size)
+        self._optimizer.collect_gradients()
+        self._optimizer.settle_gradients(1 / batch_size)
         self._optimizer.apply_rule()
         self._optimizer.zero_gradients()
 
@@ -68,11 +66,11 @@ class SpecOptimizer(MXNetOptimizer):
                 weight=parameter._data[0],
                 gradient=dense(parameter._grad[0]),
                 slots=self._slots.setdefault(name, {}),
-                lr=representable(rates[group_of[name]] * parameter.lr_mult),
+                lr=flush_subnormal(rates[group_of[name]] * parameter.lr_mult),
                 weight_decay=self._groups[group_of[name]].weight_decay * parameter.wd_mult,
                 kind=(tuple(parameter.shape or parameter._data[0].shape), parameter.dtype),
             )
-            for name, parameter in self._reached.items()
+            for name, parameter in self._with_gradient.items()
         ]
         self._rule(self._spec, updates)
 

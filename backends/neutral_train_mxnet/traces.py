@@ -24,10 +24,9 @@ def forget_all_traces() -> None:
 
 def trace_each_mode(model: Block) -> None:
     for _, block in walk(model):
-        traceable = isinstance(block, gluon.HybridBlock) and not isinstance(
-            block, gluon.SymbolBlock
-        )
-        if traceable and "_call_cached_op" not in vars(block):
+        if isinstance(block, gluon.SymbolBlock):
+            continue
+        if isinstance(block, gluon.HybridBlock) and "_call_cached_op" not in vars(block):
             block._call_cached_op = _TracesByMode(block)
 
 
@@ -38,7 +37,7 @@ class _TracesByMode:
         self._block = block
         self._generation = _generation
         self._mode: object = None  # The mode of the trace that the block holds.
-        self._shelved: dict[object, list[Any]] = {}
+        self._other_traces: dict[object, list[Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
         block = self._block
@@ -46,7 +45,7 @@ class _TracesByMode:
             self._generation = _generation
             block._clear_cached_op()
         if block._cached_op is None:  # Gluon dropped the trace, so the others are stale too.
-            self._shelved.clear()
+            self._other_traces.clear()
         mode = (autograd.is_training(), autograd.is_recording())
         if mode != self._mode:
             self._switch_to(mode)
@@ -57,8 +56,8 @@ class _TracesByMode:
         if block._cached_op is not None:
             if block._backend:  # A graph from `optimize_for` cannot be traced again.
                 return
-            self._shelved[self._mode] = [getattr(block, name) for name in _TRACE_ATTRIBUTES]
+            self._other_traces[self._mode] = [getattr(block, name) for name in _TRACE_ATTRIBUTES]
         block._clear_cached_op()
-        for name, value in zip(_TRACE_ATTRIBUTES, self._shelved.pop(mode, []), strict=False):
+        for name, value in zip(_TRACE_ATTRIBUTES, self._other_traces.pop(mode, []), strict=False):
             setattr(block, name, value)
         self._mode = mode

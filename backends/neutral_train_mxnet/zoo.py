@@ -5,9 +5,8 @@ from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
+from neutral_train.backend.helpers import require, suggestion
 from neutral_train.errors import UsageError
-from neutral_train.utils.checks import suggestion
-from neutral_train.utils.imports import require
 
 # Some builders fail without their backbone, and some unless they are told what not to load.
 _WAYS_TO_BUILD: tuple[dict[str, bool], ...] = (

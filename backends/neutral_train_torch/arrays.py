@@ -10,18 +10,21 @@ import torch
 from numpy.typing import NDArray
 
 from neutral_train.backend.contracts import Arrays
-from neutral_train.backend.devices import parse_device
+from neutral_train.backend.helpers import parse_device
 from neutral_train_torch.loss_terms import is_further_term
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
-def widen(tensor: torch.Tensor) -> torch.Tensor:
-    """Return `tensor` in float32, unless it is in float64."""
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+def widen(array: torch.Tensor) -> torch.Tensor:
+    """Return `array` in float32, unless it is in float64."""
+    return array if array.dtype in (torch.float32, torch.float64) else array.float()
 
 
 class TorchArrays(Arrays):
+    widen = staticmethod(widen)
+    is_further_term = staticmethod(is_further_term)
+
     def is_array(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
@@ -61,9 +64,6 @@ class TorchArrays(Arrays):
     def is_float(self, array: torch.Tensor) -> bool:
         return array.is_floating_point()
 
-    def widen(self, array: torch.Tensor) -> torch.Tensor:
-        return widen(array)
-
     def copy(self, array: torch.Tensor) -> torch.Tensor:
         return array.detach().clone()
 
@@ -78,9 +78,6 @@ class TorchArrays(Arrays):
         with torch.no_grad():
             pairs = zip(targets, sources, strict=True)
             torch._foreach_lerp_(list(targets), [source.to(like) for like, source in pairs], by)
-
-    def is_further_term(self, term: torch.Tensor, loss: torch.Tensor) -> bool:
-        return is_further_term(term, loss)
 
     def no_gradients(self) -> AbstractContextManager[object]:
         return torch.no_grad()

@@ -1,7 +1,6 @@
 """The factory of PyTorch's roles."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,9 @@ from neutral_train.backend.contracts import (
     Clock,
     Communicator,
     GradSync,
-    LoaderParts,
     Model,
     Optimizer,
     Rates,
-    Reduction,
 )
 from neutral_train.optim import OptimizerSpec
 from neutral_train_torch import loaders, settings
@@ -32,12 +29,24 @@ from neutral_train_torch.precision import TorchPrecision
 from neutral_train_torch.rates import TorchClock, TorchRates
 from neutral_train_torch.recipes import centernet, classification
 from neutral_train_torch.reductions import reduction_of
-from neutral_train_torch.rules import build_optimizer
+from neutral_train_torch.spec_optimizer import build_optimizer
 
 
 class TorchBackend(Backend):
     name = "torch"
     arrays = TorchArrays()
+
+    reduction = staticmethod(reduction_of)
+    without_padding = staticmethod(loaders.without_padding)
+    loader_parts = staticmethod(loaders.loader_parts)
+    with_batch_sampler = staticmethod(loaders.with_batch_sampler)
+    dataset_arrays = staticmethod(loaders.dataset_arrays)
+    samplers = staticmethod(loaders.samplers)
+    loader_state = staticmethod(loaders.loader_state)
+    load_loader_state = staticmethod(loaders.load_loader_state)
+    loader_caveat = staticmethod(loaders.loader_caveat)
+    layer_attributes = staticmethod(settings.layer_attributes)
+    optimizer_settings = staticmethod(settings.optimizer_settings)
 
     def is_model(self, value: object) -> bool:
         return isinstance(value, torch.nn.Module)
@@ -64,9 +73,6 @@ class TorchBackend(Backend):
     def named_loss(self, name: str) -> Callable[..., Array]:
         return LOSSES[name]
 
-    def reduction(self, loss: Callable[..., Any]) -> Reduction:
-        return reduction_of(loss)
-
     def stateful_metric(self, native: Any) -> TorchMetric | None:
         return TorchMetric(native) if has_state(native) else None
 
@@ -75,37 +81,6 @@ class TorchBackend(Backend):
 
     def clock(self, native_scheduler: Any, rates: Rates | None) -> Clock:
         return TorchClock(native_scheduler, rates)
-
-    def loader_parts(self, loader: object) -> LoaderParts | None:
-        return loaders.loader_parts(loader)
-
-    def with_batch_sampler(self, loader: Any, sampler: Iterable[list[int]]) -> Any:
-        return loaders.with_batch_sampler(loader, sampler)
-
-    def dataset_arrays(self, dataset: object) -> list[Array] | None:
-        return list(dataset.tensors) if type(dataset) is torch.utils.data.TensorDataset else None
-
-    def samplers(self, loader: object) -> list[Any]:
-        return loaders.parts(loader)
-
-    def loader_state(self, loader: object) -> list[Any]:
-        return [generator.get_state().numpy() for generator in loaders.own_generators(loader)]
-
-    def load_loader_state(self, loader: object, state: list[Any]) -> None:
-        for generator, values in zip(loaders.own_generators(loader), state, strict=False):
-            generator.set_state(torch.tensor(values))
-
-    def loader_caveat(self, loader: object) -> str | None:
-        return loaders.caveat(loader)
-
-    def without_padding(self, loader: object) -> AbstractContextManager[object]:
-        return loaders.without_padding(loader)
-
-    def layer_attributes(self, layer: Any) -> dict[str, Any]:
-        return settings.layer_attributes(layer)
-
-    def optimizer_settings(self, native_optimizer: Any) -> dict[str, Any]:
-        return settings.optimizer_settings(native_optimizer)
 
     def native_name(self, name: str, is_norm: bool) -> str:
         path, dot, last = name.rpartition(".")

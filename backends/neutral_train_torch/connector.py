@@ -3,10 +3,8 @@
 import importlib.util
 import sys
 
-from neutral_train.backend.contracts.transport import Connector, Transport
-from neutral_train.utils.imports import require
-from neutral_train.utils.launchers import Launch
-from neutral_train.utils.ports import free_port
+from neutral_train.backend.contracts import Connector, Launch, Transport
+from neutral_train.backend.helpers import free_port, require
 
 
 class TorchConnector(Connector):

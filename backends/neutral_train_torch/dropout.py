@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn import functional
 
-from neutral_train.backend.patching import attribute
+from neutral_train.backend.helpers import attribute
 
 _FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 
 from neutral_train.backend.contracts import Backend, Framework
-from neutral_train.utils.imports import install_command
+from neutral_train.backend.helpers import install_command
 from neutral_train_torch.connector import TorchConnector
 
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from neutral_train.backend.buckets import in_buckets
 from neutral_train.backend.contracts import Communicator, GradSync, Model, Optimizer
+from neutral_train.backend.helpers import in_buckets
 from neutral_train.errors import UsageError
 from neutral_train_torch.loss_terms import has_nested_backward
 
@@ -46,12 +46,12 @@ class TorchGradSync(GradSync):
         if any("fsdp" in kind.__module__ for layer in layers for kind in type(layer).__mro__):
             raise UsageError("Sharded models (FSDP) are not supported: pass the plain model.")
         self._model, self._optimizer, self._ranks = model, optimizer, ranks
-        self._users = [layer for layer in layers if isinstance(layer, DistributedDataParallel)]
-        self._can_wrap = not self._users
+        self._user_ddps = [layer for layer in layers if isinstance(layer, DistributedDataParallel)]
+        self._can_wrap = not self._user_ddps
         self.start()
 
     def users_own(self) -> set[str]:
-        held = {id(t) for ddp in self._users for t in (*ddp.parameters(), *ddp.buffers())}
+        held = {id(t) for ddp in self._user_ddps for t in (*ddp.parameters(), *ddp.buffers())}
         return {name for name, value in self._model.state().items() if id(value) in held}
 
     def start(self) -> None:
@@ -71,7 +71,7 @@ class TorchGradSync(GradSync):
         return [p for p in parameters if p.requires_grad and not is_lazy(p)]
 
     def _rewrap_if_changed(self) -> None:
-        """A parameter that is unfrozen or born after wrapping would never be reduced."""
+        """A parameter that is unfrozen or created after wrapping would never be reduced."""
         wanted = [p for p in self._trainable() if isinstance(p, nn.Parameter)]
         wanted = [p for p in wanted if p not in self._sparse and p.device == wanted[0].device]
         if list(map(id, wanted)) == list(map(id, self._wrapped)):
@@ -91,7 +91,7 @@ class TorchGradSync(GradSync):
             self._rewrap_if_changed()
         self._reduces, self._is_wrapped_backward = ends_window, True
         with ExitStack() as scopes:
-            for ddp in () if ends_window else filter(None, (*self._users, self._ddp)):
+            for ddp in () if ends_window else filter(None, (*self._user_ddps, self._ddp)):
                 scopes.enter_context(ddp.no_sync())
             yield
 
@@ -117,7 +117,7 @@ class TorchGradSync(GradSync):
     def average(self, weight: float = 1.0) -> None:
         done: set[torch.Tensor] = set()
         if self._reduces:
-            done.update(p for ddp in self._users for p in ddp.parameters())
+            done.update(p for ddp in self._user_ddps for p in ddp.parameters())
             done.update(self._wrapped if self._is_wrapped_backward else ())
         self._reduces, self._is_wrapped_backward = True, False
         if rest := [p for p in self._trainable() if p not in done]:
@@ -145,23 +145,23 @@ class TorchGradSync(GradSync):
             and not is_lazy(buffer)
             and name not in getattr(layer, "_non_persistent_buffers_set", ())
         }
-        for ddp in self._users:
+        for ddp in self._user_ddps:
             if not getattr(ddp, "forward_sync_buffers", ddp.broadcast_buffers):
                 own = set(ddp.buffers())
                 buffers = {buffer: None for buffer in buffers if buffer not in own}
-        self._spare_the_users_broadcast()
+        self._skip_user_buffer_sync()
         if dense := [buffer for buffer in buffers if buffer.layout is torch.strided]:
             with self._ranks.waiting_for("sharing the running statistics"):
                 _in_flat_buckets(dense, lambda flat: dist.broadcast(flat.view(torch.uint8), 0))
 
-    def _spare_the_users_broadcast(self) -> None:
+    def _skip_user_buffer_sync(self) -> None:
         """The buffers are alike already, and a forward on one rank would wait for the others."""
-        for ddp in self._users:
+        for ddp in self._user_ddps:
             ddp.require_forward_param_sync = False
 
     @contextmanager
     def before_each_step(self, callback: Callable[[], None]) -> Iterator[None]:
-        self._spare_the_users_broadcast()
+        self._skip_user_buffer_sync()
         with self._optimizer.native.register_step_pre_hook(lambda *_: callback()):
             yield
 

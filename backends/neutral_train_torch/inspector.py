@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from neutral_train.backend.contracts import Abstraction, Around, Description, Form, Inspector, Model
-from neutral_train.backend.patching import attribute, remembered
+from neutral_train.backend.contracts import Abstraction, Around, Form, Inspector, Model
+from neutral_train.backend.helpers import attribute, remembered
 from neutral_train_torch.descriptions import describe
 from neutral_train_torch.dropout import without_dropout
 from neutral_train_torch.loss_terms import has_nested_backward
@@ -33,6 +33,8 @@ class _MetaTensors(Abstraction):
 
 
 class TorchInspector(Inspector):
+    describe = staticmethod(describe)
+
     def __init__(self, model: Model) -> None:
         self._module: nn.Module = model.unwrapped
         self._compiled = model.native if "_orig_mod" in model.native._modules else None
@@ -40,9 +42,6 @@ class TorchInspector(Inspector):
     def layers(self) -> dict[str, Any]:
         named = self._module.named_modules()
         return {path: layer for path, layer in named if "parametrizations" not in path.split(".")}
-
-    def describe(self, layer: Any) -> Description:
-        return describe(layer)
 
     @contextmanager
     def intercepting(self, around: Around, split: bool = False) -> Iterator[None]:
@@ -63,7 +62,7 @@ class TorchInspector(Inspector):
                     undo.enter_context(attribute(layer, "forward", partial(call, path, forward)))
             yield
 
-    def _held(self) -> Iterator[tuple[str, dict[str, Any], str]]:
+    def _tensors(self) -> Iterator[tuple[str, dict[str, Any], str]]:
         """Yield the full name of each tensor, the dict that holds it, and its key there."""
         for path, layer in self._module.named_modules():
             if not isinstance(layer, torch.jit.ScriptModule):
@@ -73,7 +72,7 @@ class TorchInspector(Inspector):
 
     def _replace(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
         new: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Tied tensors stay tied.
-        for _, store, key in self._held():
+        for _, store, key in self._tensors():
             if id(old := store[key]) not in new:
                 new[id(old)] = (old, convert(old))
             store[key] = new[id(old)][1]
@@ -84,28 +83,28 @@ class TorchInspector(Inspector):
             converts = float_type is not None and tensor.is_floating_point()
             return getattr(torch, str(float_type)) if converts else tensor.dtype
 
-        def own_unless_born(old: torch.Tensor) -> torch.Tensor:
+        def copy_unless_initialised(old: torch.Tensor) -> torch.Tensor:
             if is_lazy(old):
                 return _lazy_like(old, old.device, type_for(old))
-            return old if old in born else old.detach().to(type_for(old), copy=True)
+            return old if old in initialised else old.detach().to(type_for(old), copy=True)
 
         module = self._module
         # These keep their identity, for the sake of the user's own lists of them.
-        born = {t for t in (*module.parameters(), *module.buffers()) if not is_lazy(t)}
-        saved = [(t, t.data, t.grad if t.is_leaf else None, t.requires_grad) for t in born]
+        initialised = {t for t in (*module.parameters(), *module.buffers()) if not is_lazy(t)}
+        saved = [(t, t.data, t.grad if t.is_leaf else None, t.requires_grad) for t in initialised]
         modes = [(layer, layer.training) for layer in module.modules()]
         with ExitStack() as undo:
             undo.enter_context(remembered(module.modules()))
-            undo.callback(_put_back, saved, modes)
+            undo.callback(_restore, saved, modes)
             for held in (value for layer in module.modules() for value in vars(layer).values()):
                 if isinstance(held, torch.Generator):
                     undo.callback(held.set_state, held.get_state())
             if float_type is not None:  # For the tensors that a forward pass makes.
                 undo.callback(torch.set_default_dtype, torch.get_default_dtype())
                 torch.set_default_dtype(getattr(torch, float_type))
-            for tensor in born:
+            for tensor in initialised:
                 tensor.grad, tensor.data = None, tensor.data.to(type_for(tensor), copy=True)
-            self._replace(own_unless_born)
+            self._replace(copy_unless_initialised)
             for layer in module.modules():
                 if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)):
                     layer.sparse = False  # Second derivatives and Adam need dense gradients.
@@ -207,7 +206,7 @@ class TorchInspector(Inspector):
 
     def devices(self) -> dict[str, torch.device]:
         # A scalar on the CPU goes with any device.
-        tensors = {name: store[key] for name, store, key in self._held()}
+        tensors = {name: store[key] for name, store, key in self._tensors()}
         return {
             name: t.device for name, t in tensors.items() if is_lazy(t) or t.ndim or not t.is_cpu
         }
@@ -226,7 +225,7 @@ def _lazy_like(old: torch.Tensor, device: torch.device, dtype: torch.dtype) -> t
     return new
 
 
-def _put_back(saved: list[Any], modes: list[tuple[nn.Module, bool]]) -> None:
+def _restore(saved: list[Any], modes: list[tuple[nn.Module, bool]]) -> None:
     for tensor, data, gradient, requires_grad in saved:
         tensor.grad = None
         tensor.data = data

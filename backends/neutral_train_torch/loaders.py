@@ -1,12 +1,13 @@
 """What resuming and evaluating need to know about PyTorch's DataLoader."""
 
 import copy
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -18,10 +19,10 @@ from torch.utils.data import (
 )
 
 from neutral_train.backend.contracts import LoaderParts
-from neutral_train.backend.patching import attribute
+from neutral_train.backend.helpers import attribute
 
 
-def parts(loader: object) -> list[Any]:
+def samplers(loader: object) -> list[Any]:
     if not isinstance(loader, DataLoader):
         return []
     batches = loader.batch_sampler
@@ -50,20 +51,35 @@ def loader_parts(loader: Any) -> LoaderParts | None:
     return found._replace(shuffle=type(sampler) is RandomSampler) if is_plain else found
 
 
-def with_batch_sampler(loader: Any, sampler: Any) -> Any:
-    twin = copy.copy(loader)
-    vars(twin).update(batch_sampler=sampler, _iterator=None)  # Past DataLoader's __setattr__.
-    return twin
+def with_batch_sampler(loader: Any, sampler: Iterable[list[int]]) -> Any:
+    copied = copy.copy(loader)
+    vars(copied).update(batch_sampler=sampler, _iterator=None)  # Past DataLoader's __setattr__.
+    return copied
 
 
-def own_generators(loader: object) -> list[torch.Generator]:
-    found = (getattr(part, "generator", None) for part in (loader, *parts(loader)))
+def _generators(loader: object) -> list[torch.Generator]:
+    found = (getattr(part, "generator", None) for part in (loader, *samplers(loader)))
     return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
+
+
+def dataset_arrays(dataset: object) -> list[torch.Tensor] | None:
+    return list(dataset.tensors) if type(dataset) is torch.utils.data.TensorDataset else None
+
+
+def loader_state(loader: object) -> list[NDArray[np.uint8]]:
+    return [generator.get_state().numpy() for generator in _generators(loader)]
+
+
+def load_loader_state(loader: object, state: list[NDArray[np.uint8]]) -> None:
+    for generator, values in zip(_generators(loader), state, strict=False):
+        generator.set_state(torch.tensor(values))
 
 
 @contextmanager
 def without_padding(loader: object) -> Iterator[None]:
-    sampler: Any = next((part for part in parts(loader) if type(part) is DistributedSampler), None)
+    sampler: Any = next(
+        (part for part in samplers(loader) if type(part) is DistributedSampler), None
+    )
     if sampler is None:
         yield
         return
@@ -73,7 +89,7 @@ def without_padding(loader: object) -> Iterator[None]:
         yield
 
 
-def caveat(loader: object) -> str | None:
+def loader_caveat(loader: object) -> str | None:
     if isinstance(getattr(loader, "dataset", loader), IterableDataset):
         return (
             "an IterableDataset has no position to save, so its pass is run again from the start."

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from neutral_train.utils.nested import leaves
+from neutral_train.backend.helpers import leaves
 
 
 def _nodes_behind(losses: Any) -> set[Any]:

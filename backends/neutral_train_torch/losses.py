@@ -5,13 +5,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from neutral_train.backend.loss_shapes import (
-    IGNORED_LABEL,
-    check_same_shape,
-    fractional_label,
-    label_out_of_range,
-    label_shape,
-)
+from neutral_train.backend.helpers import check_labels, check_same_shape, label_shape
 from neutral_train_torch.arrays import widen
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -23,15 +17,14 @@ def cross_entropy(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     if shape is None:
         return functional.cross_entropy(output, target.to(output.dtype))
     if target.dtype is not torch.int64 or target.shape != shape:
-        if target.is_floating_point() and target.is_cpu and target.frac().any():
-            raise fractional_label()
+        if target.is_floating_point() and target.is_cpu:
+            check_labels(widen(target).numpy(force=True), output.shape[1])
         target = target.long().reshape(shape)
     try:
         return functional.cross_entropy(output, target)
     except IndexError:
-        labels = target[target != IGNORED_LABEL]
-        worst = labels.min() if labels.min() < 0 else labels.max()
-        raise label_out_of_range(float(worst), output.shape[1]) from None
+        check_labels(target.numpy(force=True), output.shape[1])
+        raise
 
 
 def _elementwise(name: str, function: Loss) -> Loss:

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from neutral_train.backend.contracts import StatefulMetric
-from neutral_train.backend.patching import attribute
-from neutral_train.utils.nested import map_leaves
+from neutral_train.backend.helpers import attribute, map_leaves
 
 
 def has_state(metric: object) -> bool:

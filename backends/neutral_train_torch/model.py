@@ -1,7 +1,7 @@
 """An `nn.Module` in the Model role."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -12,14 +12,15 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from neutral_train.backend.contracts import Model, Parameter, Shape
-from neutral_train.utils.nested import map_leaves
-from neutral_train_torch.modes import (
-    hold_in_evaluation_mode,
-    is_held,
-    parts_left_in_evaluation_mode,
-)
+from neutral_train.backend.helpers import map_leaves
 from neutral_train_torch.reductions import LabelCounter
-from neutral_train_torch.statistics import TorchStatistics, is_norm, layers_with_statistics
+from neutral_train_torch.statistics import (
+    TorchStatistics,
+    has_frozen_statistics,
+    is_norm,
+    layers_with_statistics,
+    set_statistics_frozen,
+)
 
 _PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -31,8 +32,22 @@ def as_tensors(tree: Any) -> Any:
     )
 
 
-def _is_deferred(value: object) -> bool:
+def _is_lazy(value: object) -> bool:
     return isinstance(value, torch.Tensor) and is_lazy(value)
+
+
+def _modules_left_in_eval(
+    module: nn.Module, is_trained: Callable[[torch.Tensor], bool]
+) -> Iterator[nn.Module]:
+    """Yield what the user has switched off inside a model that is in training mode.
+
+    A part of several layers with weights to train does not count: `from_pretrained` gives those.
+    """
+    for child in module.children() if module.training else ():
+        if child.training:
+            yield from _modules_left_in_eval(child, is_trained)
+        elif not (child._modules and any(map(is_trained, child.parameters()))):
+            yield child
 
 
 class TorchModel(Model):
@@ -42,7 +57,7 @@ class TorchModel(Model):
         self.native = native
         self._call: Callable[..., Any] = native
         self.optimizer: torch.optim.Optimizer | None = None
-        self._left_in_evaluation_mode: list[nn.Module] = []
+        self._left_in_eval: list[nn.Module] = []
 
     @property
     def unwrapped(self) -> nn.Module:
@@ -77,14 +92,14 @@ class TorchModel(Model):
     def start_training(self) -> None:
         groups = self.optimizer.param_groups if self.optimizer else ()
         held = {parameter for group in groups for parameter in group["params"]}
-        self._left_in_evaluation_mode = list(
-            parts_left_in_evaluation_mode(self.native, lambda p: p.requires_grad and p in held)
+        self._left_in_eval = list(
+            _modules_left_in_eval(self.native, lambda p: p.requires_grad and p in held)
         )
         self.back_to_training_mode()
 
     def back_to_training_mode(self) -> None:
         self.native.train()
-        for part in self._left_in_evaluation_mode:
+        for part in self._left_in_eval:
             part.eval()
 
     @contextmanager
@@ -96,7 +111,7 @@ class TorchModel(Model):
         finally:
             self.native.train(modes[0][1])  # Some layers do work of their own in `train`.
             for module, training in modes:
-                module.training = training and not is_held(module)
+                module.training = training and not has_frozen_statistics(module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (
@@ -134,22 +149,20 @@ class TorchModel(Model):
             if frozen:
                 parameter.grad = None  # Or the optimizer would go on applying it.
         for layer in layers_with_statistics(self.native).values():
-            if frozen or is_held(layer):
+            if frozen or has_frozen_statistics(layer):
                 layer.training = self.native.training or layer is self.native
-                hold_in_evaluation_mode(layer, frozen)
+                set_statistics_frozen(layer, frozen)
 
     def switches(self) -> dict[str, bool]:
         module = self.unwrapped
-        with_statistics = layers_with_statistics(module).items()
+        norms = layers_with_statistics(module).items()
+        # A whole model in evaluation mode goes back at the next step.
+        layers = module.named_modules() if self.native.training else ()
         return {
             **{f"frozen {name}": not p.requires_grad for name, p in module.named_parameters()},
-            **{f"frozen statistics {path}": is_held(layer) for path, layer in with_statistics},
-            # A whole model in evaluation mode goes back at the next step.
-            **{f"evaluating {path}": not layer.training for path, layer in self._modes_that_last()},
+            **{f"frozen statistics {path}": has_frozen_statistics(norm) for path, norm in norms},
+            **{f"evaluating {path}": not layer.training for path, layer in layers},
         }
-
-    def _modes_that_last(self) -> Iterable[tuple[str, nn.Module]]:
-        return self.unwrapped.named_modules() if self.native.training else ()
 
     def set_switches(self, switches: Mapping[str, bool]) -> None:
         for name, parameter in self.unwrapped.named_parameters():
@@ -157,7 +170,7 @@ class TorchModel(Model):
                 parameter.requires_grad = not frozen
         for path, layer in self.unwrapped.named_modules():
             if (frozen := switches.get(f"frozen statistics {path}")) is not None:
-                hold_in_evaluation_mode(layer, frozen)
+                set_statistics_frozen(layer, frozen)
             layer.training = not switches.get(f"evaluating {path}", not layer.training)
 
     def statistics(self) -> TorchStatistics:
@@ -167,17 +180,17 @@ class TorchModel(Model):
         return self.unwrapped.state_dict(keep_vars=True)
 
     def state(self) -> dict[str, Any]:
-        return {name: value for name, value in self._entries().items() if not _is_deferred(value)}
+        return {name: value for name, value in self._entries().items() if not _is_lazy(value)}
 
     def state_shapes(self) -> dict[str, Shape | None]:
         def shape(name: str, value: object) -> Shape | None:
-            free = _is_deferred(value) or name.endswith("_extra_state")
+            free = _is_lazy(value) or name.endswith("_extra_state")
             return tuple(value.shape) if isinstance(value, torch.Tensor) and not free else None
 
         return {name: shape(name, value) for name, value in self._entries().items()}
 
     def deferred_names(self) -> set[str]:
-        return {name for name, value in self._entries().items() if _is_deferred(value)}
+        return {name for name, value in self._entries().items() if _is_lazy(value)}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         # Starting from the module's own dict keeps the layer versions that ride on it.
@@ -185,6 +198,6 @@ class TorchModel(Model):
         for name in list(entries):
             if name in state:
                 entries[name] = as_tensors(state[name])
-            elif not _is_deferred(entries[name]):
+            elif not _is_lazy(entries[name]):
                 del entries[name]
         self.unwrapped.load_state_dict(entries, strict=False)

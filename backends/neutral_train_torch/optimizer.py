@@ -11,9 +11,8 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from neutral_train.backend.contracts import Optimizer, Reading
-from neutral_train.backend.weight_names import OUTSIDE
+from neutral_train.backend.helpers import name_extra_parameters
 from neutral_train.errors import UsageError
-from neutral_train.utils.checks import non_finite
 from neutral_train_torch.model import as_tensors
 from neutral_train_torch.rates import TorchRates
 
@@ -49,7 +48,7 @@ class TorchOptimizer(Optimizer):
             if parameter in remaining:
                 self._named[name] = parameter
                 del remaining[parameter]
-        self._outside = {f"{OUTSIDE} {n}": p for n, p in enumerate(remaining)}
+        self._outside = name_extra_parameters(remaining)
         self._named.update(self._outside)
         self._num_groups = len(self.native.param_groups)
 
@@ -97,11 +96,8 @@ class TorchOptimizer(Optimizer):
         numbers = _numbers([*scalars, *norms])
         values, sizes = numbers[: len(scalars)], numbers[len(scalars) :]
         norm = sizes.pop() if clipping and gradients else math.hypot(*sizes[: len(gradients)])
-        if math.isfinite(sum(sizes)):
-            return Reading(values, norm, [], [])
-        reached = [name for name, p in self._parameters().items() if p.grad is not None]
-        bad_watched = non_finite(watched, sizes[len(gradients) :])
-        return Reading(values, norm, non_finite(reached, sizes), bad_watched)
+        names = (name for name, p in self._named.items() if p.grad is not None)
+        return Reading.from_norms(values, norm, sizes, names, watched)
 
     def clip_by_norm(self, max_norm: float, norm: float) -> None:
         # In the precision and the order of `clip_grad_norm_`, to give its bits.

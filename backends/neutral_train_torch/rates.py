@@ -8,8 +8,8 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from neutral_train.backend.contracts import Clock, Rates
+from neutral_train.backend.helpers import type_name
 from neutral_train.errors import UsageError
-from neutral_train.utils.checks import type_name
 
 
 class TorchRates(Rates):

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from neutral_train.backend.contracts import Reduction
-from neutral_train.backend.loss_shapes import IGNORED_LABEL
+from neutral_train.backend.helpers import IGNORED_LABEL
 from neutral_train_torch.arrays import TorchArrays
 
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)

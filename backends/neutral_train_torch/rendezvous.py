@@ -10,8 +10,8 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
+from neutral_train.backend.contracts import Launch
 from neutral_train.errors import DistributedError, UsageError
-from neutral_train.utils.launchers import Launch
 
 _USUAL_PORT = 29500
 _NUM_PORTS = 10

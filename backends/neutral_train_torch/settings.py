@@ -32,12 +32,13 @@ def _constants(layer: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in buffers if each.is_floating_point() and not each.dim()}
 
 
-def optimizer_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    own = {n: v for n, v in vars(optimizer).items() if type(v) in (int, float) and n[0] != "_"}
+def optimizer_settings(native_optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    attributes = vars(native_optimizer).items()
+    own = {n: v for n, v in attributes if type(v) in (int, float) and n[0] != "_"}
     return own | {
         f"group {n}": {"size": len(group["params"]), "shapes": str(_shapes(group["params"]))}
         | {key: value for key, value in group.items() if key not in _NO_SETTINGS}
-        for n, group in enumerate(optimizer.param_groups)
+        for n, group in enumerate(native_optimizer.param_groups)
     }
 
 

@@ -1,13 +1,14 @@
 """Normalisation layers' running statistics: freezing them, and undoing a step's change."""
 
 from collections.abc import Iterable
+from functools import partial
+from types import SimpleNamespace
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from neutral_train.backend.contracts import Statistics
-from neutral_train.backend.weight_names import BATCH_COUNTER
 
 _LARGEST_OTHER_BUFFER = 65_536  # Elements.
 
@@ -24,12 +25,28 @@ def _statistic_names(layer: nn.Module) -> list[str]:
     return [
         name
         for name, buffer in layer._buffers.items()
-        if buffer is not None and name.startswith(("running_", "moving_", BATCH_COUNTER))
+        if buffer is not None and name.startswith(("running_", "moving_", "num_batches_tracked"))
     ]
 
 
 def layers_with_statistics(module: nn.Module) -> dict[str, nn.Module]:
     return {path: layer for path, layer in module.named_modules() if _statistic_names(layer)}
+
+
+def has_frozen_statistics(layer: nn.Module) -> bool:
+    return getattr(vars(layer).get("train"), "func", None) is getattr
+
+
+def set_statistics_frozen(layer: nn.Module, frozen: bool) -> None:
+    """`eval()` alone would be undone by the next `train()`, so that is made to do nothing.
+
+    Only built-ins are used, so the model still scripts, and pickles without this library.
+    """
+    if frozen:
+        layer.training = False
+        vars(layer)["train"] = partial(getattr, SimpleNamespace(layer=layer), "layer")
+    elif has_frozen_statistics(layer):
+        del vars(layer)["train"]
 
 
 def _restorable_names(layer: nn.Module) -> list[str]:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch._C._distributed_c10d import AllgatherOptions
 from torch.utils.dlpack import from_dlpack
 
-from neutral_train.backend.contracts.transport import Bytes, Transport
+from neutral_train.backend.contracts import Launch, Transport
+from neutral_train.backend.helpers import cores_for_this_rank
 from neutral_train.errors import DistributedError, NeutralTrainError
-from neutral_train.utils.cores import cores_for_this_rank
-from neutral_train.utils.launchers import Launch
 from neutral_train_torch.rendezvous import open_store
 
 _SIGNS_OF_A_TIMEOUT = ("Timed out waiting", "timed out after", "collective operation timeout")
@@ -50,7 +50,7 @@ class TorchTransport(Transport):
     def is_open(self) -> bool:
         return dist.is_initialized() and dist.group.WORLD is self._default
 
-    def all_gather(self, row: Bytes, timeout: float) -> Bytes:
+    def all_gather(self, row: NDArray[np.uint8], timeout: float) -> NDArray[np.uint8]:
         rows = np.empty((self.world_size, len(row)), np.uint8)
         options = AllgatherOptions()
         options.timeout = timedelta(seconds=timeout)
@@ -62,7 +62,7 @@ class TorchTransport(Transport):
         work.wait()
         return rows
 
-    def broadcast(self, buffer: Bytes, source: int) -> None:
+    def broadcast(self, buffer: NDArray[np.uint8], source: int) -> None:
         dist.broadcast(torch.from_numpy(buffer), source, self._bulk)
 
     def sum(self, buffer: Any) -> None:

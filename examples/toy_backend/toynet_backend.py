@@ -1,8 +1,8 @@
-"""A whole backend for toynet, from public names only. `contracts.py` says what each method owes."""
+"""A whole backend for toynet, from public names only. The contracts say what each method owes."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,15 +22,6 @@ class Arrays(contracts.Arrays):
     def is_float(self, array: Tensor) -> bool:
         return array.values.dtype.kind == "f"
 
-    def resolve_device(self, device: object) -> str:
-        return "cpu"
-
-    def device_of(self, array: Tensor) -> str:
-        return "cpu"
-
-    def move(self, array: Tensor, device: str) -> Tensor:
-        return array
-
     def from_numpy(self, values: Any, device: str) -> Tensor:
         return Tensor(values)
 
@@ -40,9 +31,6 @@ class Arrays(contracts.Arrays):
     def mean(self, array: Tensor) -> Tensor:
         share = np.full(array.shape, 1 / array.values.size)
         return Tensor(array.values.mean(), lambda gradient: array.backward(gradient * share))
-
-    def widen(self, array: Tensor) -> Tensor:
-        return array
 
     def copy(self, array: Tensor) -> Tensor:
         return Tensor(array.values)
@@ -55,9 +43,6 @@ class Arrays(contracts.Arrays):
         for target, source in zip(targets, sources, strict=True):
             target.values += by * (source.values - target.values)
 
-    def no_gradients(self) -> Any:
-        return nullcontext()
-
     def seed(self, seed: int) -> None:
         """toynet has no generator of its own."""
 
@@ -69,20 +54,12 @@ class Arrays(contracts.Arrays):
 
 
 class Model(contracts.Model):
-    device = "cpu"
-
     def __init__(self, native: toynet.Layer) -> None:
         self.native = native
 
     @property
     def float_type(self) -> str:
         return next(iter(self.state().values())).values.dtype.name
-
-    def move_to(self, device: str) -> None:
-        """There is only the CPU."""
-
-    def start_training(self) -> None:
-        """The mode is set for each step."""
 
     @contextmanager
     def in_mode(self, training: bool) -> Iterator[None]:
@@ -97,9 +74,6 @@ class Model(contracts.Model):
 
     def evaluating(self) -> Any:
         return self.in_mode(training=False)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.native(*args, **kwargs)
 
     def parameters(self) -> dict[str, contracts.Parameter]:
         norms = [layer.bias for _, layer in self.native.walk() if isinstance(layer, toynet.Centre)]
@@ -118,9 +92,6 @@ class Model(contracts.Model):
 
     def state(self) -> dict[str, Tensor]:
         return self.native.tensors()
-
-    def state_shapes(self) -> dict[str, Any]:
-        return {name: tensor.shape for name, tensor in self.state().items()}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         for name, values in state.items():
@@ -182,9 +153,6 @@ class Optimizer(contracts.Optimizer):
             [name for name, square in squares.items() if not np.isfinite(square)],
             [name for name, tensor in watched.items() if not np.isfinite(tensor.values).all()],
         )
-
-    def clip_by_norm(self, max_norm: float, norm: float) -> None:
-        self.settle_gradients(min(1.0, max_norm / (norm + 1e-6)))
 
     def clip_by_value(self, limit: float) -> None:
         for parameter in self._reached().values():

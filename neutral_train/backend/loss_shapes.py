@@ -1,5 +1,9 @@
 """The shape rules of the named losses, which every backend shares."""
 
+from typing import Any
+
+from numpy.typing import NDArray
+
 from neutral_train.errors import DataError
 
 LOSS_NAMES = ("cross_entropy", "mse", "l1", "bce_with_logits")
@@ -40,15 +44,22 @@ def label_shape(logits: Shape, target: Shape) -> Shape | None:
     return expected
 
 
-def label_out_of_range(label: float, num_classes: int) -> DataError:
-    return DataError(
-        f"cross_entropy got the label {label:g}, but the model has {num_classes} outputs. Labels "
-        f"run from 0 to {num_classes - 1}; {IGNORED_LABEL} marks a sample to ignore."
-    )
+def check_labels(labels: NDArray[Any], num_classes: int) -> None:
+    """Raise a `DataError` unless each label is a class index or `IGNORED_LABEL`.
 
-
-def fractional_label() -> DataError:
-    return DataError(
-        "cross_entropy needs whole numbers as class indices, but a label has a fraction. For a "
-        "regression use 'mse'; probabilities must be shaped like the outputs."
-    )
+    Args:
+        labels: The targets of "cross_entropy", as integers or floats.
+        num_classes: The number of the model's outputs.
+    """
+    if labels.dtype.kind == "f" and (labels % 1).any():
+        raise DataError(
+            "cross_entropy needs whole numbers as class indices, but a label has a fraction. For a "
+            "regression use 'mse'; probabilities must be shaped like the outputs."
+        )
+    wrong = labels[((labels < 0) | (labels >= num_classes)) & (labels != IGNORED_LABEL)]
+    if wrong.size:
+        raise DataError(
+            f"cross_entropy got the label {wrong.min() if wrong.min() < 0 else wrong.max():g}, but "
+            f"the model has {num_classes} outputs. Labels run from 0 to {num_classes - 1}; "
+            f"{IGNORED_LABEL} marks a sample to ignore."
+        )

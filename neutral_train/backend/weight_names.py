@@ -3,7 +3,6 @@
 import re
 
 BATCH_COUNTER = "num_batches_tracked"  # Only PyTorch has one, and it is no weight.
-OUTSIDE = "(outside the model)"  # Checkpoints number an optimizer's other parameters under this.
 
 _ROLES = {
     "gamma": "weight",

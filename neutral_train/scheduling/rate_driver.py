@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from neutral_train.backend.contracts import Clock, Rates
-from neutral_train.backend.listed_rates import ListedRates
+from neutral_train.backend.helpers import ListedRates
 from neutral_train.backend.registry import backend_of
 from neutral_train.backend.values import to_float
 from neutral_train.errors import UsageError

@@ -9,7 +9,7 @@ from typing import Any
 from mxnet import autograd, nd
 
 from neutral_train.backend.contracts import Array
-from neutral_train.utils.imports import require
+from neutral_train.backend.helpers import require
 from neutral_train_mxnet.blocks import Block
 
 

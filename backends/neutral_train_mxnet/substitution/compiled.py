@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 from mxnet import nd, sym
 
 from neutral_train.backend.contracts import Array
-from neutral_train.backend.patching import attribute
+from neutral_train.backend.helpers import attribute
 from neutral_train_mxnet.blocks import Block
 from neutral_train_mxnet.graph_json import to_json, to_symbol
-from neutral_train_mxnet.substitution.arrays import is_leaf, mark_of, set_marks
 from neutral_train_mxnet.substitution.call import Rule
-from neutral_train_mxnet.substitution.graph import Inputs, Rewrite
+from neutral_train_mxnet.substitution.graph import GraphRewrite, Inputs
 from neutral_train_mxnet.substitution.heads import Prediction
+from neutral_train_mxnet.substitution.provenance import is_leaf, prediction_in, tag_predictions
 from neutral_train_mxnet.substitution.scope import Scope, current_scope, in_training, rules_for
 
 _NativeCachedOp = nd.CachedOp
 
 
-class _Variant(NamedTuple):
+class _RewrittenOp(NamedTuple):
     cached_op: Any  # None where no rule applies.
     positions: list[int]  # Of its inputs, among the original's.
     predictions: list[Prediction | None]
@@ -30,7 +30,7 @@ class CachedOp(_NativeCachedOp):  # type: ignore[misc, valid-type]
     def __init__(self, symbol: sym.Symbol, flags: Any = ()) -> None:
         super().__init__(symbol, flags)
         self._symbol, self._flags = symbol, dict(flags)
-        self._variants: dict[object, _Variant] = {}
+        self._variants: dict[object, _RewrittenOp] = {}
         self._has_rules: dict[Scope, bool] = {}
         self._op_hook: tuple[Any, ...] = ()
 
@@ -43,10 +43,10 @@ class CachedOp(_NativeCachedOp):  # type: ignore[misc, valid-type]
         if scope is None or not args or self.is_np_sym:
             return super().__call__(*args, **kwargs)
         data = [args[n] for n in self._flags.get("data_indices", ())] or args
-        if not (self._has_rules_in(scope) or any(map(mark_of, data))):
+        if not (self._has_rules_in(scope) or any(map(prediction_in, data))):
             return super().__call__(*args, **kwargs)
         on_cpu, is_training = data[0].context.device_type != "gpu", in_training()
-        key = (scope, is_training, on_cpu, *((each.dtype, mark_of(each)) for each in data))
+        key = (scope, is_training, on_cpu, *((each.dtype, prediction_in(each)) for each in data))
         if key not in self._variants:
             self._variants[key] = self._compile(rules_for(scope, is_training), args, on_cpu)
         cached_op, positions, predictions = self._variants[key]
@@ -56,7 +56,7 @@ class CachedOp(_NativeCachedOp):  # type: ignore[misc, valid-type]
             if self._op_hook:
                 cached_op._register_op_hook(*self._op_hook)
             outputs = cached_op(*(args[n] for n in positions), **kwargs)
-        set_marks(outputs, predictions)
+        tag_predictions(outputs, predictions)
         return outputs
 
     def _has_rules_in(self, scope: Scope) -> bool:
@@ -68,24 +68,24 @@ class CachedOp(_NativeCachedOp):  # type: ignore[misc, valid-type]
             )
         return self._has_rules[scope]
 
-    def _compile(self, rules: dict[str, Rule], args: Sequence[Array], on_cpu: bool) -> _Variant:
+    def _compile(self, rules: dict[str, Rule], args: Sequence[Array], on_cpu: bool) -> _RewrittenOp:
         names = self._symbol.list_inputs()
         arrays = dict(zip(names, args, strict=True))
         inputs = Inputs(
             dtypes={name: array.dtype for name, array in arrays.items()},
-            predictions={name: mark_of(array) for name, array in arrays.items()},
+            predictions={name: prediction_in(array) for name, array in arrays.items()},
             is_leaf=lambda name: is_leaf(arrays[name]),
         )
-        rewrite = Rewrite(to_json(self._symbol), rules, inputs, on_cpu)
+        rewrite = GraphRewrite(to_json(self._symbol), rules, inputs, on_cpu)
         if rewrite.graph is None:
-            return _Variant(None, [], rewrite.predictions)
+            return _RewrittenOp(None, [], rewrite.predictions)
         symbol, position_of = to_symbol(rewrite.graph), {name: n for n, name in enumerate(names)}
         positions, flags = [position_of[name] for name in symbol.list_inputs()], dict(self._flags)
         for flag in flags.keys() & {"data_indices", "param_indices"}:
             of_kind = {names[n] for n in flags[flag]}
             flags[flag] = [n for n, old in enumerate(positions) if names[old] in of_kind]
         cached_op = _NativeCachedOp(symbol, list(flags.items()))
-        return _Variant(cached_op, positions, rewrite.predictions)
+        return _RewrittenOp(cached_op, positions, rewrite.predictions)
 
 
 def with_our_cached_op(call: Callable[..., Any]) -> Callable[..., Any]:

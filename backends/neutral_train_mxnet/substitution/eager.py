@@ -12,9 +12,14 @@ from mxnet.base import _LIB, c_str, check_call
 
 from neutral_train.backend.contracts import Array
 from neutral_train_mxnet.substitution import heads
-from neutral_train_mxnet.substitution.arrays import is_leaf, listed, mark_of, set_marks
 from neutral_train_mxnet.substitution.call import Call
 from neutral_train_mxnet.substitution.casts import Casts
+from neutral_train_mxnet.substitution.provenance import (
+    is_leaf,
+    listed,
+    prediction_in,
+    tag_predictions,
+)
 from neutral_train_mxnet.substitution.scope import (
     Scope,
     current_scope,
@@ -42,7 +47,7 @@ def with_rules(invoke: Callable[..., Any]) -> Callable[..., Any]:
         if handle not in operators or (scope := current_scope()) is None:
             return invoke(handle, arrays, keys, values, out, *rest)
         operator, outputs, mark = operators[handle], None, None
-        if any(marks := list(map(mark_of, arrays))):
+        if any(marks := list(map(prediction_in, arrays))):
             mark = heads.follow(operator, dict(zip(keys, values, strict=True)), marks)
         if operator in rules_for(scope, True) and (
             rule := rules_for(scope, in_training()).get(operator)
@@ -60,7 +65,7 @@ def with_rules(invoke: Callable[..., Any]) -> Callable[..., Any]:
         elif len(listed(outputs)) == 1:
             (outputs,) = listed(outputs)
         if mark is not None:
-            set_marks(outputs, [mark])
+            tag_predictions(outputs, [mark])
         return outputs
 
     return invoked
@@ -85,7 +90,7 @@ def refusing_predictions(backward: Callable[..., None]) -> Callable[..., None]:
         given = [*args[1:2], kwargs.get("out_grad"), kwargs.get("head_grads")]
         for loss in listed(args[0] if args else kwargs["heads"]):
             # With a gradient for each element, the caller has differentiated a loss by hand.
-            if (mark := mark_of(loss)) and (loss.size == 1 or all(g is None for g in given)):
+            if (mark := prediction_in(loss)) and (loss.size == 1 or all(g is None for g in given)):
                 heads.refuse_as_loss(mark)
         backward(*args, **kwargs)
 

@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
     is_leaf: Callable[[str], bool]
 
 
-class Rewrite:
+class GraphRewrite:
     """Holds the new `graph`, or None if no rule applied, and the mark of each output."""
 
     def __init__(
@@ -126,12 +126,11 @@ class Rewrite:
 
     def _body(self, body: Json, name: str) -> Json:
         inputs = Inputs(self._inputs.dtypes, {}, lambda _: False)
-        rewritten = Rewrite(body, self._rules, inputs, self._on_cpu).graph
+        rewritten = GraphRewrite(body, self._rules, inputs, self._on_cpu).graph
         if rewritten is None:
             return body
-        if (
-            to_symbol(rewritten).list_inputs() != to_symbol(body).list_inputs()
-        ):  # They go by position.
+        # A body takes its inputs by position.
+        if to_symbol(rewritten).list_inputs() != to_symbol(body).list_inputs():
             raise UsageError(
                 f"{name} holds a loss head such as SoftmaxOutput, which cannot be given a true "
                 "gradient inside a loop or a branch. Use its plain form, such as softmax."

@@ -18,6 +18,8 @@ from neutral_train.backend.contracts.model import Model, Parameter, Precision, S
 from neutral_train.backend.contracts.optimizer import Clock, Optimizer, Rates, Reading
 from neutral_train.backend.contracts.parallel import Communicator, GradSync
 from neutral_train.backend.contracts.scoring import Reduction, StatefulMetric
+from neutral_train.backend.contracts.transport import Connector, Transport
+from neutral_train.utils.launchers import Launch
 
 __all__ = [
     "Abstraction",
@@ -27,12 +29,14 @@ __all__ = [
     "Backend",
     "Clock",
     "Communicator",
+    "Connector",
     "Description",
     "Device",
     "Form",
     "Framework",
     "GradSync",
     "Inspector",
+    "Launch",
     "LoaderParts",
     "Model",
     "Optimizer",
@@ -44,4 +48,5 @@ __all__ = [
     "Shape",
     "StatefulMetric",
     "Statistics",
+    "Transport",
 ]

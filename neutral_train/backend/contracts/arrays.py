@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from numpy.typing import NDArray
+
+from neutral_train.backend.devices import parse_device
 
 Array = Any  # A native array.
 Device = Any  # A native device.
@@ -21,16 +23,17 @@ class Arrays(ABC):
     @abstractmethod
     def is_array(self, value: object) -> bool: ...
 
-    @abstractmethod
     def resolve_device(self, device: object) -> Device:
         """Turn "auto", "cpu", "cuda:1", "gpu:1" or a native device into a usable native one."""
+        parse_device(device, num_gpus=0)
+        return "cpu"
 
-    @abstractmethod
-    def device_of(self, array: Array) -> Device: ...
+    def device_of(self, array: Array) -> Device:
+        return "cpu"
 
-    @abstractmethod
     def move(self, array: Array, device: Device) -> Array:
         """Return `array` on `device`, without a copy if it is there already."""
+        return array
 
     @abstractmethod
     def from_numpy(self, values: NDArray[Any], device: Device) -> Array:
@@ -51,9 +54,9 @@ class Arrays(ABC):
     @abstractmethod
     def is_float(self, array: Array) -> bool: ...
 
-    @abstractmethod
     def widen(self, array: Array) -> Array:
         """Return a float array in float32 or wider, differentiably."""
+        return array
 
     @abstractmethod
     def copy(self, array: Array) -> Array:
@@ -79,8 +82,8 @@ class Arrays(ABC):
         """Return the array that a native parameter holds."""
         return parameter
 
-    @abstractmethod
-    def no_gradients(self) -> AbstractContextManager[object]: ...
+    def no_gradients(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     @abstractmethod
     def seed(self, seed: int) -> None:

@@ -40,8 +40,8 @@ class Model(ABC):
         return self.native
 
     @property
-    @abstractmethod
-    def device(self) -> Device: ...
+    def device(self) -> Device:
+        return "cpu"
 
     @property
     @abstractmethod
@@ -52,11 +52,10 @@ class Model(ABC):
         """Give an input that came from NumPy the model's type, if that is one which NumPy lacks."""
         return array
 
-    @abstractmethod
-    def move_to(self, device: Device) -> None: ...
+    def move_to(self, device: Device) -> None:  # noqa: B027
+        """Move the weights and statistics."""
 
-    @abstractmethod
-    def start_training(self) -> None:
+    def start_training(self) -> None:  # noqa: B027
         """Make the model ready to train, or say why it cannot be."""
 
     def run_scope(self) -> AbstractContextManager[object]:
@@ -67,8 +66,8 @@ class Model(ABC):
     def evaluating(self) -> AbstractContextManager[object]:
         """Evaluation mode. Every layer gets its own mode back afterwards."""
 
-    @abstractmethod
-    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.native(*args, **kwargs)
 
     def count_labels(self, batch: Mapping[str, Any]) -> int | None:
         """Count the labels in a dict batch that the model's own loss is a mean over, if known.
@@ -102,12 +101,12 @@ class Model(ABC):
     def state(self) -> dict[str, Array]:
         """Return every parameter and statistic that has a value, without copying."""
 
-    @abstractmethod
     def state_shapes(self) -> dict[str, Shape | None]:
         """Return the shape that `load_state` expects under each name, 0 for an unknown length.
 
         None stands for an entry that takes any value.
         """
+        return {name: tuple(array.shape) for name, array in self.state().items()}
 
     def deferred_names(self) -> set[str]:
         """Return the names that have no value until a forward pass reaches them."""

@@ -1,7 +1,8 @@
 """The roles around an optimizer."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from neutral_train.backend.contracts.arrays import Array
@@ -32,6 +33,33 @@ class Reading(NamedTuple):
     bad_gradients: list[str]  # The parameters whose gradient is not finite.
     bad_watched: list[str]
 
+    @classmethod
+    def from_norms(
+        cls,
+        values: list[float],
+        norm: float,
+        norms: Sequence[float],
+        gradient_names: Iterable[str],
+        watched_names: Iterable[str],
+    ) -> "Reading":
+        """Find the arrays that are not finite from their norms.
+
+        Args:
+            values: Those of the scalars.
+            norm: That of all gradients together.
+            norms: That of each gradient and then of each watched array, or its square.
+            gradient_names: The parameters that have a gradient. Read only if a norm is bad.
+            watched_names: The names of the watched arrays.
+        """
+        if math.isfinite(sum(norms)):
+            return cls(values, norm, [], [])
+        remaining = iter(norms)
+        bad_gradients, bad_watched = (
+            [name for name in names if not math.isfinite(next(remaining))]
+            for names in (gradient_names, watched_names)
+        )
+        return cls(values, norm, bad_gradients, bad_watched)
+
 
 class Optimizer(ABC):
     """Gradients and the update. A parameter that got no gradient is left entirely alone."""
@@ -61,9 +89,9 @@ class Optimizer(ABC):
         The norm may be rough unless `clipping`.
         """
 
-    @abstractmethod
     def clip_by_norm(self, max_norm: float, norm: float) -> None:
         """Scale the gradients by min(1, max_norm / (norm + 1e-6))."""
+        self.settle_gradients(min(1.0, max_norm / (norm + 1e-6)))
 
     @abstractmethod
     def clip_by_value(self, limit: float) -> None: ...

@@ -1,4 +1,4 @@
-"""MXNet's multi-array SGD operator, as a building block."""
+"""MXNet's multi-tensor SGD operator, from which the update rules and the EMA are built."""
 
 import functools
 import math
@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from mxnet import nd
+from mxnet import autograd, nd
 
 from neutral_train.backend.contracts import Array
 
 _MOST_ARRAYS_PER_CALL = 60  # MXNet's limit. It does not check.
 _CALL_COST = 30_000  # In elements: about what the kernel gets through while Python makes a call.
 
-Kind = tuple[tuple[int, ...], Any]  # An array's shape and type.
+ShapeAndType = tuple[tuple[int, ...], Any]  # An array's shape and type.
 
 
-class Descent(NamedTuple):
+class SGDUpdate(NamedTuple):
     """weight -= lr * (direction + decay * weight)"""
 
     weight: Array
@@ -25,13 +25,13 @@ class Descent(NamedTuple):
     decay: float = 0.0
 
 
-def representable(scalar: float) -> float:
+def flush_subnormal(scalar: float) -> float:
     """MXNet's operators refuse a scalar that is subnormal in float32."""
     return scalar if abs(scalar) > 1e-30 else 0.0
 
 
 @functools.lru_cache(maxsize=32)
-def split_into_calls(kinds: tuple[Kind, ...]) -> list[list[int]]:
+def split_into_calls(kinds: tuple[ShapeAndType, ...]) -> list[list[int]]:
     """Sort the positions of arrays into lists for the multi-array operators.
 
     Their kernel is half as fast as that for one array, and visits every array of a call as often as
@@ -49,20 +49,25 @@ def split_into_calls(kinds: tuple[Kind, ...]) -> list[list[int]]:
     return calls
 
 
-def descend_together(call: Sequence[Descent]) -> None:
-    if len(call) == 1:
+def apply_sgd_call(call: Sequence[SGDUpdate]) -> None:
+    """Apply updates that `split_into_calls` has put together."""
+    if call[0].weight.dtype is np.float64:  # The operators would round `lr` to float32.
+        with autograd.pause():
+            for weight, direction, lr, decay in call:
+                weight -= lr * (direction + decay * weight)
+    elif len(call) == 1:
         weight, direction, lr, decay = call[0]
-        nd.sgd_update(weight, direction, lr=representable(lr), wd=decay, out=weight)
-        return
-    nd.multi_sgd_update(
-        *(array for descent in call for array in descent[:2]),
-        lrs=[representable(descent.lr) for descent in call],
-        wds=[descent.decay for descent in call],
-        num_weights=len(call),
-        out=[descent.weight for descent in call],
-    )
+        nd.sgd_update(weight, direction, lr=flush_subnormal(lr), wd=decay, out=weight)
+    else:
+        nd.multi_sgd_update(
+            *(array for update in call for array in update[:2]),
+            lrs=[flush_subnormal(update.lr) for update in call],
+            wds=[update.decay for update in call],
+            num_weights=len(call),
+            out=[update.weight for update in call],
+        )
 
 
-def descend(descents: Sequence[Descent]) -> None:
-    for call in split_into_calls(tuple((d.weight.shape, d.weight.dtype) for d in descents)):
-        descend_together([descents[index] for index in call])
+def apply_sgd(updates: Sequence[SGDUpdate]) -> None:
+    for call in split_into_calls(tuple((d.weight.shape, d.weight.dtype) for d in updates)):
+        apply_sgd_call([updates[index] for index in call])

@@ -1,4 +1,4 @@
-"""The step's one transfer to the host."""
+"""Reads the losses and the gradient norms, in one transfer to the host."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from neutral_train.backend.contracts import Array
 from neutral_train_mxnet.host_views import HostViews
 
 
-def read_with_squares(
+def read_squared_norms(
     scalars: Sequence[Array], arrays: Sequence[Array], num_exact: int, host_views: HostViews
 ) -> tuple[list[float], list[float]]:
     """Return the values of `scalars`, and each array's sum of squares.
@@ -23,7 +23,7 @@ def read_with_squares(
     by_type: dict[object, list[int]] = {}
     views = host_views.of(arrays)
     # What is ready first is read first, while backward still runs: losses, then weights.
-    values = transfer(scalars) if views and views[-1].is_viewable else None
+    values = to_floats(scalars) if views and views[-1].is_viewable else None
     for index in reversed(range(len(arrays))):
         if (flat := views[index].wait_and_view()) is None:
             by_type.setdefault(arrays[index].dtype, []).append(index)
@@ -35,7 +35,7 @@ def read_with_squares(
         nd.multi_sum_sq(*(arrays[index] for index in indices), num_arrays=len(indices))
         for indices in by_type.values()
     ]
-    numbers = transfer([*scalars, *sums])
+    numbers = to_floats([*scalars, *sums])
     queued = [index for indices in by_type.values() for index in indices]
     for index, square in zip(queued, numbers[len(scalars) :], strict=True):
         squares[index] = square
@@ -49,7 +49,7 @@ def _sum_of_squares(flat: NDArray[Any], is_exact: bool) -> float:
     return float(np.einsum("i,i", flat, flat))
 
 
-def transfer(vectors: Sequence[Array]) -> list[float]:
+def to_floats(vectors: Sequence[Array]) -> list[float]:
     if not vectors:
         return []
     if len(vectors) > 1 and len({vector.dtype for vector in vectors}) > 1:

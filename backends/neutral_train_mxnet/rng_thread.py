@@ -12,15 +12,15 @@ import mxnet as mx
 
 Result = TypeVar("Result")
 
-_THREAD_NAME = "neutral_train aside"
+_THREAD_NAME = "neutral_train rng"
 
 
 @cache
-def _side_thread(pid: int) -> ThreadPoolExecutor:
+def _thread(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, _THREAD_NAME)
 
 
-def aside(work: Callable[[], Result]) -> Result:
+def with_own_rng(work: Callable[[], Result]) -> Result:
     if threading.current_thread().name.startswith(_THREAD_NAME):
         return work()
     device = mx.current_context()
@@ -30,4 +30,4 @@ def aside(work: Callable[[], Result]) -> Result:
             return work()
 
     variables = contextvars.copy_context()
-    return _side_thread(os.getpid()).submit(variables.run, on_the_callers_device).result()
+    return _thread(os.getpid()).submit(variables.run, on_the_callers_device).result()

@@ -14,12 +14,12 @@ from mxnet import nd
 from neutral_train import optim
 from neutral_train.backend.contracts import Array
 from neutral_train.errors import UsageError
-from neutral_train_mxnet.fused import (
-    Descent,
-    Kind,
-    descend,
-    descend_together,
-    representable,
+from neutral_train_mxnet.multi_tensor import (
+    SGDUpdate,
+    ShapeAndType,
+    apply_sgd,
+    apply_sgd_call,
+    flush_subnormal,
     split_into_calls,
 )
 
@@ -30,7 +30,7 @@ class Update(NamedTuple):
     slots: dict[str, Any]
     lr: float
     weight_decay: float
-    kind: Kind  # The Parameter mostly knows it. Asking the array is a call into MXNet.
+    kind: ShapeAndType  # The Parameter mostly knows it. Asking the array is a call into MXNet.
 
     def slot(self, name: str) -> Array:
         if name not in self.slots:
@@ -47,38 +47,21 @@ Rule = Callable[[Any, list[Update]], None]
 
 
 def _sgd(spec: optim.SGD, updates: list[Update]) -> None:
-    positions = split_into_calls(tuple(update.kind for update in updates))
-    calls = [[updates[index] for index in call] for call in positions]
-
-    def follow_the_gradients() -> None:
-        for call in calls:
-            descend_together([Descent(u.weight, u.gradient, u.lr, u.weight_decay) for u in call])
-
-    if not spec.momentum:
-        follow_the_gradients()
-        return
-    for call in calls:
-        _update_momentum(spec, call)
-    if spec.nesterov:
-        follow_the_gradients()
-    share = spec.momentum if spec.nesterov else 1.0
-    for call in calls:
-        descend_together([Descent(u.weight, u.slot("momentum_buffer"), u.lr * share) for u in call])
-
-
-def _update_momentum(spec: optim.SGD, call: list[Update]) -> None:
-    """MXNet folds the rate into its buffer, which then lags a schedule.
-
-    At a rate of -1 the buffer is PyTorch's. The weights that this computes are thrown away.
-    """
-    arrays = [array for u in call for array in (u.weight, u.gradient, u.slot("momentum_buffer"))]
-    unused = [nd.zeros_like(u.weight) if spec.nesterov else u.gradient for u in call]
-    decays = [u.weight_decay for u in call]
-    if len(call) == 1:
-        nd.sgd_mom_update(*arrays, lr=-1.0, wd=decays[0], momentum=spec.momentum, out=unused[0])
-    else:
-        options = {"momentum": spec.momentum, "num_weights": len(call), "out": unused}
-        nd.multi_sgd_mom_update(*arrays, lrs=[-1.0] * len(call), wds=decays, **options)
+    """MXNet's momentum operator folds the rate into its buffer, which then lags a schedule."""
+    for positions in split_into_calls(tuple(update.kind for update in updates)):
+        call = [updates[index] for index in positions]
+        if any(u.weight_decay for u in call):  # gradient += weight_decay * weight
+            apply_sgd_call([SGDUpdate(u.gradient, u.weight, -u.weight_decay) for u in call])
+        directions = [u.gradient for u in call]
+        if spec.momentum:  # buffer = momentum * buffer + gradient
+            pairs = [(u.slot("momentum_buffer"), u.gradient) for u in call]
+            apply_sgd_call([SGDUpdate(b, g, -1.0, spec.momentum - 1) for b, g in pairs])
+            if spec.nesterov:  # gradient += momentum * buffer
+                apply_sgd_call([SGDUpdate(g, b, -spec.momentum) for b, g in pairs])
+            else:
+                directions = [buffer for buffer, _ in pairs]
+        steps = zip(call, directions, strict=True)
+        apply_sgd_call([SGDUpdate(u.weight, direction, u.lr) for u, direction in steps])
 
 
 def _adam(spec: optim.Adam, updates: list[Update]) -> None:
@@ -92,10 +75,10 @@ def _adam(spec: optim.Adam, updates: list[Update]) -> None:
             update.gradient,
             update.slot("exp_avg"),
             update.slot("exp_avg_sq"),
-            lr=representable(update.lr * correction2 / correction1),
+            lr=flush_subnormal(update.lr * correction2 / correction1),
             beta1=beta1,
             beta2=beta2,
-            epsilon=representable(spec.eps * correction2),
+            epsilon=flush_subnormal(spec.eps * correction2),
             wd=update.weight_decay,
             out=update.weight,
         )
@@ -103,7 +86,9 @@ def _adam(spec: optim.Adam, updates: list[Update]) -> None:
 
 def _adamw(spec: optim.AdamW, updates: list[Update]) -> None:
     # MXNet's own AdamW operators follow another rule, and its multi-array one is wrong in float64.
-    descend([Descent(u.weight, u.weight, u.lr * u.weight_decay) for u in updates if u.weight_decay])
+    apply_sgd(
+        [SGDUpdate(u.weight, u.weight, u.lr * u.weight_decay) for u in updates if u.weight_decay]
+    )
     _adam(spec, [update._replace(weight_decay=0.0) for update in updates])
 
 
@@ -122,7 +107,7 @@ def _rmsprop(spec: optim.RMSprop, updates: list[Update]) -> None:
             lr=update.lr,
             beta1=0.0,
             beta2=spec.alpha,
-            epsilon=representable(spec.eps),
+            epsilon=flush_subnormal(spec.eps),
             wd=update.weight_decay,
             out=update.weight,
         )

@@ -6,7 +6,7 @@ import torch
 
 from neutral_train import optim
 from neutral_train.backend.contracts import Model
-from neutral_train.backend.groups import parameter_groups
+from neutral_train.backend.helpers import parameter_groups
 from neutral_train.errors import UsageError
 
 _RULES: dict[type, Any] = {

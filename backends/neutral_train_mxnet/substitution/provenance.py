@@ -9,11 +9,11 @@ from neutral_train.backend.contracts import Array
 from neutral_train_mxnet.substitution.heads import Prediction
 
 
-def mark_of(array: Array) -> Prediction | None:
+def prediction_in(array: Array) -> Prediction | None:
     return getattr(array.handle, "prediction", None)
 
 
-def set_marks(outputs: Any, marks: Sequence[Prediction | None]) -> None:
+def tag_predictions(outputs: Any, marks: Sequence[Prediction | None]) -> None:
     for array, mark in zip(listed(outputs), marks, strict=False):
         if mark is not None:
             array.handle.prediction = mark  # An NDArray itself takes no attributes.
