@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import neutral_train as nt
+import neutral_train_mxnet  # noqa: F401  # Tests import MXNet plainly.
 from neutral_train.backend.registry import frameworks
 from support import forget_the_seed, kit_for
 

@@ -1,6 +1,8 @@
+import ast
+
 import pytest
 
-from support import run_python
+from support import ROOT, run_python
 
 ONE_STEP = """
     import sys, neutral_train as nt, support
@@ -96,3 +98,43 @@ def test_mxnet_beside_numpy_2_or_on_a_new_python_names_the_fix(tmp_path):
     """
     message = run_python(script)
     assert 'pip install "numpy<2"' in message or "use Python 3.10, 3.11 or 3.12" in message
+
+
+OLD_SCRIPT = "import gluoncv, mxnet; print(mxnet.nd.ones(3).sum().asscalar())"
+
+
+@pytest.mark.needs("mxnet")
+@pytest.mark.parametrize(
+    "way",
+    [
+        "import neutral_train_mxnet; exec(old)",
+        "registry.get_backend('mxnet'); exec(old)",
+        "main(['run', 'old.py'])",
+        "with repairing_on_import(): exec(old)",
+    ],
+)
+def test_mxnet_is_repaired_once_it_is_asked_for(tmp_path, way):
+    (tmp_path / "old.py").write_text(OLD_SCRIPT)
+    script = f"""
+        import sys
+        from neutral_train.backend import registry
+        from neutral_train.cli import main
+        from neutral_train.utils.import_hooks import repairing_on_import
+
+        old, finders = {OLD_SCRIPT!r}, list(sys.meta_path)
+        with repairing_on_import():
+            assert registry.frameworks()["mxnet"].is_installed()
+        assert "neutral_train_mxnet" not in sys.modules and sys.meta_path == finders
+        {way}
+    """
+    assert run_python(script).split()[-1] == "3.0"
+
+
+def test_a_backend_imports_only_the_public_part_of_the_core():
+    allowed = {"backend.contracts", "backend.helpers", "errors", "optim"}
+    for file in (ROOT / "backends").glob("neutral_train_[mt]*/**/*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "neutral_train":
+                for alias in node.names:
+                    paths = {node.module, f"{node.module}.{alias.name}"}
+                    assert paths & {f"neutral_train.{name}" for name in allowed}, file

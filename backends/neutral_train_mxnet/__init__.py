@@ -5,9 +5,8 @@ It imports neither of them itself.
 """
 
 from neutral_train_mxnet import compat
-from neutral_train_mxnet.entry_point import MXNetFramework as _MXNetFramework
+from neutral_train_mxnet_entry import framework
 
 __all__ = ["framework"]
 
 compat.install()
-framework = _MXNetFramework()

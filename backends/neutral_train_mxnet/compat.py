@@ -13,9 +13,8 @@ import numpy as np
 
 from neutral_train.backend.helpers import around_import, cores_for_this_rank, when_imported
 from neutral_train.errors import MissingDependencyError
-
-NUMPY_FIX = 'MXNet needs NumPy 1: run `pip install "numpy<2"`.'
-DISTUTILS_FIX = "MXNet needs distutils, which left Python in 3.12: run `pip install setuptools`."
+from neutral_train_mxnet_entry import framework
+from neutral_train_mxnet_entry.entry_point import DISTUTILS_FIX, NUMPY_FIX
 
 _HAS_NUMPY_1 = np.__version__.startswith("1.")
 
@@ -31,16 +30,9 @@ def install() -> None:
     when_imported("gluoncv.check", _hide_torch_from_gluoncv)
 
 
-def unsupported_reason() -> str | None:
-    if sys.version_info < (3, 13):
-        return None
-    version = f"{sys.version_info.major}.{sys.version_info.minor}"
-    return f"MXNet does not support Python {version}: use Python 3.10, 3.11 or 3.12 for Gluon."
-
-
 @contextmanager
 def _importing_mxnet(module: ModuleType) -> Iterator[None]:
-    if reason := unsupported_reason():
+    if reason := framework.unsupported_reason():
         raise MissingDependencyError(reason)
     if not _HAS_NUMPY_1:
         raise MissingDependencyError(f"NumPy {np.__version__} is installed. {NUMPY_FIX}")

@@ -10,9 +10,9 @@ from neutral_train.backend.helpers import map_leaves, name_extra_parameters
 from neutral_train.errors import UsageError
 from neutral_train_mxnet.arrays import from_numpy
 from neutral_train_mxnet.blocks import distinct_parameters
-from neutral_train_mxnet.native_slots import COMMON_KINDS, from_common
 from neutral_train_mxnet.optimizer import MXNetOptimizer
 from neutral_train_mxnet.rates import MXNetRates
+from neutral_train_mxnet_entry.optimizer_state import PORTABLE_KINDS, from_portable
 
 # State that some optimizers keep on themselves rather than for each parameter.
 _SHARED_STATE = ("num_update", "m_schedule")
@@ -96,11 +96,11 @@ class NativeOptimizer(MXNetOptimizer):
 
     @property
     def portable_kind(self) -> str:
-        return COMMON_KINDS.get(self.kind, self.kind)
+        return PORTABLE_KINDS.get(self.kind, self.kind)
 
     def from_portable_state(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
         own = {
-            name: from_common(self.kind, each, rate * self._parameters[name].lr_mult, step)
+            name: from_portable(self.kind, each, rate * self._parameters[name].lr_mult, step)
             for name, each in slots.items()
         }
         return {"parameters": own, "shared": {"num_update": step}}

@@ -1,7 +1,8 @@
 """An optimizer's rates, and PyTorch's schedulers as clocks."""
 
 import copy
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +37,12 @@ class TorchRates(Rates):
                 group["lr"] = rate
 
 
+class _WeakReference(weakref.ref[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A scheduler that holds a clock can still be copied and pickled."""
+        return (_WeakReference, (self() or set(),))  # A dead reference stays dead.
+
+
 class TorchClock(Clock):
     def __init__(self, scheduler: Any, rates: Rates | None) -> None:
         if not isinstance(scheduler, LRScheduler):
@@ -45,8 +52,8 @@ class TorchClock(Clock):
                 f"This {type(scheduler).__name__} was made for another optimizer. Build it on the "
                 "optimizer that you train with, or use nt.schedules, which fit any optimizer."
             )
-        self._scheduler: Any = scheduler
-        self._optimizer = rates
+        self._scheduler: Callable[[], Any] = _WeakReference(scheduler)
+        self._optimizer: Callable[[], Any] = _WeakReference(scheduler.optimizer)
         self.needs_metric = isinstance(scheduler, ReduceLROnPlateau)
         if isinstance(scheduler, OneCycleLR):
             self.total_steps = scheduler.total_steps
@@ -65,7 +72,7 @@ class TorchClock(Clock):
         return self._rates
 
     def advance(self, metric: float | None) -> None:
-        scheduler = self._scheduler
+        scheduler, optimizer = self._scheduler(), TorchRates(self._optimizer())
         if self.needs_metric and metric is None:
             return
         if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch > scheduler.total_steps - 1:
@@ -74,17 +81,18 @@ class TorchClock(Clock):
                 "total_steps to the length of the run."
             )
         # Most schedulers compute each rate from the previous one, which warmup has overwritten.
-        in_use = self._optimizer.get_rates()
-        self._optimizer.set_rates(self._rates)
+        in_use = optimizer.get_rates()
+        optimizer.set_rates(self._rates)
         try:
             scheduler.step(*([metric] if self.needs_metric else []))
-            self._rates = self._optimizer.get_rates()
+            self._rates = optimizer.get_rates()
         finally:
-            self._optimizer.set_rates(in_use)
+            optimizer.set_rates(in_use)
 
     def rewind(self) -> None:
-        self._scheduler.load_state_dict(copy.deepcopy(self._first_state))
+        if (scheduler := self._scheduler()) is not None:  # An earlier run's may be gone.
+            scheduler.load_state_dict(copy.deepcopy(self._first_state))
         self._rates = self._first_rates
-        groups = self._scheduler.optimizer.param_groups
+        groups = self._optimizer().param_groups
         for group, momenta in zip(groups, self._first_momenta, strict=False):
             group.update(momenta)

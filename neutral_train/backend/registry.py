@@ -5,6 +5,7 @@ from functools import cache
 
 from neutral_train.backend.contracts import Backend, Framework, Model
 from neutral_train.errors import MissingDependencyError, NeutralTrainError, UsageError
+from neutral_train.utils import import_hooks
 from neutral_train.utils.checks import check_choice, type_name
 
 __all__ = ["frameworks", "get_backend", "register_framework"]
@@ -16,7 +17,7 @@ _loaded: dict[str, Backend] = {}
 
 def register_framework(framework: Framework) -> None:
     """Add a backend that is not installed as an entry point."""
-    _registered[framework.name] = framework
+    _registered[framework.name] = _with_repairs_listed(framework)
     _loaded.pop(framework.name, None)
     _framework_of_class.cache_clear()
 
@@ -31,7 +32,12 @@ def _from_entry_points() -> dict[str, Framework]:
     from importlib.metadata import entry_points
 
     points = sorted(entry_points(group=_ENTRY_POINT_GROUP), key=lambda p: p.name, reverse=True)
-    return {point.name: point.load() for point in points}
+    return {point.name: _with_repairs_listed(point.load()) for point in points}
+
+
+def _with_repairs_listed(framework: Framework) -> Framework:
+    import_hooks.repairs.update(dict.fromkeys(framework.repaired_modules, framework.repair_imports))
+    return framework
 
 
 def get_backend(name: str) -> Backend:

@@ -13,7 +13,8 @@ from neutral_train.utils.text import last_line
 _TIMEOUT_SECONDS = 180
 _PROBE = (
     "import sys; from neutral_train.backend.registry import frameworks; "
-    "print(frameworks()[sys.argv[1]].checks()[sys.argv[2]]())"
+    "framework = frameworks()[sys.argv[1]]; framework.repair_imports(); "
+    "print(framework.checks()[sys.argv[2]]())"
 )
 
 

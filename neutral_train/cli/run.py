@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not os.path.isfile(args.script):
         raise UsageError(f"There is no script at {args.script}.")
-    frameworks()  # Loading the backends' packages is what repairs the imports.
+    for framework in frameworks().values():
+        framework.repair_imports()
     sys.argv = [args.script, *args.arguments]
     sys.path[0] = os.path.dirname(os.path.realpath(args.script))
     try:

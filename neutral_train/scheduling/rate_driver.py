@@ -1,7 +1,8 @@
 """Connects a clock to an optimizer: the common part of the two warmup schedulers."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from neutral_train.backend.contracts import Clock, Rates
 from neutral_train.backend.helpers import ListedRates
@@ -13,7 +14,17 @@ from neutral_train.schedules import Constant, Plateau, Schedule
 from neutral_train.scheduling.clocks import PlateauClock, ScheduleClock
 from neutral_train.utils.checks import type_name
 
-_LAST_DRIVER = "_neutral_train_rate_driver"
+
+class _History(NamedTuple):
+    """What an optimizer's next scheduler must know of the last. None of it holds the optimizer."""
+
+    written: list[float]
+    base_rates: list[float]
+    next_rates: list[float]  # Without warmup.
+    clocks: list[Clock]  # Of every run that has moved the rate.
+
+
+_histories: WeakKeyDictionary[Any, _History] = WeakKeyDictionary()
 
 
 def rates_of(optimizer: Any) -> Rates | None:
@@ -74,25 +85,20 @@ class RateDriver(ABC):
         self._num_steps = 0
         self._metrics: dict[int, float] = {}
         self._earlier_clocks: list[Clock] = []
-        self._take_over(getattr(self.optimizer, _LAST_DRIVER, None))
+        if self.optimizer is not None and self.optimizer in _histories:
+            self._take_over(_histories[self.optimizer])
         self._clock = self._new_clock()
         self._write(force=True)
-        if self.optimizer is not None:
-            setattr(self.optimizer, _LAST_DRIVER, self)
 
-    def _take_over(self, previous: "RateDriver | None") -> None:
+    def _take_over(self, history: _History) -> None:
         """Handle an optimizer that another Trainer in this process has used."""
-        if previous is None or self._target is None or previous._was_set_by_hand():
+        if self._target is None or self._differs_from(history.written):  # It was set by hand.
             return
         # A schedule that is not tied to the optimizer starts over, from the same base rates.
         schedule = self._wrapped_schedule()
         starts_over = schedule is not None and not hasattr(schedule, "optimizer")
-        self._target.set_rates(
-            previous._clock.base_rates if starts_over else previous._rates_to_hand_over()
-        )
-        self._earlier_clocks = list(previous._earlier_clocks)
-        if previous._num_steps:
-            self._earlier_clocks.append(previous._clock)
+        self._target.set_rates(history.base_rates if starts_over else history.next_rates)
+        self._earlier_clocks = list(history.clocks)
 
     def _rates_to_hand_over(self) -> list[float]:
         return self._clock.rates()
@@ -110,19 +116,24 @@ class RateDriver(ABC):
             self._written: list[float] = rates
             if self._target is not None:
                 self._target.set_rates(rates)
+        if self.optimizer is not None:
+            clocks = self._earlier_clocks + ([self._clock] if self._num_steps else [])
+            _histories[self.optimizer] = _History(
+                self._written, self._clock.base_rates, self._rates_to_hand_over(), clocks
+            )
 
-    def _was_set_by_hand(self) -> bool:
+    def _differs_from(self, written: list[float]) -> bool:
         if self._target is None or self._target.attached_scheduler() is not None:
             return False
-        pairs = zip(self._target.get_rates(), self._written, strict=False)
+        pairs = zip(self._target.get_rates(), written, strict=False)
         # An optimizer may store its rate in float32.
-        return any(abs(actual - written) > 1e-6 * written + 1e-30 for actual, written in pairs)
+        return any(abs(actual - rate) > 1e-6 * rate + 1e-30 for actual, rate in pairs)
 
     def _state(self) -> dict[str, Any]:
-        by_hand = self._target.get_rates() if self._target and self._was_set_by_hand() else None
+        by_hand = self._differs_from(self._written)
         return {
             "metrics": [list(reading) for reading in self._metrics.items()],
-            "rates_set_by_hand": by_hand,
+            "rates_set_by_hand": self._target.get_rates() if self._target and by_hand else None,
             "num_earlier_runs": len(self._earlier_clocks),
         }
 

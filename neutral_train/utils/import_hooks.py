@@ -1,10 +1,13 @@
-"""Callbacks around an import that has not happened yet."""
+"""Callbacks around an import that has not happened yet.
+
+One finder serves them all. It is on `sys.meta_path` only while it has work to do.
+"""
 
 import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -12,68 +15,100 @@ from typing import Any
 
 Surround = Callable[[ModuleType], AbstractContextManager[None]]
 
+# By module, the call without which it does not import. Each such call uses `around_import`.
+repairs: dict[str, Callable[[], None]] = {}
+
+_surrounds: dict[str, Surround] = {}
 _waiting: dict[str, Callable[[ModuleType], None]] = {}
 
 
 def around_import(name: str, surround: Surround) -> None:
-    """Execute module `name`, whenever it is imported, inside `surround(module)`."""
-    sys.meta_path.insert(0, _Finder(name, surround))
+    """Execute a module, whenever it is imported, inside a context manager.
+
+    Args:
+        name: The module's full name.
+        surround: Takes the module, still empty, and returns the context manager.
+    """
+    _surrounds[name] = surround
+    _finder.update()
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
-    """Call `callback(module)` now if `name` is loaded, else as soon as it is.
+    """Call back now if a module is loaded, else as soon as it is.
 
-    A later call for the same module replaces a callback that is still waiting.
+    Args:
+        name: The module's full name.
+        callback: Takes the module. It replaces an earlier callback that is still waiting.
     """
-
-    @contextmanager
-    def call_afterwards(module: ModuleType) -> Iterator[None]:
-        yield
-        _waiting[name](module)
-
     if sys.modules.get(name) is not None:
         callback(sys.modules[name])
-        return
-    if name not in _waiting:
-        around_import(name, call_afterwards)
-    _waiting[name] = callback
+    else:
+        _waiting[name] = callback
+        _finder.update()
+
+
+@contextmanager
+def repairing_on_import() -> Iterator[None]:
+    """Inside, importing a module that is listed in `repairs` makes its repair first."""
+    before, _finder.repairs = _finder.repairs, True
+    _finder.update()
+    try:
+        yield
+    finally:
+        _finder.repairs = before
+        _finder.update()
 
 
 class _Finder(MetaPathFinder):
-    def __init__(self, name: str, surround: Surround) -> None:
-        self._name = name
-        self._surround = surround
-        self._searching = False
+    def __init__(self) -> None:
+        self.repairs = False
+        self._searching: set[str] = set()
+
+    def update(self) -> None:
+        # A module that needs a repair is not watched for: that repair will install the finder.
+        has_work = self.repairs or _surrounds or _waiting.keys() - repairs.keys()
+        if has_work and self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        elif not has_work and self in sys.meta_path:
+            sys.meta_path.remove(self)
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname != self._name or self._searching:
+        is_watched = fullname in _surrounds or fullname in _waiting or fullname in repairs
+        if not is_watched or fullname in self._searching:
             return None
-        self._searching = True  # The search below comes through this finder again.
+        self._searching.add(fullname)  # The search below comes through this finder again.
         try:
             spec = importlib.util.find_spec(fullname)
         finally:
-            self._searching = False
+            self._searching.remove(fullname)
         if spec is not None and spec.loader is not None:
-            spec.loader = _SurroundingLoader(spec.loader, self._surround)
+            spec.loader = _HookedLoader(spec.loader)
         return spec
 
 
-class _SurroundingLoader(Loader):
-    def __init__(self, loader: Loader, surround: Surround) -> None:
+class _HookedLoader(Loader):
+    def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._surround = surround
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        module.__loader__ = self._loader
+        name, module.__loader__ = module.__name__, self._loader
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
-        with self._surround(module):
+        if name in repairs:  # Not in `find_spec`, which also answers "is it installed?".
+            repairs[name]()
+        with _surrounds[name](module) if name in _surrounds else nullcontext():
             self._loader.exec_module(module)
+        if callback := _waiting.pop(name, None):
+            _finder.update()
+            callback(module)
+
+
+_finder = _Finder()
 
 
 def import_without(name: str, unwanted: str) -> None:

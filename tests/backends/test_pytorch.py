@@ -134,7 +134,7 @@ def test_another_shape_outside_the_model_is_refused_before_anything_is_loaded():
     with_centres(1).train()
     other = with_centres(3)
     with pytest.raises(nt.errors.CheckpointError, match=r"\(1,\) in the file, \(3,\) here"):
-        other.load_checkpoint(auto_resume=True)
+        other.load_checkpoint("work_dir")
     assert_same_bits(kit.weights(other.model), kit.weights(kit.mlp()))
 
 

@@ -133,6 +133,10 @@ class Framework(ABC):
     title: str
     hyperparameter_dtype = "float64"  # What its update kernels round their settings to.
     weights_suffixes: tuple[str, ...] = ()  # Of the files that `Backend.save_weights` writes.
+    repaired_modules: tuple[str, ...] = ()  # Those that do not import before `repair_imports`.
+
+    def repair_imports(self) -> None:  # noqa: B027
+        """Patch the process so that `repaired_modules` import. `load` must call it too."""
 
     @abstractmethod
     def load(self) -> Backend:

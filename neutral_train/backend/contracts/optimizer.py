@@ -130,7 +130,8 @@ class Optimizer(ABC):
 class Clock(ABC):
     """A schedule and its position. It computes rates, and leaves setting them to the core.
 
-    A clock has no state to save: the core rewinds it and plays the same steps again.
+    A clock has no state to save: the core rewinds it and plays the same steps again. The core
+    keeps it for as long as the optimizer lives, so it must refer to that one only weakly.
     """
 
     base_rates: list[float]

@@ -7,15 +7,14 @@ import numpy as np
 
 from neutral_train.errors import CheckpointError
 
-COMMON_KINDS = {"mxnet.SGD": "SGD", "mxnet.NAG": "SGD", "mxnet.Adam": "Adam"}
+PORTABLE_KINDS = {"mxnet.SGD": "SGD", "mxnet.NAG": "SGD", "mxnet.Adam": "Adam"}
 
 
-def to_common(kind: str, name: str, slots: Mapping[str, Any], rate: float) -> dict[str, Any]:
+def to_portable(kind: str, name: str, slots: Mapping[str, Any], rate: float) -> dict[str, Any]:
     state = slots["state"]
     parts = state if isinstance(state, (list, tuple)) else [state]
-    if not all(part is None or isinstance(part, np.ndarray) for part in parts) or len(
-        parts
-    ) != 1 + (kind == "mxnet.Adam"):
+    is_flat = all(part is None or isinstance(part, np.ndarray) for part in parts)
+    if not is_flat or len(parts) != (2 if kind == "mxnet.Adam" else 1):
         raise CheckpointError(
             f"the state of {name} is in multi_precision form, which cannot be converted"
         )
@@ -32,7 +31,7 @@ def to_common(kind: str, name: str, slots: Mapping[str, Any], rate: float) -> di
     return {"momentum_buffer": state / -rate}
 
 
-def from_common(kind: str, slots: Mapping[str, Any], rate: float, step: int) -> dict[str, Any]:
+def from_portable(kind: str, slots: Mapping[str, Any], rate: float, step: int) -> dict[str, Any]:
     if kind == "mxnet.Adam":
         return {"state": (slots["exp_avg"], slots["exp_avg_sq"]), "step": slots["step"]}
     return {"state": slots["momentum_buffer"] * -rate, "step": step}

@@ -8,12 +8,13 @@ from typing import Any
 
 from neutral_train.backend.contracts import Backend, Framework
 from neutral_train.backend.helpers import install_command
-from neutral_train_mxnet import compat
-from neutral_train_mxnet.native_slots import COMMON_KINDS, to_common
+from neutral_train_mxnet_entry.optimizer_state import PORTABLE_KINDS, to_portable
 
+NUMPY_FIX = 'MXNet needs NumPy 1: run `pip install "numpy<2"`.'
+DISTUTILS_FIX = "MXNet needs distutils, which left Python in 3.12: run `pip install setuptools`."
 _FIXES = {
-    "needs NumPy 1": compat.NUMPY_FIX,
-    "distutils": compat.DISTUTILS_FIX,
+    "needs NumPy 1": NUMPY_FIX,
+    "distutils": DISTUTILS_FIX,
     "libquadmath": "Install the system's libquadmath (Debian: `apt-get install libquadmath0`).",
     "libgomp": "Install the system's OpenMP runtime (Debian: `apt-get install libgomp1`).",
     "libGL": (
@@ -36,8 +37,13 @@ class MXNetFramework(Framework):
     title = "MXNet/Gluon"
     hyperparameter_dtype = "float32"
     weights_suffixes = (".params",)
+    repaired_modules = ("mxnet", "gluoncv")
+
+    def repair_imports(self) -> None:
+        import neutral_train_mxnet  # noqa: F401
 
     def load(self) -> Backend:
+        self.repair_imports()
         import mxnet  # noqa: F401  # First, because a callback on its import may call `load`.
 
         from neutral_train_mxnet.backend import MXNetBackend
@@ -45,7 +51,10 @@ class MXNetFramework(Framework):
         return MXNetBackend()
 
     def unsupported_reason(self) -> str | None:
-        return compat.unsupported_reason()
+        if sys.version_info < (3, 13):
+            return None
+        version = f"{sys.version_info.major}.{sys.version_info.minor}"
+        return f"MXNet does not support Python {version}: use Python 3.10, 3.11 or 3.12 for Gluon."
 
     def install_hint(self) -> str:
         return install_command("mxnet")
@@ -72,11 +81,10 @@ class MXNetFramework(Framework):
         self, state: Mapping[str, Any], rate: float
     ) -> tuple[str, dict[str, Any]]:
         kind, saved = state["kind"], state["parameters"]
-        if kind not in COMMON_KINDS:
+        if kind not in PORTABLE_KINDS:
             return kind, saved
-        return COMMON_KINDS[kind], {
-            n: to_common(kind, n, slots, rate) for n, slots in saved.items()
-        }
+        slots = {name: to_portable(kind, name, own, rate) for name, own in saved.items()}
+        return PORTABLE_KINDS[kind], slots
 
     def fix_for(self, error_text: str) -> str | None:
         return next((fix for sign, fix in _FIXES.items() if sign in error_text), None)
