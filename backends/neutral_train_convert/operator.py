@@ -20,14 +20,27 @@ _HINTS = re.compile(r"__\w+__|workspace|cudnn_tune|cudnn_off|num_args|ctx|ctx_gr
 
 
 class Unsupported(Exception):
-    """A rule raises this for what it cannot convert exactly. The message says what."""
+    """A rule raises this for what it cannot convert exactly.
+
+    Args:
+        message: It follows the operator's name, as in "with a negative axis".
+    """
 
 
 def rule(*names: str) -> Callable[[AnyRule], AnyRule]:
-    """Register a function as the rule of the MXNet operators `names`, in place of any other.
+    """Register a function as the rule of some MXNet operators, in place of any other.
 
-    It takes an `Operator`. It returns a Python expression whose result has the rank of the first
-    input, or what `op.result` or `op.results` gave. A custom operator is "Custom:its_op_type".
+    The function takes an `Operator`. It returns a Python expression whose result has the rank of
+    the first input, or what `op.result` or `op.results` gave.
+
+    Args:
+        *names: The operators' names in the graph. A custom operator is "Custom:its_op_type".
+
+    Example::
+
+        @rule("gammaln")
+        def gammaln(op):
+            return f"{op.x}.lgamma()"
     """
 
     def register(function: AnyRule) -> AnyRule:
@@ -43,6 +56,9 @@ class Operator:
 
     Attributes come only as numbers or as words that the rule lists, so no text of a graph reaches
     the code. An attribute that the rule never asks for refuses the conversion.
+
+    Attributes:
+        inputs: The node's inputs, weights included, in MXNet's order.
     """
 
     def __init__(self, node: Node, inputs: list[Value], example: Value | None) -> None:
@@ -51,7 +67,7 @@ class Operator:
         self._unread = {name for name in node.attributes if not _HINTS.fullmatch(name)}
         self._statements: list[Statement] = []
         self._layers: list[Layer] = []
-        self._helpers: list[Any] = []
+        self._helpers: list[Callable[..., Any]] = []
         self._notes: list[str] = []
 
     @property
@@ -61,6 +77,7 @@ class Operator:
 
     @property
     def x(self) -> Value:
+        """The first input."""
         return self.inputs[0]
 
     @property
@@ -81,22 +98,49 @@ class Operator:
             raise self.refusal(name) from None
 
     def refusal(self, *names: str) -> Unsupported:
-        """Return the error to raise for these attributes' values."""
+        """Return the error to raise for these attributes' values.
+
+        Args:
+            *names: The attributes that cannot be converted.
+        """
         values = (f"{name}={self._node.attributes.get(name)}"[:80] for name in names)
         return Unsupported(f"with {', '.join(values)}")
 
     def integer(self, name: str, default: Any = _REQUIRED) -> Any:
+        """Read an attribute as an int.
+
+        Args:
+            name: The attribute's name.
+            default: Its value if the node lacks it. Without one, the node is refused.
+        """
         return self._read(name, default, lambda text: int(text.removesuffix("L")))
 
     def number(self, name: str, default: Any = _REQUIRED) -> Any:
+        """Read an attribute as a float.
+
+        Args:
+            name: The attribute's name.
+            default: Its value if the node lacks it. Without one, the node is refused.
+        """
         return self._read(name, default, float)
 
     def flag(self, name: str, default: bool = False) -> bool:
+        """Read an attribute as a bool.
+
+        Args:
+            name: The attribute's name.
+            default: Its value if the node lacks it.
+        """
         truths = {"true": True, "1": True, "false": False, "0": False}
         return bool(self._read(name, default, lambda text: truths[text.lower()]))
 
     def integers(self, name: str, default: Any = _REQUIRED) -> Any:
-        """Return a tuple, which may hold None. An empty one stands for the default."""
+        """Read an attribute as a tuple, which may hold None. An empty one counts as absent.
+
+        Args:
+            name: The attribute's name.
+            default: Its value if the node lacks it. Without one, the node is refused.
+        """
 
         def parse(text: str) -> tuple[int | None, ...]:
             words = (word.strip().removesuffix("L") for word in text.strip("([])").split(","))
@@ -106,20 +150,44 @@ class Operator:
         return values if values or default is _REQUIRED else default
 
     def choice(self, name: str, options: Collection[str], default: Any = _REQUIRED) -> Any:
+        """Read an attribute as a word.
+
+        Args:
+            name: The attribute's name.
+            options: The words that the rule converts. Any other refuses the node.
+            default: Its value if the node lacks it. Without one, the node is refused.
+        """
         return self._read(name, default, {option: option for option in options}.__getitem__)
 
     def ignore(self, *names: str) -> None:
-        """Declare that these attributes change nothing."""
+        """Declare that these attributes change nothing.
+
+        Args:
+            *names: The attributes' names.
+        """
         self._unread.difference_update(names)
 
     def result(self, expression: str, rank: Any = _AS_INPUT, is_integer: Any = _AS_INPUT) -> Value:
-        """`rank` is a number, or None where it is unknown. Both default to the first input's."""
+        """Add a statement to `forward`, and return the tensor that it gives.
+
+        Args:
+            expression: Python code.
+            rank: A number, or None where it is unknown. By default the first input's.
+            is_integer: Whether it holds integers. By default as the first input.
+        """
         return self.results(expression, 1, rank, is_integer)[0]
 
     def results(
         self, expression: str, count: int, rank: Any = _AS_INPUT, is_integer: Any = _AS_INPUT
     ) -> list[Value]:
-        """For an expression that gives `count` tensors."""
+        """Like `result`, for an expression that gives several tensors.
+
+        Args:
+            expression: Python code.
+            count: How many it gives.
+            rank: As for `result`.
+            is_integer: As for `result`.
+        """
         first = self.inputs[0] if self.inputs else Value()
         rank = first.rank if rank is _AS_INPUT else rank
         is_integer = first.is_integer if is_integer is _AS_INPUT else is_integer
@@ -136,10 +204,14 @@ class Operator:
         fixed: Mapping[str, float] | None = None,
         **kwargs: Any,
     ) -> str:
-        """Give the model a layer `kind(*args, **kwargs)`, and return the expression for it.
+        """Give the model a layer, and return the expression for it.
 
-        `kind` is a class of `torch.nn`, or one of your own, as for `helper`. `weights` maps the
-        layer's names to inputs that are weights. `fixed` names those that stay at a constant.
+        Args:
+            kind: A class of `torch.nn`, or one of your own, whose source is copied as by `helper`.
+            *args: For the class.
+            weights: Inputs that are stored weights, by the layer's names for them.
+            fixed: The layer's weights that stay at a constant, with that constant.
+            **kwargs: For the class.
         """
         bound = inspect.signature(kind).bind(*args, **kwargs)
         arguments = dict(bound.arguments)
@@ -156,10 +228,18 @@ class Operator:
         return str(self._layers[-1])
 
     def helper(self, function: Callable[..., Any]) -> str:
-        """Copy a top-level function's source into the model's file, and return its name."""
+        """Copy a top-level function's source into the model's file, and return its name.
+
+        Args:
+            function: It may use only `torch`, `nn` and `F`.
+        """
         self._helpers.append(function)
         return function.__name__
 
     def note(self, text: str) -> None:
-        """Tell the user something about the converted model."""
+        """Tell the user something about the converted model.
+
+        Args:
+            text: A sentence, shown once however many nodes give it.
+        """
         self._notes.append(text)

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,11 +14,17 @@ _numbers = itertools.count()
 
 @dataclass(eq=False)
 class Value:
-    """A tensor. In an f-string it gives a placeholder, which gets its real name later."""
+    """A tensor. In an f-string it gives a placeholder, which gets its real name later.
+
+    Args:
+        rank: Its number of axes, or None where that is unknown.
+        is_integer: Whether it holds integers.
+        shape: Known for stored weights, and for nothing else.
+    """
 
     rank: int | None = None
     is_integer: bool = False
-    shape: tuple[int, ...] | None = None  # Known for weights, and for nothing else.
+    shape: tuple[int, ...] | None = None
     _weight: str | None = None  # Its name in the graph.
     _made_by: "tuple[str, list[Value]]" = ("", [])
     _placeholder: str = field(default_factory=lambda: f"_value{next(_numbers)}")
@@ -63,7 +69,7 @@ class Program:
     branches: list[Branch]  # One, or training's and then evaluation's.
     layers: dict[str, Layer]  # By placeholder.
     weights: dict[str, Value]  # By their names in the graph.
-    helpers: list[Any]
+    helpers: list[Callable[..., Any]]
     notes: list[str]
 
     @property

@@ -82,7 +82,9 @@ def verify(converted: ConvertedModel, inputs: Sequence[ExampleInput]) -> Verific
     return report
 
 
-def _example(graph: Graph, name: str, given: Any, random: np.random.RandomState) -> NDArray[Any]:
+def _example(
+    graph: Graph, name: str, given: ExampleInput, random: np.random.RandomState
+) -> NDArray[Any]:
     layers = first_layers(graph, name)
     counts = [layer.attributes["input_dim"] for layer in layers if layer.op == "Embedding"]
     if isinstance(given, np.ndarray):

@@ -1,14 +1,13 @@
 """What the recorded graph says about the terms of a loss."""
 
 import json
-from typing import Any
 
-from mxnet import MXNetError, autograd, sym
+from mxnet import MXNetError, autograd, nd, sym
 
 from neutral_train.errors import UsageError
 
 
-def is_further_term(term: Any, loss: Any) -> bool:
+def is_further_term(term: nd.NDArray, loss: nd.NDArray) -> bool:
     of_term, of_loss = _recorded(term), _recorded(loss)
     if of_term is None or of_loss is None:
         return of_loss is None
@@ -24,7 +23,7 @@ def is_further_term(term: Any, loss: Any) -> bool:
     return own not in used | {last}
 
 
-def _recorded(array: Any) -> Any:
+def _recorded(array: nd.NDArray) -> sym.Symbol | None:
     try:
         return autograd.get_symbol(array)
     except MXNetError:

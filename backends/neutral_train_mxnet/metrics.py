@@ -16,7 +16,7 @@ _BY_BATCH = (
 
 
 class MXNetMetric(StatefulMetric):
-    def __init__(self, native: Any) -> None:
+    def __init__(self, native: metric.EvalMetric) -> None:
         self._native = native
         self._takes_boxes = "pred_bboxes" in inspect.signature(native.update).parameters
         parts = native.metrics if isinstance(native, metric.CompositeEvalMetric) else [native]
@@ -50,5 +50,5 @@ class MXNetMetric(StatefulMetric):
         return {"pixAcc": names, "mIoU": values}  # GluonCV's SegmentationMetric gives no names.
 
 
-def _joined(batches: Sequence[Sequence[Any]]) -> list[Any]:
+def _joined(batches: Sequence[Sequence[nd.NDArray]]) -> list[nd.NDArray]:
     return [nd.concatenate(list(arrays)) for arrays in zip(*batches, strict=True)]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from mxnet import gluon
 
 from neutral_train.backend.contracts import Model
 from neutral_train.backend.helpers import map_leaves, name_extra_parameters
@@ -18,7 +19,7 @@ from neutral_train_mxnet_entry.optimizer_state import PORTABLE_KINDS, from_porta
 _SHARED_STATE = ("num_update", "m_schedule")
 
 
-def _refuse_distributed_store(trainer: Any) -> None:
+def _refuse_distributed_store(trainer: gluon.Trainer) -> None:
     store = trainer._kvstore_params["kvstore"]
     kind = str(getattr(store, "type", store)).lower()
     if any(sign in kind for sign in ("dist", "horovod", "byteps")):
@@ -30,7 +31,7 @@ def _refuse_distributed_store(trainer: Any) -> None:
 
 
 class NativeOptimizer(MXNetOptimizer):
-    def __init__(self, trainer: Any, model: Model) -> None:
+    def __init__(self, trainer: gluon.Trainer, model: Model) -> None:
         self.rates = MXNetRates(trainer)
         _refuse_distributed_store(trainer)
         self.native = trainer

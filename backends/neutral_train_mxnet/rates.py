@@ -22,7 +22,7 @@ _DEFAULT_RATE = 0.01  # Of MXNet's optimizers and schedulers alike.
 class _FixedRate:
     """Takes the place of a scheduler inside an optimizer, so that warmup can set the rate."""
 
-    def __init__(self, scheduler: Any, rate: float) -> None:
+    def __init__(self, scheduler: mx.lr_scheduler.LRScheduler, rate: float) -> None:
         self.scheduler = scheduler
         self.rate = rate
 
@@ -105,6 +105,6 @@ class MXNetClock(Clock):
         self._count = self._first_count
 
 
-def _peak_rate(scheduler: Any) -> float:
+def _peak_rate(scheduler: mx.lr_scheduler.LRScheduler) -> float:
     parts = getattr(scheduler, "schedulers", [scheduler])  # GluonCV's LRSequential has parts.
     return float(max(getattr(part, "base_lr_orig", part.base_lr) for part in parts))

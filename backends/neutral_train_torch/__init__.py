@@ -22,8 +22,21 @@ def from_mxnet(
 ) -> "torch.nn.Module":
     """Return a trainable module that computes what an exported MXNet model does.
 
-    It needs no MXNet. Where that is installed the two are compared, on inputs of `input_shapes` or
-    of a usual shape that fits; where they are not compared, a warning says so.
+    It needs no MXNet. Where that is installed the two are compared; where they are not, a warning
+    says so.
+
+    Args:
+        symbol_file: The `NAME-symbol.json` that `net.export` wrote.
+        params_file: The `.params` file beside it.
+        input_shapes: One shape for each input, to compare on. By default a usual one that fits.
+        verify: False skips the comparison.
+
+    Raises:
+        ConversionError: An operator has no rule, or the result differs from MXNet's.
+
+    Example::
+
+        model = from_mxnet("old-symbol.json", "old-0000.params", input_shapes=[(2, 3, 32, 32)])
     """
     from neutral_train_convert.entry import convert_to_module
 

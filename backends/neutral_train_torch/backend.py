@@ -51,7 +51,7 @@ class TorchBackend(Backend):
     def is_model(self, value: object) -> bool:
         return isinstance(value, torch.nn.Module)
 
-    def model(self, native: Any) -> TorchModel:
+    def model(self, native: torch.nn.Module) -> TorchModel:
         return TorchModel(native)
 
     def optimizer(self, optimizer: Any, model: Any) -> TorchOptimizer:

@@ -1,6 +1,6 @@
 """torchmetrics' metrics and collections."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,18 +20,16 @@ class TorchMetric(StatefulMetric):
         native.reset()
 
     def update(self, output: Any, targets: Sequence[Any]) -> None:
-        device = next((part.device for part in self._parts() if hasattr(part, "device")), "cpu")
+        parts = self._native.modules()
+        device = next((part.device for part in parts if hasattr(part, "device")), "cpu")
 
         def place(leaf: Any) -> Any:
             return leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf
 
         self._native.update(*map_leaves(place, [output, *targets]))
 
-    def _parts(self) -> Iterable[Any]:
-        return self._native.modules()  # type: ignore[no-any-return]
-
     def result(self) -> Any:
         with ExitStack() as undo:
-            for part in self._parts():  # Or it would wait for the other ranks' state.
+            for part in self._native.modules():  # Or it would wait for the other ranks' state.
                 undo.enter_context(attribute(part, "_to_sync", False))
             return self._native.compute()

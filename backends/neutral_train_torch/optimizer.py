@@ -22,7 +22,7 @@ _NOT_STATE = ("params", "param_names", "lr", "initial_lr")
 class TorchOptimizer(Optimizer):
     native: torch.optim.Optimizer
 
-    def __init__(self, native: Any, module: torch.nn.Module) -> None:
+    def __init__(self, native: torch.optim.Optimizer, module: torch.nn.Module) -> None:
         self.rates = TorchRates(native)
         self.native = native
         self.kind = type(native).__name__

@@ -16,7 +16,7 @@ from neutral_train.errors import UsageError
 class TorchRates(Rates):
     native: torch.optim.Optimizer
 
-    def __init__(self, native: Any) -> None:
+    def __init__(self, native: object) -> None:
         if not isinstance(native, torch.optim.Optimizer):
             raise UsageError(
                 "A PyTorch model needs a torch.optim optimizer or a spec from nt.optim, "
@@ -44,7 +44,7 @@ class _WeakReference(weakref.ref[Any]):
 
 
 class TorchClock(Clock):
-    def __init__(self, scheduler: Any, rates: Rates | None) -> None:
+    def __init__(self, scheduler: object, rates: Rates | None) -> None:
         if not isinstance(scheduler, LRScheduler):
             raise UsageError(f"{type_name(scheduler)} is not a learning-rate scheduler.")
         if rates is None or rates.native is not scheduler.optimizer:

@@ -10,7 +10,12 @@ _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVI
 
 
 def parse_device(device: object, num_gpus: int) -> tuple[bool, int | None]:
-    """Return (is a GPU, its index) for "auto", "cpu" or "cuda:1". A rank defaults to its own."""
+    """Return whether a device is a GPU, and its index if it has one. A rank defaults to its own.
+
+    Args:
+        device: "auto", "cpu", "cuda:1" or "gpu:1".
+        num_gpus: How many the framework sees.
+    """
     if device == "auto":
         return num_gpus > 0, _own_gpu(num_gpus)
     match = re.fullmatch(r"(cpu|cuda|gpu)(?::(\d+))?", str(device).strip().lower())

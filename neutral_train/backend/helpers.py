@@ -61,13 +61,35 @@ _BUCKET_ELEMENTS = 2**23  # 32 MB of float32.
 
 
 class Group(NamedTuple):
+    """Parameters that share their optimizer settings.
+
+    Args:
+        names: Their structural names.
+        lr: Their base learning rate.
+        weight_decay: Their weight decay.
+    """
+
     names: list[str]
     lr: float
     weight_decay: float
 
 
 def parameter_groups(spec: OptimizerSpec, parameters: Mapping[str, Parameter]) -> list[Group]:
-    """The first group always has the spec's own settings, even if no parameter is left in it."""
+    """Sort parameters into a spec's groups.
+
+    The first group always has the spec's own settings, even if no parameter is left in it.
+
+    Args:
+        spec: One of `nt.optim`.
+        parameters: What `Model.parameters` returns.
+
+    Example:
+        >>> from neutral_train.optim import SGD
+        >>> named = dict.fromkeys(["fc.weight", "fc.bias"], Parameter(None, True, False))
+        >>> spec = SGD(0.1, groups={"*.bias": {"lr_mult": 2}})
+        >>> [(group.names, group.lr) for group in parameter_groups(spec, named)]
+        [(['fc.weight'], 0.1), (['fc.bias'], 0.2)]
+    """
     default = (float(spec.lr), float(getattr(spec, "weight_decay", 0)))
     names_by_settings: dict[tuple[float, float], list[str]] = {default: []}
     unmatched = dict.fromkeys(pattern for pattern in spec.groups if pattern != _NORMS)
@@ -105,6 +127,13 @@ def _matches(pattern: str, name: str, parameter: Parameter) -> bool:
 
 
 class ListedRates(Rates):
+    """Learning rates in a plain list, for an optimizer that keeps none of its own.
+
+    Args:
+        native: What the user sees as `trainer.optimizer`.
+        rates: The first rate of each group.
+    """
+
     def __init__(self, native: object, rates: Sequence[float]) -> None:
         self.native = native
         self._rates = list(rates)
@@ -117,7 +146,12 @@ class ListedRates(Rates):
 
 
 def in_buckets(entries: Iterable[tuple[Item, Hashable, int]]) -> list[list[Item]]:
-    """Take (item, kind, number of elements). A bucket holds one kind, in the order given."""
+    """Group arrays, so that one collective serves many. A bucket holds one kind, in order.
+
+    Args:
+        entries: For each array: what to put in the bucket, its kind (such as its type and device),
+            and its number of elements.
+    """
     buckets: list[list[Item]] = []
     filling: dict[Hashable, tuple[list[Item], int]] = {}
     for item, kind, size in entries:

@@ -17,7 +17,13 @@ def squeezed(shape: Shape) -> Shape:
 
 
 def check_same_shape(loss: str, output: Shape, target: Shape) -> None:
-    """Axes of length 1 may differ. Broadcasting (N, 1) against (N,) would be a silent bug."""
+    """Raise a `DataError` unless the shapes differ only in axes of length 1.
+
+    Args:
+        loss: The loss's name, for the message.
+        output: The shape of the model's output.
+        target: That of the target. Broadcasting (N, 1) against (N,) would be a silent bug.
+    """
     if output != target and squeezed(output) != squeezed(target):
         raise DataError(
             f"The loss {loss!r} needs targets shaped like the model's output {tuple(output)}, "
@@ -26,7 +32,12 @@ def check_same_shape(loss: str, output: Shape, target: Shape) -> None:
 
 
 def label_shape(logits: Shape, target: Shape) -> Shape | None:
-    """Return the shape of the class indices, or None where `target` holds probabilities."""
+    """Return the shape of the class indices, or None where `target` holds probabilities.
+
+    Args:
+        logits: The shape of the model's output: (batch, classes, ...).
+        target: The shape of the target. One that does not fit raises a `DataError`.
+    """
     if len(logits) < 2:
         raise DataError(
             f"cross_entropy needs outputs of shape (batch, classes, ...), not {tuple(logits)}. "

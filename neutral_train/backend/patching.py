@@ -7,7 +7,13 @@ from typing import Any
 
 @contextmanager
 def attribute(owner: object, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute on the instance, past the checks of a framework's `__setattr__`."""
+    """Set an attribute for the length of a `with`, past a framework's `__setattr__`.
+
+    Args:
+        owner: An object with a `__dict__`.
+        name: The attribute's name.
+        value: Its value inside.
+    """
     own = vars(owner)
     had_one, before = name in own, own.get(name)
     own[name] = value
@@ -22,7 +28,11 @@ def attribute(owner: object, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def remembered(owners: Iterable[object]) -> Iterator[None]:
-    """Put back each owner's class and attributes, and what its plain containers held."""
+    """On leaving, put back each owner's class and attributes, and what its containers held.
+
+    Args:
+        owners: Objects with a `__dict__`, such as a model's layers.
+    """
     saved = [(owner, type(owner), dict(vars(owner))) for owner in owners]
     containers = [
         (value, value.copy())

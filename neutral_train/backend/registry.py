@@ -16,7 +16,11 @@ _loaded: dict[str, Backend] = {}
 
 
 def register_framework(framework: Framework) -> None:
-    """Add a backend that is not installed as an entry point."""
+    """Add a backend that is not installed as an entry point.
+
+    Args:
+        framework: It replaces any other of its name.
+    """
     _registered[framework.name] = _with_repairs_listed(framework)
     _loaded.pop(framework.name, None)
     _framework_of_class.cache_clear()
@@ -41,7 +45,14 @@ def _with_repairs_listed(framework: Framework) -> Framework:
 
 
 def get_backend(name: str) -> Backend:
-    """Import a framework and return its backend, or say how to install it."""
+    """Import a framework and return its backend.
+
+    Args:
+        name: A key of `frameworks()`, such as "torch".
+
+    Raises:
+        MissingDependencyError: It is absent or does not load. The message says what to do.
+    """
     if name not in _loaded:
         framework = frameworks()[check_choice("backend", name, frameworks())]
         if reason := unavailable_reason(framework):

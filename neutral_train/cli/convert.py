@@ -3,7 +3,7 @@
 import argparse
 import glob
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from neutral_train.backend.registry import backend_of_model, get_backend
 from neutral_train.cli.models import MODEL_HELP, build_model, parse_input
@@ -12,7 +12,7 @@ from neutral_train.recipes.user_code import run_file
 from neutral_train.weights import load_weights
 
 if TYPE_CHECKING:
-    from neutral_train_convert.export import Export
+    from neutral_train_convert.export import ExampleInput, Export
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,7 +85,9 @@ def _params_beside(symbol_file: Path) -> Path:
     return found[0] if found else symbol_file
 
 
-def _traced(args: argparse.Namespace, inputs: list[Any]) -> tuple["Export", list[Any]]:
+def _traced(
+    args: argparse.Namespace, inputs: list["ExampleInput"]
+) -> tuple["Export", list["ExampleInput"]]:
     get_backend("mxnet")  # The model's own file may import it.
     from neutral_train_convert.mxnet_graphs import tracing
 
@@ -102,7 +104,8 @@ def _traced(args: argparse.Namespace, inputs: list[Any]) -> tuple["Export", list
                 f"{error} If the model had other classes or settings than the zoo's, build it in "
                 "a function, and convert FILE.py:FUNCTION."
             ) from None
-    export, shapes = tracing.export(model, args.model, [getattr(x, "shape", x) for x in inputs])
+    given = [each if isinstance(each, tuple) else each.shape for each in inputs]
+    export, shapes = tracing.export(model, args.model, given)
     if not args.weights and ":" not in args.model:
         export.notes.append("The weights are untrained: a zoo model needs --weights for its own.")
-    return export, inputs or shapes
+    return export, inputs or [*shapes]

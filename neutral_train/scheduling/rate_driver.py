@@ -27,7 +27,7 @@ class _History(NamedTuple):
 _histories: WeakKeyDictionary[Any, _History] = WeakKeyDictionary()
 
 
-def rates_of(optimizer: Any) -> Rates | None:
+def rates_of(optimizer: object) -> Rates | None:
     if optimizer is None or isinstance(optimizer, Rates):
         return optimizer
     if isinstance(optimizer, OptimizerSpec):
@@ -38,7 +38,7 @@ def rates_of(optimizer: Any) -> Rates | None:
     return backend.rates(optimizer)
 
 
-def clock_for(scheduler: Any, rates: Rates | None) -> Clock:
+def clock_for(scheduler: object, rates: Rates | None) -> Clock:
     if scheduler is None or isinstance(scheduler, (Schedule, Plateau)):
         base_rates = [1.0] if rates is None else rates.get_rates()
         if isinstance(scheduler, Plateau):
@@ -103,7 +103,7 @@ class RateDriver(ABC):
     def _rates_to_hand_over(self) -> list[float]:
         return self._clock.rates()
 
-    def _advance(self, metric: Any) -> None:
+    def _advance(self, metric: object) -> None:
         if metric is not None and self._clock.needs_metric:
             self._metrics[self._num_steps] = to_float("metric", metric)
         self._clock.advance(self._metrics.get(self._num_steps))

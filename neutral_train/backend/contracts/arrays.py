@@ -15,29 +15,57 @@ Shape = tuple[int, ...]
 
 
 class Arrays(ABC):
-    """Recognises, places and converts arrays, and owns the framework's random numbers."""
+    """Recognises, places and converts arrays, and owns the framework's random numbers.
 
-    # If False, the core derives a seed for each step instead of saving the generators' state.
+    Attributes:
+        can_read_random_state: If False, the core derives a seed for each step instead of saving the
+            generators' state.
+    """
+
     can_read_random_state = True
 
     @abstractmethod
-    def is_array(self, value: object) -> bool: ...
+    def is_array(self, value: object) -> bool:
+        """Whether this is one of the framework's arrays.
+
+        Args:
+            value: Anything.
+        """
 
     def resolve_device(self, device: object) -> Device:
-        """Turn "auto", "cpu", "cuda:1", "gpu:1" or a native device into a usable native one."""
+        """Return a usable native device. By default there is only the CPU.
+
+        Args:
+            device: "auto", "cpu", "cuda:1", "gpu:1" or a native device.
+        """
         parse_device(device, num_gpus=0)
         return "cpu"
 
     def device_of(self, array: Array) -> Device:
+        """Return the native device that holds `array`.
+
+        Args:
+            array: A native array.
+        """
         return "cpu"
 
     def move(self, array: Array, device: Device) -> Array:
-        """Return `array` on `device`, without a copy if it is there already."""
+        """Return `array` on `device`, without a copy if it is there already.
+
+        Args:
+            array: A native array.
+            device: A native device.
+        """
         return array
 
     @abstractmethod
     def from_numpy(self, values: NDArray[Any], device: Device) -> Array:
-        """Copy `values` to `device`, keeping their type or widening it without loss."""
+        """Copy `values` to `device`, keeping their type or widening it without loss.
+
+        Args:
+            values: They must not share memory with the result.
+            device: A native device.
+        """
 
     @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]:
@@ -52,7 +80,12 @@ class Arrays(ABC):
         """Return the differentiable mean of all elements, in float32 or wider."""
 
     @abstractmethod
-    def is_float(self, array: Array) -> bool: ...
+    def is_float(self, array: Array) -> bool:
+        """Whether `array` has a floating-point type, bfloat16 included.
+
+        Args:
+            array: A native array.
+        """
 
     def widen(self, array: Array) -> Array:
         """Return a float array in float32 or wider, differentiably."""
@@ -64,14 +97,30 @@ class Arrays(ABC):
 
     @abstractmethod
     def assign(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
-        """Copy each source into its target, in the target's type."""
+        """Copy each source into its target, in the target's type.
+
+        Args:
+            targets: Native arrays, changed in place.
+            sources: One for each target, of its shape.
+        """
 
     @abstractmethod
     def move_towards(self, targets: Sequence[Array], sources: Sequence[Array], by: float) -> None:
-        """target += by * (source - target), in place."""
+        """target += by * (source - target), in place.
+
+        Args:
+            targets: Native arrays, such as the averages of an EMA.
+            sources: One for each target, perhaps of another type.
+            by: The share of the distance to move.
+        """
 
     def is_further_term(self, term: Array, loss: Array) -> bool:
-        """Whether `term` may have a gradient that `loss` does not hold already."""
+        """Whether `term` may have a gradient that `loss` does not hold already.
+
+        Args:
+            term: Another entry of the dict that the loss came in.
+            loss: The entry named "loss".
+        """
         return True
 
     def unpack_batch(self, batch: object) -> tuple[Any, ...] | None:
@@ -83,6 +132,7 @@ class Arrays(ABC):
         return parameter
 
     def no_gradients(self) -> AbstractContextManager[object]:
+        """Inside, nothing is recorded for a backward pass."""
         return nullcontext()
 
     @abstractmethod
@@ -98,7 +148,12 @@ class Arrays(ABC):
         """Return as much of the generators' state as can be read, as plain data."""
 
     @abstractmethod
-    def set_random_state(self, state: Any) -> None: ...
+    def set_random_state(self, state: Any) -> None:
+        """Restore the generators.
+
+        Args:
+            state: What `random_state` returned.
+        """
 
     def seed_next_draw(self, seed: int | None) -> None:
         """Seed, at the latest when a random number is next needed. None withdraws such a seed."""
@@ -114,7 +169,11 @@ class Arrays(ABC):
         return 0
 
     def aside(self, work: Callable[[], Any]) -> Any:
-        """Run `work` so that it moves no generator whose state cannot be read."""
+        """Run `work` so that it moves no generator whose state cannot be read.
+
+        Args:
+            work: It takes no argument, and its result is returned.
+        """
         return work()
 
     def use_deterministic_kernels(self) -> None:  # noqa: B027
@@ -135,6 +194,11 @@ class Arrays(ABC):
         return {}
 
     def is_out_of_memory(self, error: BaseException) -> bool:
+        """Whether `error` is the framework's report of a failed allocation.
+
+        Args:
+            error: Any exception.
+        """
         return False
 
     def release_memory(self) -> None:  # noqa: B027

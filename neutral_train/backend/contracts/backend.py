@@ -19,28 +19,57 @@ from neutral_train.errors import UsageError
 
 
 class Backend(ABC):
-    """The factory of one framework's roles."""
+    """The factory of one framework's roles.
+
+    Attributes:
+        name: That of its `Framework`.
+        arrays: The one `Arrays` of the process.
+    """
 
     name: str
     arrays: Arrays
 
     @abstractmethod
-    def is_model(self, value: object) -> bool: ...
+    def is_model(self, value: object) -> bool:
+        """Whether this is one of the framework's models.
+
+        Args:
+            value: Anything.
+        """
 
     @abstractmethod
-    def model(self, native: Any) -> Model: ...
+    def model(self, native: Any) -> Model:
+        """Wrap a model, without changing it.
+
+        Args:
+            native: What `is_model` accepts.
+        """
 
     @abstractmethod
     def optimizer(self, optimizer: Any, model: Model) -> Optimizer:
-        """Wrap a native optimizer, or build one from an `nt.optim` spec."""
+        """Wrap a native optimizer, or build one from an `nt.optim` spec.
+
+        Args:
+            optimizer: The native optimizer or the spec.
+            model: The wrapped model, already on its device.
+        """
 
     @abstractmethod
     def precision(self, model: Model, low_type: str | None) -> Precision:
-        """`low_type` is None, "float16", "bfloat16", or "auto" for the device's best."""
+        """Return the scopes of a forward pass.
+
+        Args:
+            model: The wrapped model.
+            low_type: None, "float16", "bfloat16", or "auto" for the device's best.
+        """
 
     @abstractmethod
     def named_loss(self, name: str) -> Callable[..., Array]:
-        """Return "cross_entropy", "mse", "l1" or "bce_with_logits", as PyTorch defines it."""
+        """Return a function of (output, target) that follows PyTorch's definition.
+
+        Args:
+            name: "cross_entropy", "mse", "l1" or "bce_with_logits".
+        """
 
     def reduction(self, loss: Callable[..., Any]) -> Reduction:
         """Say what one of the framework's own losses takes its mean over."""
@@ -51,17 +80,38 @@ class Backend(ABC):
         return None
 
     def grad_sync(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> GradSync:
-        """Asked for only where there are several ranks."""
+        """Return what averages the gradients. Asked for only where there are several ranks.
+
+        Args:
+            model: The wrapped model.
+            optimizer: Its wrapped optimizer.
+            ranks: The job's collectives.
+        """
         raise UsageError(f"The {self.name} backend cannot train in several processes.")
 
     def inspector(self, model: Model) -> Inspector:
+        """Return what looks inside a model.
+
+        Args:
+            model: The wrapped model.
+        """
         raise UsageError(f"The {self.name} backend cannot look inside a model.")
 
     def rates(self, native_optimizer: Any) -> Rates:
+        """Return the learning rates of an optimizer.
+
+        Args:
+            native_optimizer: One of the framework's own.
+        """
         raise UsageError(f"The {self.name} backend has no optimizers of its own: use nt.optim.")
 
     def clock(self, native_scheduler: Any, rates: Rates | None) -> Clock:
-        """Wrap a native scheduler that is to drive `rates`, if there are any."""
+        """Wrap a scheduler.
+
+        Args:
+            native_scheduler: One of the framework's own.
+            rates: Those that it is to drive, if there are any.
+        """
         raise UsageError(f"The {self.name} backend has no schedulers of its own: use nt.schedules.")
 
     def start_pass(self, loader: Iterable[Any]) -> Iterator[Any]:
@@ -73,7 +123,12 @@ class Backend(ABC):
         return None
 
     def with_batch_sampler(self, loader: Any, sampler: Iterable[list[int]]) -> Any:
-        """Return a copy of a native loader that gives these batches of indices, or None."""
+        """Return a copy of a native loader that gives other batches, or None if it cannot.
+
+        Args:
+            loader: It is left unchanged.
+            sampler: Yields the indices of each batch.
+        """
         return None
 
     def dataset_arrays(self, dataset: object) -> list[Array] | None:
@@ -89,7 +144,12 @@ class Backend(ABC):
         return None
 
     def load_loader_state(self, loader: object, state: Any) -> None:  # noqa: B027
-        """Take what `loader_state` returned."""
+        """Restore a native loader.
+
+        Args:
+            loader: A native loader, or any other iterable.
+            state: What `loader_state` returned.
+        """
 
     def loader_caveat(self, loader: object) -> str | None:
         """Say why running a native loader's pass again would not give the same batches."""
@@ -111,11 +171,21 @@ class Backend(ABC):
         return {}
 
     def native_name(self, name: str, is_norm: bool) -> str | None:
-        """Return this framework's name for another's weight, or None if it has no use for it."""
+        """Return this framework's name for another's weight, or None if it has no use for it.
+
+        Args:
+            name: A structural name, in any framework's spelling.
+            is_norm: Whether it belongs to a normalisation layer.
+        """
         return name
 
     def save_weights(self, state: Mapping[str, Array], path: Path) -> None:
-        """Write the framework's own kind of weights file."""
+        """Write the framework's own kind of weights file.
+
+        Args:
+            state: Native arrays by name.
+            path: The file to write.
+        """
         raise UsageError(f"The {self.name} backend has no file format of its own.")
 
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
@@ -127,13 +197,32 @@ class Framework(ABC):
     """What is known about a framework without importing it. Entry points refer to one of these.
 
     `name` is also the framework's top-level module: that is how a model finds its backend.
+
+    Attributes:
+        name: The framework's top-level module.
+        title: Its name in messages, such as "PyTorch".
+        hyperparameter_dtype: What its update kernels round their settings to.
+        weights_suffixes: Those of the files that `Backend.save_weights` writes.
+        repaired_modules: The modules that do not import before `repair_imports`.
+
+    Example::
+
+        class Toynet(Framework):
+            name = title = "toynet"
+
+            def load(self):
+                from toynet_backend import ToynetBackend
+
+                return ToynetBackend()
+
+        register_framework(Toynet())
     """
 
     name: str
     title: str
-    hyperparameter_dtype = "float64"  # What its update kernels round their settings to.
-    weights_suffixes: tuple[str, ...] = ()  # Of the files that `Backend.save_weights` writes.
-    repaired_modules: tuple[str, ...] = ()  # Those that do not import before `repair_imports`.
+    hyperparameter_dtype = "float64"
+    weights_suffixes: tuple[str, ...] = ()
+    repaired_modules: tuple[str, ...] = ()
 
     def repair_imports(self) -> None:  # noqa: B027
         """Patch the process so that `repaired_modules` import. `load` must call it too."""
@@ -143,6 +232,7 @@ class Framework(ABC):
         """Import the framework."""
 
     def is_installed(self) -> bool:
+        """Whether the framework can be found, without importing it."""
         return importlib.util.find_spec(self.name) is not None
 
     def unsupported_reason(self) -> str | None:
@@ -150,6 +240,7 @@ class Framework(ABC):
         return None
 
     def install_hint(self) -> str:
+        """Say how to install the framework, as the end of a sentence."""
         return f"install {self.name}"
 
     def checks(self) -> dict[str, Callable[[], str]]:
@@ -171,7 +262,12 @@ class Framework(ABC):
     def portable_optimizer_state(
         self, state: Mapping[str, Any], rate: float
     ) -> tuple[str, dict[str, Any]]:
-        """Return a saved optimizer's kind and slots as `nt.optim` has them. `rate` was its last."""
+        """Return a saved optimizer's kind and state as `nt.optim` has them.
+
+        Args:
+            state: What `Optimizer.state` returned, in NumPy, with its "kind".
+            rate: The learning rate of its last update.
+        """
         return state["kind"], state["parameters"]
 
     def connector(self) -> Connector | None:

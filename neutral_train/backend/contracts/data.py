@@ -4,11 +4,20 @@ from typing import Any, NamedTuple
 
 
 class LoaderParts(NamedTuple):
-    """A loader that takes its samples from `dataset` by index."""
+    """A loader that takes its samples from `dataset` by index.
+
+    Args:
+        dataset: What the samples come from.
+        batch_size: None if it is not known.
+        shuffle: None if a sampler of another kind chooses, perhaps by rank.
+        drop_last: Whether an incomplete last batch is left out.
+        indices: The only samples that it takes, if not all.
+        collate: The function that makes a batch of the samples.
+    """
 
     dataset: Any
     batch_size: int | None = None
-    shuffle: bool | None = None  # None: a sampler of another kind chooses, perhaps by rank.
+    shuffle: bool | None = None
     drop_last: bool = False
-    indices: Any = None  # The only samples that it takes, if not all.
-    collate: Any = None  # The function that makes a batch of the samples.
+    indices: Any = None
+    collate: Any = None

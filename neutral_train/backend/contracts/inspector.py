@@ -18,6 +18,10 @@ class Description(NamedTuple):
 
     Kinds: dense, conv, conv_transpose, embedding, batch_norm, layer_norm, group_norm,
     instance_norm, lstm, gru, rnn, prelu, activation, softmax, pool, dropout, resize, loss, other.
+
+    Args:
+        kind: One of the kinds above.
+        settings: Its hyperparameters, such as "stride".
     """
 
     kind: str
@@ -25,12 +29,23 @@ class Description(NamedTuple):
 
 
 class Form(NamedTuple):
+    """The shape and the type of an array.
+
+    Args:
+        shape: Its lengths.
+        dtype: A name such as "float32".
+    """
+
     shape: Shape
     dtype: str
 
 
 class Abstraction(ABC):
-    """Stand-ins for arrays, which have a form but no values."""
+    """Symbolic arrays, such as meta tensors, which have a form but no values.
+
+    Attributes:
+        inputs: One for each of the model's inputs.
+    """
 
     inputs: list[Any]
 
@@ -44,23 +59,37 @@ class Abstraction(ABC):
 
 
 class Inspector(ABC):
+    """Intercepts, describes and differentiates a model's layers. `Backend.inspector` makes it."""
+
     @abstractmethod
     def layers(self) -> dict[str, Any]:
         """Return every layer under its first path, parents first. The model's own path is ""."""
 
     @abstractmethod
-    def describe(self, layer: Any) -> Description: ...
+    def describe(self, layer: Any) -> Description:
+        """Return a layer's kind and settings.
+
+        Args:
+            layer: One of `layers`.
+        """
 
     @abstractmethod
     def intercepting(self, around: Around, split: bool = False) -> AbstractContextManager[object]:
         """Inside, nothing is compiled and every layer is called through `around`.
 
-        With `split`, an activation that is built into a layer is a call of its own, after it.
+        Args:
+            around: Takes a layer's path, its forward method, and its positional and keyword
+                arguments.
+            split: Make an activation that is built into a layer a call of its own, after it.
         """
 
     @abstractmethod
     def scratch(self, float_type: str | None = None) -> AbstractContextManager[object]:
-        """Inside, the model holds copies. Its weights, gradients and modes come back untouched."""
+        """Inside, the model holds copies. Its weights, gradients and modes come back untouched.
+
+        Args:
+            float_type: What to cast the copies to, such as "float64".
+        """
 
     def aside(self, work: Callable[[], Result]) -> Result:
         """Run `work` without using up random numbers whose generator cannot be saved."""
@@ -68,7 +97,12 @@ class Inspector(ABC):
 
     @abstractmethod
     def mode(self, training: bool, recording: bool) -> AbstractContextManager[object]:
-        """Use only inside `scratch`."""
+        """Set the mode of forward passes. Use only inside `scratch`.
+
+        Args:
+            training: Training or evaluation mode.
+            recording: Whether gradients are recorded.
+        """
 
     @abstractmethod
     def freeze(self, names: Collection[str]) -> None:
@@ -76,7 +110,11 @@ class Inspector(ABC):
 
     @abstractmethod
     def abstracted(self, inputs: Sequence[Form]) -> AbstractContextManager[Abstraction]:
-        """Inside, the model can be called on stand-ins, and computes nothing."""
+        """Inside, the model can be called on symbolic arrays, and computes nothing.
+
+        Args:
+            inputs: The form of each input.
+        """
 
     @abstractmethod
     def tap(self, array: Array) -> tuple[Array, Any]:
@@ -86,7 +124,12 @@ class Inspector(ABC):
     def gradients(
         self, loss: Array, taps: Sequence[Any] = ()
     ) -> tuple[dict[str, Array], list[Array | None]]:
-        """Inside `scratch`, differentiate for each tap, and each parameter that is reached."""
+        """Inside `scratch`, differentiate for each tap, and each parameter that is reached.
+
+        Args:
+            loss: A scalar.
+            taps: Handles from `tap`.
+        """
 
     @abstractmethod
     def stored_gradients(self) -> dict[str, Array]:

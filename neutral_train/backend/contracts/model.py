@@ -9,16 +9,25 @@ from neutral_train.backend.contracts.arrays import Array, Device, Shape
 
 
 class Parameter(NamedTuple):
+    """A parameter that an optimizer could train.
+
+    Args:
+        native: The framework's own object.
+        is_trainable: False while it is frozen.
+        is_norm: Whether it is the scale or the shift of a normalisation layer.
+    """
+
     native: Any
     is_trainable: bool
-    is_norm: bool  # It is the scale or the shift of a normalisation layer.
+    is_norm: bool
 
 
 class Statistics(ABC):
     """The running statistics that a step changes even if its update is never made."""
 
     @abstractmethod
-    def remember(self) -> None: ...
+    def remember(self) -> None:
+        """Keep a copy of the present values."""
 
     @abstractmethod
     def restore(self) -> None:
@@ -30,7 +39,11 @@ class Statistics(ABC):
 
 
 class Model(ABC):
-    """A native model. Names are structural, such as "features.0.weight"."""
+    """A native model. Names are structural, such as "features.0.weight".
+
+    Attributes:
+        native: The model as the user gave it.
+    """
 
     native: Any
 
@@ -41,6 +54,7 @@ class Model(ABC):
 
     @property
     def device(self) -> Device:
+        """The native device that holds the weights."""
         return "cpu"
 
     @property
@@ -67,6 +81,12 @@ class Model(ABC):
         """Evaluation mode. Every layer gets its own mode back afterwards."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model.
+
+        Args:
+            *args: Its inputs.
+            **kwargs: The entries of a dict batch, with `unpack_batch_dict`.
+        """
         return self.native(*args, **kwargs)
 
     def count_labels(self, batch: Mapping[str, Any]) -> int | None:
@@ -85,7 +105,11 @@ class Model(ABC):
 
     @abstractmethod
     def set_frozen(self, frozen: bool) -> None:
-        """Stop or restart the gradients and the normalisation statistics, in every mode."""
+        """Stop or restart the gradients and the normalisation statistics, in every mode.
+
+        Args:
+            frozen: True to stop them.
+        """
 
     def switches(self) -> dict[str, bool]:
         """Say by name what is frozen, and whatever else a hook may switch off in mid-run."""
@@ -95,7 +119,8 @@ class Model(ABC):
         """Take some of what `switches` returned."""
 
     @abstractmethod
-    def statistics(self) -> Statistics: ...
+    def statistics(self) -> Statistics:
+        """Return the running statistics of the layers that the model has now."""
 
     @abstractmethod
     def state(self) -> dict[str, Array]:
@@ -113,6 +138,11 @@ class Model(ABC):
         return set()
 
     def cast(self, float_type: str) -> None:
+        """Give the weights another type.
+
+        Args:
+            float_type: A name such as "float64".
+        """
         raise NotImplementedError
 
     def exported_names(self) -> dict[str, str]:
@@ -121,14 +151,23 @@ class Model(ABC):
 
     @abstractmethod
     def load_state(self, state: Mapping[str, Any]) -> None:
-        """Copy NumPy arrays into the named entries, keeping each entry's device and type."""
+        """Copy NumPy arrays into the named entries, keeping each entry's device and type.
+
+        Args:
+            state: Some or all of the names in `state_shapes`.
+        """
 
 
 class Precision(ABC):
-    """The scopes that the forward pass and the loss run in."""
+    """The scopes that the forward pass and the loss run in.
 
-    low_type: str | None = None  # "float16" or "bfloat16" under mixed precision.
-    notice: str | None = None  # What a user should know about it on this device.
+    Attributes:
+        low_type: "float16" or "bfloat16" under mixed precision.
+        notice: What a user should know about it on this device.
+    """
+
+    low_type: str | None = None
+    notice: str | None = None
 
     @abstractmethod
     def training_scope(self) -> AbstractContextManager[object]:

@@ -9,15 +9,25 @@ from neutral_train.backend.contracts.arrays import Array
 
 
 class Rates(ABC):
-    """An optimizer's learning rates, one for each group of parameters."""
+    """An optimizer's learning rates, one for each group of parameters.
+
+    Attributes:
+        native: The native optimizer.
+    """
 
     native: Any
 
     @abstractmethod
-    def get_rates(self) -> list[float]: ...
+    def get_rates(self) -> list[float]:
+        """Return the rates of the next update."""
 
     @abstractmethod
-    def set_rates(self, rates: Sequence[float]) -> None: ...
+    def set_rates(self, rates: Sequence[float]) -> None:
+        """Set the rates of the next update.
+
+        Args:
+            rates: One for each group, in order.
+        """
 
     def attached_scheduler(self) -> Any:
         """Return the native scheduler that the optimizer itself steps at each update, if any."""
@@ -28,9 +38,18 @@ class Rates(ABC):
 
 
 class Reading(NamedTuple):
-    values: list[float]  # Of the scalars.
-    norm: float  # Of all gradients together.
-    bad_gradients: list[str]  # The parameters whose gradient is not finite.
+    """What a step reads from the device: its losses and its gradient norm.
+
+    Args:
+        values: Those of the scalars.
+        norm: That of all gradients together.
+        bad_gradients: The parameters whose gradient is not finite.
+        bad_watched: The watched arrays that are not finite.
+    """
+
+    values: list[float]
+    norm: float
+    bad_gradients: list[str]
     bad_watched: list[str]
 
     @classmethod
@@ -62,23 +81,42 @@ class Reading(NamedTuple):
 
 
 class Optimizer(ABC):
-    """Gradients and the update. A parameter that got no gradient is left entirely alone."""
+    """Gradients and the update. A parameter that got no gradient is left entirely alone.
+
+    Attributes:
+        native: What the user sees as `trainer.optimizer`.
+        rates: Its learning rates.
+        kind: The update rule's name. State is only loaded into the same kind.
+    """
 
     native: Any
     rates: Rates
-    kind: str  # The update rule's name. State is only loaded into the same kind.
+    kind: str
 
     @abstractmethod
     def backward(self, loss: Array, factor: float) -> None:
-        """Compute the gradients of `factor * loss`. With 0, even a NaN must add nothing."""
+        """Compute the gradients of `factor * loss`.
+
+        Args:
+            loss: A scalar.
+            factor: The batch's share times the loss scale. With 0, even a NaN must add nothing.
+        """
 
     @abstractmethod
     def hold_gradients(self, scalars: Sequence[Array]) -> list[float]:
-        """Keep the gradients for the next `backward` to add to, and read `scalars`."""
+        """Keep the gradients for the next `backward` to add to, and return `scalars` as floats.
+
+        Args:
+            scalars: The batch's losses.
+        """
 
     @abstractmethod
     def settle_gradients(self, factor: float) -> None:
-        """Leave `factor` times the sum of all backward passes where the framework keeps it."""
+        """Leave `factor` times the sum of all backward passes where the framework keeps it.
+
+        Args:
+            factor: It undoes the loss scale, or clips. It is often 1.
+        """
 
     @abstractmethod
     def read(
@@ -86,21 +124,36 @@ class Optimizer(ABC):
     ) -> Reading:
         """Measure everything in one transfer to the host. Errors of queued work surface here.
 
-        The norm may be rough unless `clipping`.
+        Args:
+            scalars: The batch's losses.
+            watched: Further arrays to check for NaN and infinity.
+            clipping: Whether the norm must be exact.
         """
 
     def clip_by_norm(self, max_norm: float, norm: float) -> None:
-        """Scale the gradients by min(1, max_norm / (norm + 1e-6))."""
+        """Scale the gradients by min(1, max_norm / (norm + 1e-6)).
+
+        Args:
+            max_norm: The limit.
+            norm: The gradient norm that `read` gave.
+        """
         self.settle_gradients(min(1.0, max_norm / (norm + 1e-6)))
 
     @abstractmethod
-    def clip_by_value(self, limit: float) -> None: ...
+    def clip_by_value(self, limit: float) -> None:
+        """Clamp each element of each gradient.
+
+        Args:
+            limit: The largest magnitude.
+        """
 
     @abstractmethod
-    def step(self) -> None: ...
+    def step(self) -> None:
+        """Update the weights, by calling the `step` of `native` if it has one."""
 
     @abstractmethod
-    def zero_gradients(self) -> None: ...
+    def zero_gradients(self) -> None:
+        """Forget all gradients, also the accumulated ones."""
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
@@ -120,10 +173,17 @@ class Optimizer(ABC):
         return self.kind
 
     def adam_betas(self) -> Sequence[float] | None:
+        """Return the betas, if the rule has any."""
         return None
 
     def from_portable_state(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
-        """Return what `load_state` takes, given `nt.optim`'s slots after `step` updates."""
+        """Return what `load_state` takes, given another backend's optimizer state.
+
+        Args:
+            slots: Each parameter's state by name, as `nt.optim` has it.
+            rate: The learning rate of the last update.
+            step: The number of updates so far.
+        """
         return {"parameters": slots, "shared": {}, "groups": []}
 
 
@@ -132,18 +192,28 @@ class Clock(ABC):
 
     A clock has no state to save: the core rewinds it and plays the same steps again. The core
     keeps it for as long as the optimizer lives, so it must refer to that one only weakly.
+
+    Attributes:
+        base_rates: The rate of each group before any schedule.
+        needs_metric: True for a plateau schedule.
+        total_steps: The length of a schedule that is built for the whole of a run, else 0.
     """
 
     base_rates: list[float]
     needs_metric = False
-    total_steps = 0  # Of a schedule that is built for the whole of a run.
+    total_steps = 0
 
     @abstractmethod
-    def rates(self) -> list[float]: ...
+    def rates(self) -> list[float]:
+        """Return the rate of each group at this position."""
 
     @abstractmethod
     def advance(self, metric: float | None) -> None:
-        """Move one step on. A clock that needs a metric and gets none keeps its rates."""
+        """Move one step on. A clock that needs a metric and gets none keeps its rates.
+
+        Args:
+            metric: A new value of the monitored metric, if there is one.
+        """
 
     @abstractmethod
     def rewind(self) -> None:

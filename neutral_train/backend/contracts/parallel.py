@@ -14,24 +14,46 @@ class Communicator(ABC):
     """The ranks of a job. The core provides it, and every rank makes the same calls in order.
 
     `purpose` completes the sentence "rank 0 waited for the other ranks at ...".
+
+    Attributes:
+        rank: This process's number.
+        world_size: The number of processes.
+        takes_dlpack: Whether `sum` takes a DLPack capsule of the host's memory.
+        takes_gpu_dlpack: The same for a GPU's memory.
     """
 
     rank: int
     world_size: int
-    takes_dlpack = False  # Of the host's memory.
+    takes_dlpack = False
     takes_gpu_dlpack = False
 
     @abstractmethod
     def exchange(self, value: Value, purpose: str) -> list[Value]:
-        """Return every rank's picklable value. A rank's failure, or other purpose, raises here."""
+        """Return every rank's picklable value. A rank's failure, or other purpose, raises here.
+
+        Args:
+            value: This rank's.
+            purpose: What the ranks meet for.
+        """
 
     @abstractmethod
     def broadcast(self, buffer: NDArray[Any], source: int, purpose: str) -> None:
-        """Fill a contiguous buffer from `source`'s."""
+        """Fill a contiguous buffer from `source`'s.
+
+        Args:
+            buffer: Of the same size on every rank.
+            source: A rank.
+            purpose: What the ranks meet for.
+        """
 
     @abstractmethod
     def sum(self, buffer: Any, purpose: str) -> None:
-        """Add up in place: contiguous NumPy floats, or a DLPack capsule of a kind that it takes."""
+        """Add up the ranks' buffers, in place.
+
+        Args:
+            buffer: Contiguous NumPy floats, or a DLPack capsule of a kind that it takes.
+            purpose: What the ranks meet for.
+        """
 
     @abstractmethod
     def waiting_for(self, purpose: str) -> AbstractContextManager[object]:
@@ -49,7 +71,11 @@ class GradSync(ABC):
         """A run begins."""
 
     def batch_scope(self, ends_window: bool) -> AbstractContextManager[object]:
-        """Around one batch's forward and backward. Nothing is reduced unless it `ends_window`."""
+        """Around one batch's forward and backward.
+
+        Args:
+            ends_window: Whether an update follows. Nothing is reduced before that.
+        """
         return nullcontext()
 
     def forward(self, losses: Callable[[], Value]) -> Value:
@@ -58,9 +84,10 @@ class GradSync(ABC):
 
     @abstractmethod
     def average(self, weight: float = 1.0) -> None:
-        """Average the gradients that backward has not, with this rank's times `weight`.
+        """Average the gradients that backward has not. One that no rank has stays absent.
 
-        One that no rank has stays absent.
+        Args:
+            weight: A factor on this rank's gradients.
         """
 
     @abstractmethod

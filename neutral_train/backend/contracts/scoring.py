@@ -8,9 +8,14 @@ from neutral_train.backend.contracts.arrays import Array
 
 
 class Reduction(NamedTuple):
-    """How a loss turns a batch into one number. The default is a mean over the samples."""
+    """How a loss turns a batch into one number. The default is a mean over the samples.
 
-    divisor: Callable[[Array], float] | None = None  # Given the target, perhaps in NumPy.
+    Args:
+        divisor: Given the target, perhaps in NumPy, returns what the mean is divided by.
+        is_sum: Whether the loss is a sum instead.
+    """
+
+    divisor: Callable[[Array], float] | None = None
     is_sum: bool = False
 
 
@@ -19,7 +24,12 @@ class StatefulMetric(ABC):
 
     @abstractmethod
     def update(self, output: Any, targets: Sequence[Any]) -> None:
-        """Take one batch, in this framework's arrays on the host."""
+        """Take one batch, in this framework's arrays on the host.
+
+        Args:
+            output: The model's.
+            targets: The rest of the batch.
+        """
 
     @abstractmethod
     def result(self) -> Any:
