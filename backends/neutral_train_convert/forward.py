@@ -60,15 +60,9 @@ def forward_method(
         lines.append(line([], branch.returned, number))
     lines = _nested(lines)
     names = _variable_names(lines, inputs, Namespace.of_a_function([*helpers, *_SHORT_NAMES]))
-    are_tuples = {branch.returned.startswith("(") for branch in branches}
-    kinds = [
-        kind
-        for kind, is_tuple in (("torch.Tensor", False), ("tuple", True))
-        if is_tuple in are_tuples
-    ]
-    text = definition(
-        "forward", (f"{names[name]}: torch.Tensor" for name in inputs), " | ".join(kinds)
-    )
+    kinds = {"tuple" if each.returned.startswith("(") else "torch.Tensor" for each in branches}
+    parameters = (f"{names[name]}: torch.Tensor" for name in inputs)
+    text = definition("forward", parameters, " | ".join(sorted(kinds)))
     variables: dict[str, ast.expr] = {key: ast.Name(name) for key, name in names.items()}
     for section, group in itertools.groupby(lines, lambda each: each.section):
         text += [f"{2 * INDENT}if self.training:"] * (section == 1)

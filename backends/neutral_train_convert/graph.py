@@ -75,11 +75,8 @@ def share_nodes(first: Graph, second: Graph) -> Graph:
         seen: Counter[Any] = Counter()  # Two equal dropouts of one input are still two.
         for node in graph.nodes:
             inputs = tuple((replaced.get(source, source), n) for source, n in node.inputs)
-            key = (
-                node.name
-                if node.is_variable
-                else (node.op, inputs, *sorted(node.attributes.items()))
-            )
+            call = (node.op, inputs, *sorted(node.attributes.items()))
+            key = node.name if node.is_variable else call
             seen[key] += 1
             yield node, (key, seen[key])
 

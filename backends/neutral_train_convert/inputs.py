@@ -1,20 +1,12 @@
 """What a graph tells of its inputs, which exported files do not state."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from neutral_train_convert.export import Export
 from neutral_train_convert.graph import Graph, Node
 
-_KEEP_THE_SHAPE = (
-    "BatchNorm",
-    "Activation",
-    "Dropout",
-    "Cast",
-    "_copy",
-    "Pad",
-    "_scalar",
-    "elemwise",
-)
+_KEEPS_THE_RANK = re.compile("BatchNorm|Activation|Dropout|Cast|_copy|Pad|_scalar|elemwise")
 
 
 def first_layers(graph: Graph, name: str) -> Iterator[Node]:
@@ -23,7 +15,7 @@ def first_layers(graph: Graph, name: str) -> Iterator[Node]:
     for node in graph.nodes:
         if node.inputs and node.inputs[0][0] in reached:
             yield node
-            if any(part in node.op for part in _KEEP_THE_SHAPE):
+            if _KEEPS_THE_RANK.search(node.op):
                 reached.add(node)
 
 

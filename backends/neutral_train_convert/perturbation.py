@@ -22,9 +22,8 @@ def perturbed_weights(
             if place.endswith("var"):
                 changed[place] = values * (0.3 * noise).exp()
             else:
-                changed[place] = values + noise * (
-                    0.2 if is_vector else 0.5 / values[0].numel() ** 0.5
-                )
+                scale = 0.2 if is_vector else 0.5 / values[0].numel() ** 0.5
+                changed[place] = values + noise * scale
     return changed
 
 

@@ -66,10 +66,7 @@ class _Writer:
 
     def _mentioned(self) -> list[str]:
         program = self._program
-        texts = [
-            *(s.expression for s in program.statements),
-            *(b.returned for b in program.branches),
-        ]
+        texts = [s.expression for s in program.statements] + [b.returned for b in program.branches]
         return list(dict.fromkeys(PLACEHOLDER.findall(" ".join(texts))))
 
     def _layers(self) -> Iterator[str]:
@@ -87,11 +84,7 @@ class _Writer:
             )
             word = "block" if key in subgraphs else kind_word(members[key][0].kind)
             wanted[key] = identifier(label, word)
-            if (
-                key not in subgraphs
-                and word in ("bn", "norm")
-                and wanted[key].rpartition("_")[2].isdigit()
-            ):
+            if word in ("bn", "norm") and wanted[key].rpartition("_")[2].isdigit():
                 wanted[key] += f"_{word}"
         repeats = list(wanted.values())
         for key, label in wanted.items():

@@ -15,7 +15,7 @@ from mxnet import nd
 from numpy.typing import NDArray
 
 from neutral_train.backend.contracts import Array, Arrays, Device
-from neutral_train.backend.helpers import parse_device
+from neutral_train.backend.helpers import map_leaves, parse_device
 from neutral_train.errors import UsageError
 from neutral_train_mxnet import lazy_seed
 from neutral_train_mxnet.host_views import BFLOAT16, host_view, is_on_host
@@ -47,6 +47,13 @@ def from_numpy(values: NDArray[Any], device: Device, dtype: Any = None) -> Array
     if values.size:
         array._sync_copyfrom(values)
     return array
+
+
+def as_ndarrays(tree: Any, device: Device, dtype: Any = None) -> Any:
+    """Copy the NumPy arrays in `tree` to `device`."""
+    return map_leaves(
+        lambda leaf: from_numpy(leaf, device, dtype) if isinstance(leaf, np.ndarray) else leaf, tree
+    )
 
 
 class MXNetArrays(Arrays):

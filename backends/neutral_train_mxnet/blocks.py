@@ -40,3 +40,8 @@ def distinct_parameters(block: Block) -> dict[str, Parameter]:
     for name, parameter in all_parameters(block).items():
         first_names.setdefault(parameter, name)
     return {name: parameter for parameter, name in first_names.items()}
+
+
+def has_fresh_gradient(parameter: Parameter) -> bool:
+    """Whether a backward pass has reached it since its last update."""
+    return parameter._grad is not None and bool(parameter._data[0]._fresh_grad)

@@ -12,7 +12,7 @@ from mxnet import autograd, nd
 from neutral_train.backend.contracts import Array, Communicator, GradSync, Model
 from neutral_train.backend.helpers import attribute, in_buckets
 from neutral_train_mxnet.arrays import dense
-from neutral_train_mxnet.blocks import distinct_parameters
+from neutral_train_mxnet.blocks import distinct_parameters, has_fresh_gradient
 from neutral_train_mxnet.host_views import host_view, is_on_host
 from neutral_train_mxnet.optimizer import MXNetOptimizer
 from neutral_train_mxnet.statistics import is_statistic
@@ -75,8 +75,7 @@ class MXNetGradSync(GradSync):
         return self._layouts[use][1]
 
     def average(self, weight: float = 1.0) -> None:
-        parameters = list(self._parameters.values())
-        own = [p._grad is not None and bool(p._data[0]._fresh_grad) for p in parameters]
+        own = list(map(has_fresh_gradient, self._parameters.values()))
         nd.waitall()  # A failure in backward must surface before the others wait in a sum.
         masks = self._ranks.exchange(np.packbits(own).tobytes(), _AVERAGING)
         anywhere = np.unpackbits(np.bitwise_or.reduce([np.frombuffer(m, np.uint8) for m in masks]))

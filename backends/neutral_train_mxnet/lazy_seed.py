@@ -5,7 +5,6 @@ Seeding queues about 1.5 ms of work, more than a small model's whole step. So th
 until an operator or a graph that draws is about to run.
 """
 
-import ctypes
 import functools
 import json
 import re
@@ -13,7 +12,9 @@ from collections.abc import Callable
 from typing import Any
 
 import mxnet as mx
-from mxnet.base import _LIB, c_str, check_call
+
+from neutral_train_mxnet.blocks import Block
+from neutral_train_mxnet.graphs import names_by_handle
 
 _MAY_DRAW = re.compile(r"random_(?!pdf)|sample|shuffle|^(Dropout|Custom|RNN|LeakyReLU)$")
 
@@ -63,11 +64,7 @@ def _watch_for_draws() -> None:
 
 
 def _watched_operator(invoke: Callable[..., Any]) -> Callable[..., Any]:
-    suspects = {}
-    for name in filter(_MAY_DRAW.search, mx.operator.get_all_registered_operators()):
-        handle = ctypes.c_void_p()
-        check_call(_LIB.NNGetOpHandle(c_str(name), ctypes.byref(handle)))
-        suspects[handle.value] = name
+    suspects = names_by_handle(filter(_MAY_DRAW.search, mx.operator.get_all_registered_operators()))
 
     def watched(handle: int, arrays: Any, keys: Any, values: Any, *rest: Any) -> Any:
         if handle in suspects and _draws(suspects[handle], dict(zip(keys, values, strict=True))):
@@ -78,30 +75,26 @@ def _watched_operator(invoke: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _watched_graph(call: Callable[..., Any]) -> Callable[..., Any]:
-    def watched(block: Any, *args: Any) -> Any:
+    def watched(block: Block, *args: Any) -> Any:
         if _waiting is not None:
             if block._cached_op is None:
                 block._build_cache(*args)
-            # By identity: a block holds one graph for each mode, and they come and go.
-            known = vars(block).setdefault("_graphs_that_draw", _GraphsThatDraw())
-            if known.draws(block._cached_graph[1]):
+            if _trace_draws(block):
                 _apply()
         return call(block, *args)
 
     return watched
 
 
-class _GraphsThatDraw:
-    def __init__(self) -> None:
-        self._recent: list[tuple[Any, bool]] = []
-
-    def draws(self, graph: Any) -> bool:
-        for seen, draws in self._recent:
-            if seen is graph:
-                return draws
-        draws = _graph_draws(json.loads(graph.tojson()))
-        self._recent = [(graph, draws), *self._recent[:7]]
-        return draws
+def _trace_draws(block: Block) -> bool:
+    """By identity: a block holds one graph for each mode, and they come and go."""
+    graph, recent = block._cached_graph[1], block.__dict__.setdefault("_graphs_that_draw", [])
+    for seen, draws in recent:
+        if seen is graph:
+            return bool(draws)
+    draws = _graph_draws(json.loads(graph.tojson()))
+    recent[:] = [(graph, draws), *recent[:7]]
+    return draws
 
 
 def _graph_draws(graph: dict[str, Any]) -> bool:

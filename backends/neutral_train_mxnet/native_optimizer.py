@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from mxnet import gluon
 
 from neutral_train.backend.contracts import Model
-from neutral_train.backend.helpers import map_leaves, name_extra_parameters
+from neutral_train.backend.helpers import name_extra_parameters
 from neutral_train.errors import UsageError
-from neutral_train_mxnet.arrays import from_numpy
+from neutral_train_mxnet.arrays import as_ndarrays
 from neutral_train_mxnet.blocks import distinct_parameters
 from neutral_train_mxnet.optimizer import MXNetOptimizer
 from neutral_train_mxnet.rates import MXNetRates
@@ -107,18 +106,15 @@ class NativeOptimizer(MXNetOptimizer):
         return {"parameters": own, "shared": {"num_update": step}}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        def to_native(leaf: Any) -> Any:
-            return from_numpy(leaf, self._device) if isinstance(leaf, np.ndarray) else leaf
-
         updater, counts = self.native._updaters[0], self._update_counts()
         for held in (updater.states, updater.states_synced, counts):
             held.clear()
         for name, slots in state["parameters"].items():
             position = self._positions[name]
             if slots["state"] is not None:  # Else it is made anew, perhaps for a new momentum.
-                updater.states[position] = map_leaves(to_native, slots["state"])
+                updater.states[position] = as_ndarrays(slots["state"], self._device)
                 updater.states_synced[position] = True
             counts[position] = slots["step"]
         vars(self.native.optimizer).update(state["shared"])
         for name, values in state["outside"].items():
-            self._outside[name].set_data(to_native(values))
+            self._outside[name].set_data(as_ndarrays(values, self._device))

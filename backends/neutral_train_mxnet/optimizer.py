@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 from mxnet import nd
 from mxnet.base import MXNetError
+from numpy.typing import NDArray
 
 from neutral_train.backend.contracts import Array, Optimizer, Reading
 from neutral_train.errors import UsageError
 from neutral_train_mxnet.arrays import dense
-from neutral_train_mxnet.blocks import Parameter
+from neutral_train_mxnet.blocks import Parameter, has_fresh_gradient
 from neutral_train_mxnet.host_views import HostViews
 from neutral_train_mxnet.multi_tensor import flush_subnormal
-from neutral_train_mxnet.norms import read_squared_norms, to_floats
 
 _SIGNS_OF_NO_GRADIENT = ("not in a computational graph", "no inputs in computation graph")
 
@@ -47,11 +49,7 @@ class MXNetOptimizer(Optimizer):
         self.collect_gradients()
 
     def collect_gradients(self) -> None:
-        self._with_gradient = {
-            name: parameter
-            for name, parameter in self._parameters.items()
-            if parameter._grad is not None and parameter._data[0]._fresh_grad
-        }
+        self._with_gradient = {n: p for n, p in self._parameters.items() if has_fresh_gradient(p)}
 
     def hold_gradients(self, scalars: Sequence[Array]) -> list[float]:
         # Not grad_req="add": that would change the user's parameters, and not every operator's
@@ -62,22 +60,18 @@ class MXNetOptimizer(Optimizer):
                 self._accumulated[name] + gradient if name in self._accumulated else gradient.copy()
             )
         self._forget_backward()
-        values = to_floats(scalars)
-        for (
-            accumulated
-        ) in self._accumulated.values():  # Or backward's work would pile up in the queue.
-            accumulated.wait_to_read()
+        values = _to_floats(scalars)
+        for total in self._accumulated.values():  # Or backward's work would pile up in the queue.
+            total.wait_to_read()
         return values
 
     def settle_gradients(self, factor: float) -> None:
         if self._accumulated:
-            for name, accumulated in self._accumulated.items():
+            for name, total in self._accumulated.items():
                 parameter = self._parameters[name]
                 if parameter._grad is not None:  # A hook may have frozen it meanwhile.
                     gradient = parameter._grad[0]
-                    (accumulated + gradient if name in self._with_gradient else accumulated).copyto(
-                        gradient
-                    )
+                    (total + gradient if name in self._with_gradient else total).copyto(gradient)
                     parameter._data[0]._fresh_grad = True
             self._accumulated = {}
             self.collect_gradients()
@@ -91,7 +85,7 @@ class MXNetOptimizer(Optimizer):
         gradients = [dense(gradient) for gradient in self._gradients()]
         exact = len(gradients) if clipping else 0
         arrays = [*gradients, *watched.values()]
-        values, squares = read_squared_norms(scalars, arrays, exact, self._host_views)
+        values, squares = _squared_norms(scalars, arrays, exact, self._host_views)
         norm = math.sqrt(sum(squares[: len(gradients)]))
         return Reading.from_norms(values, norm, squares, self._with_gradient, watched)
 
@@ -113,3 +107,51 @@ class MXNetOptimizer(Optimizer):
 
     def state_names(self) -> set[str]:
         return set(self._parameters)
+
+
+def _squared_norms(
+    scalars: Sequence[Array], arrays: Sequence[Array], num_exact: int, host_views: HostViews
+) -> tuple[list[float], list[float]]:
+    """Return the values of `scalars`, and each array's sum of squares.
+
+    On a CPU NumPy sums in place, and the first `num_exact` arrays in float64. `multi_sum_sq` would
+    be slower there, and 0.2% off at two million elements.
+    """
+    squares = [0.0] * len(arrays)
+    by_type: dict[object, list[int]] = {}
+    views = host_views.of(arrays)
+    # What is ready first is read first, while backward still runs: losses, then weights.
+    values = _to_floats(scalars) if views and views[-1].is_viewable else None
+    for index in reversed(range(len(arrays))):
+        if (flat := views[index].wait_and_view()) is None:
+            by_type.setdefault(arrays[index].dtype, []).append(index)
+        else:
+            squares[index] = _sum_of_squares(flat, index < num_exact)
+    if values is not None and not by_type:
+        return values, squares
+    sums = [
+        nd.multi_sum_sq(*(arrays[index] for index in indices), num_arrays=len(indices))
+        for indices in by_type.values()
+    ]
+    numbers = _to_floats([*scalars, *sums])
+    queued = [index for indices in by_type.values() for index in indices]
+    for index, square in zip(queued, numbers[len(scalars) :], strict=True):
+        squares[index] = square
+    return numbers[: len(scalars)], squares
+
+
+def _sum_of_squares(flat: NDArray[Any], is_exact: bool) -> float:
+    # Not `dot`, whose BLAS threads would then spin beside MXNet's.
+    if is_exact or flat.itemsize < 4:
+        return float(np.einsum("i,i", flat, flat, dtype=np.float64))
+    return float(np.einsum("i,i", flat, flat))
+
+
+def _to_floats(vectors: Sequence[Array]) -> list[float]:
+    if not vectors:
+        return []
+    if len(vectors) > 1 and len({vector.dtype for vector in vectors}) > 1:
+        vectors = [vector.astype("float64", copy=False) for vector in vectors]
+    joined = vectors[0] if len(vectors) == 1 else nd.concat(*vectors, dim=0)
+    values: list[float] = joined.asnumpy().tolist()
+    return values

@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from neutral_train.backend.contracts import Model
 from neutral_train.backend.helpers import ListedRates, parameter_groups
 from neutral_train.errors import UsageError
 from neutral_train.optim import OptimizerSpec
-from neutral_train_mxnet.arrays import dense, from_numpy
+from neutral_train_mxnet.arrays import as_ndarrays, dense
 from neutral_train_mxnet.multi_tensor import flush_subnormal
 from neutral_train_mxnet.optimizer import MXNetOptimizer
 from neutral_train_mxnet.update_rules import Update, rule_for
@@ -83,11 +81,6 @@ class SpecOptimizer(MXNetOptimizer):
     def load_state(self, state: Mapping[str, Any]) -> None:
         device = self._model.device
         self._slots = {
-            name: {
-                slot: from_numpy(value, device, self._parameters[name].dtype)
-                if isinstance(value, np.ndarray)
-                else value
-                for slot, value in slots.items()
-            }
+            name: as_ndarrays(dict(slots), device, self._parameters[name].dtype)
             for name, slots in state["parameters"].items()
         }

@@ -4,7 +4,7 @@ from mxnet import gluon
 
 from neutral_train.backend.contracts import Array, Statistics
 from neutral_train_mxnet.blocks import Block, distinct_parameters, walk
-from neutral_train_mxnet.graph_json import to_json, to_symbol
+from neutral_train_mxnet.graphs import to_json, to_symbol
 
 
 def is_norm(block: Block) -> bool:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from neutral_train.backend.contracts import Arrays
-from neutral_train.backend.helpers import parse_device
+from neutral_train.backend.helpers import map_leaves, parse_device
 from neutral_train_torch.loss_terms import is_further_term
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
@@ -19,6 +19,13 @@ _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 def widen(array: torch.Tensor) -> torch.Tensor:
     """Return `array` in float32, unless it is in float64."""
     return array if array.dtype in (torch.float32, torch.float64) else array.float()
+
+
+def as_tensors(tree: Any) -> Any:
+    """Copy the NumPy arrays in `tree` into tensors."""
+    return map_leaves(
+        lambda leaf: torch.tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, tree
+    )
 
 
 class TorchArrays(Arrays):

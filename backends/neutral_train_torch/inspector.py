@@ -2,21 +2,23 @@
 
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.nn.parameter import is_lazy
 
 from neutral_train.backend.contracts import Abstraction, Around, Form, Inspector, Model
 from neutral_train.backend.helpers import attribute, remembered
 from neutral_train_torch.descriptions import describe
-from neutral_train_torch.dropout import without_dropout
 from neutral_train_torch.loss_terms import has_nested_backward
 
 Tensors = dict[str, torch.Tensor]
+
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 
 
 class _MetaTensors(Abstraction):
@@ -121,8 +123,31 @@ class TorchInspector(Inspector):
             if name in names:
                 parameter.requires_grad = False
 
-    def without_dropout(self) -> AbstractContextManager[list[float]]:
-        return without_dropout(self._module)
+    @contextmanager
+    def without_dropout(self) -> Iterator[list[float]]:
+        rates: list[float] = []
+        attend = functional.scaled_dot_product_attention
+
+        def passing(
+            input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
+        ) -> Any:
+            rates.extend([p] if training and p else [])
+            return input
+
+        def attend_to_all(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Any:
+            if len(args) > 4:  # The rate is the fifth argument.
+                dropout_p, args = args[4], (*args[:4], 0.0, *args[5:])
+            rates.extend([dropout_p] if dropout_p else [])
+            return attend(*args, **kwargs)
+
+        with ExitStack() as undo:
+            for name in _DROPOUTS:
+                undo.enter_context(attribute(functional, name, passing))
+            undo.enter_context(attribute(functional, "scaled_dot_product_attention", attend_to_all))
+            for layer in self._module.modules():
+                if isinstance(layer, nn.RNNBase):
+                    undo.enter_context(attribute(layer, "dropout", 0.0))
+            yield rates
 
     def compiled_paths(self) -> list[str]:
         return [] if self._compiled is None else [""]

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from neutral_train.backend.contracts import Model, Parameter, Shape
-from neutral_train.backend.helpers import map_leaves
+from neutral_train_torch.arrays import as_tensors
 from neutral_train_torch.reductions import LabelCounter
 from neutral_train_torch.statistics import (
     TorchStatistics,
@@ -23,13 +22,6 @@ from neutral_train_torch.statistics import (
 )
 
 _PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-
-
-def as_tensors(tree: Any) -> Any:
-    """Copy the NumPy arrays in `tree` into tensors."""
-    return map_leaves(
-        lambda leaf: torch.tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, tree
-    )
 
 
 def _is_lazy(value: object) -> bool:

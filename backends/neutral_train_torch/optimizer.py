@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from neutral_train.backend.contracts import Optimizer, Reading
 from neutral_train.backend.helpers import name_extra_parameters
 from neutral_train.errors import UsageError
-from neutral_train_torch.model import as_tensors
+from neutral_train_torch.arrays import as_tensors
 from neutral_train_torch.rates import TorchRates
 
 _NOT_STATE = ("params", "param_names", "lr", "initial_lr")

@@ -5,6 +5,7 @@ One finder serves them all. It is on `sys.meta_path` only while it has work to d
 
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -112,12 +113,17 @@ _finder = _Finder()
 
 
 def import_without(name: str, unwanted: str) -> None:
-    """Import `name` as if `unwanted` were not installed, unless that one is loaded already."""
-    if unwanted in sys.modules:
-        importlib.import_module(name)
-        return
-    sys.modules[unwanted] = None  # type: ignore[assignment]
+    """Import `name` as if `unwanted` were not installed, unless that one is loaded already.
+
+    Environment variables that the import adds are removed again.
+    """
+    variables, hides = set(os.environ), unwanted not in sys.modules
+    if hides:
+        sys.modules[unwanted] = None  # type: ignore[assignment]
     try:
         importlib.import_module(name)
     finally:
-        del sys.modules[unwanted]
+        if hides:
+            del sys.modules[unwanted]
+        for variable in os.environ.keys() - variables:
+            del os.environ[variable]

@@ -16,7 +16,6 @@ pytestmark = pytest.mark.needs("torch")
 WHOLE_RUN = """
     import builtins, os, sys
     import numpy, torch, torch._dynamo
-    import tensorboardX  # Third-party imports come first: only the library's doing is measured.
 
     def snapshot():
         owners = (builtins, numpy, torch, torch.nn.functional, torch.nn.Module, torch.Tensor)

@@ -16,7 +16,7 @@ from neutral_train_convert.export import Values
 from neutral_train_convert.mxnet_graphs.faults import lacks_a_backward
 from neutral_train_convert.mxnet_graphs.shapes import inferred
 from neutral_train_convert.mxnet_graphs.ties import heads_after_ties
-from neutral_train_mxnet.graph_json import to_symbol
+from neutral_train_mxnet.graphs import to_symbol
 
 _AS_FLOATS = ("float16", "float32", "float64", "int64")  # Gluon's users pass indices as floats.
 _FLOAT32_BY_DEFAULT = ("topk", "argsort", "one_hot", "Embedding", "_zeros", "_ones", "_arange")

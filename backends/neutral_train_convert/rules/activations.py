@@ -4,9 +4,7 @@ from torch import nn
 
 from neutral_train_convert.operator import Operator, Result, Unsupported, rule
 from neutral_train_convert.program import Value
-from neutral_train_convert.rules.common import (
-    stored_shape,
-)
+from neutral_train_convert.rules.common import stored_shape
 
 _FUNCTIONS = {
     "relu": "F.relu",

@@ -4,11 +4,7 @@ from collections.abc import Sequence
 
 from neutral_train_convert.operator import Operator, Result, Unsupported, rule
 from neutral_train_convert.program import Value
-from neutral_train_convert.rules.common import (
-    cast,
-    dtype,
-    tidy,
-)
+from neutral_train_convert.rules.common import cast, dtype, tidy
 
 _UNARY = {
     **{name: name for name in "abs ceil cos cosh erf exp expm1 floor log log10 log1p log2".split()},  # noqa: SIM905

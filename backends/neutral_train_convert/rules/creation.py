@@ -3,10 +3,7 @@
 from neutral_train_convert.helpers import layers
 from neutral_train_convert.operator import Operator, Result, Unsupported, rule
 from neutral_train_convert.program import Value
-from neutral_train_convert.rules.common import (
-    dtype,
-    tidy,
-)
+from neutral_train_convert.rules.common import dtype, tidy
 
 
 def _made(op: Operator, call: str, rank: int) -> Value:

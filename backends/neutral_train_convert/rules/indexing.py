@@ -2,12 +2,7 @@
 
 from neutral_train_convert.operator import Operator, Result, rule
 from neutral_train_convert.program import Value
-from neutral_train_convert.rules.common import (
-    at_least_1d,
-    cast,
-    dtype,
-    plus,
-)
+from neutral_train_convert.rules.common import at_least_1d, cast, dtype, plus
 
 
 def _range(begin: int | None, end: int | None, step: int | None = None) -> str:

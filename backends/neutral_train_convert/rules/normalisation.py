@@ -5,9 +5,7 @@ from torch import nn
 from neutral_train_convert.helpers import layers
 from neutral_train_convert.operator import Operator, Result, rule
 from neutral_train_convert.program import Value
-from neutral_train_convert.rules.common import (
-    stored_shape,
-)
+from neutral_train_convert.rules.common import stored_shape
 
 _BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 

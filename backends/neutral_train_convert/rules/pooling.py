@@ -4,16 +4,12 @@ from torch import nn
 
 from neutral_train_convert.helpers import layers
 from neutral_train_convert.operator import Operator, Result, rule
-from neutral_train_convert.rules.common import (
-    short,
-    window,
-)
+from neutral_train_convert.rules.common import short, window
 
 
 def _global(op: Operator, kind: str, power: int) -> Result:
-    op.ignore("stride", "pad", "pooling_convention", "count_include_pad")
+    op.ignore("kernel", "stride", "pad", "pooling_convention", "count_include_pad")
     op.choice("layout", ("NCW", "NCHW", "NCDHW"), None)
-    op.ignore("kernel")
     x = op.x
     if kind in ("max", "avg") and x.rank in (3, 4, 5):
         layer = op.layer(getattr(nn, f"Adaptive{kind.title()}Pool{x.rank - 2}d"), 1)
@@ -26,10 +22,8 @@ def _global(op: Operator, kind: str, power: int) -> Result:
 
 @rule("Pooling")
 def pooling(op: Operator) -> Result:
-    kind, power = (
-        op.choice("pool_type", ("max", "avg", "sum", "lp"), "max"),
-        op.integer("p_value", 2),
-    )
+    kind = op.choice("pool_type", ("max", "avg", "sum", "lp"), "max")
+    power = op.integer("p_value", 2)
     if op.flag("global_pool"):
         return _global(op, kind, power)
     kernel, stride, pad = window(op)

@@ -4,10 +4,7 @@ from torch import nn
 
 from neutral_train_convert.operator import Operator, Result, Unsupported, rule
 from neutral_train_convert.program import Value
-from neutral_train_convert.rules.common import (
-    plus,
-    stored_shape,
-)
+from neutral_train_convert.rules.common import plus, stored_shape
 
 _KINDS = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn_relu": nn.RNN, "rnn_tanh": nn.RNN}
 

@@ -3,12 +3,7 @@
 from neutral_train_convert.helpers import tensors
 from neutral_train_convert.operator import Operator, Result, Unsupported, rule
 from neutral_train_convert.program import Value
-from neutral_train_convert.rules.common import (
-    at_least_1d,
-    cast,
-    dtype,
-    plus,
-)
+from neutral_train_convert.rules.common import at_least_1d, cast, dtype, plus
 
 _METHODS = {"sum": "sum", "mean": "mean", "max": "amax", "min": "amin"}
 

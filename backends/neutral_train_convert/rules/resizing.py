@@ -4,9 +4,7 @@ from torch import nn
 
 from neutral_train_convert.helpers import tensors
 from neutral_train_convert.operator import Operator, Result, rule
-from neutral_train_convert.rules.common import (
-    tidy,
-)
+from neutral_train_convert.rules.common import tidy
 
 _ROUNDINGS = {
     "to_even_down": "{0} // 2 * 2",

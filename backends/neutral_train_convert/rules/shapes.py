@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 from neutral_train_convert.operator import Operator, Result, rule
 from neutral_train_convert.program import Value
-from neutral_train_convert.rules.common import (
-    at_least_1d,
-    plus,
-)
+from neutral_train_convert.rules.common import at_least_1d, plus
 
 
 def _lengths(x: Value, codes: Sequence[int], backwards: bool) -> list[str]:
@@ -119,11 +116,8 @@ def stack(op: Operator) -> Result:
 
 @rule("SliceChannel")
 def split(op: Operator) -> Result:
-    count, axis, squeezes = (
-        op.integer("num_outputs"),
-        op.integer("axis", 1),
-        op.flag("squeeze_axis"),
-    )
+    count, axis = op.integer("num_outputs"), op.integer("axis", 1)
+    squeezes = op.flag("squeeze_axis")
     if not 0 < count <= 10_000:
         raise op.refusal("num_outputs")
     if squeezes and op.x.rank != 1:
@@ -168,8 +162,6 @@ def broadcast_like(op: Operator) -> Result:
     (x, other), axes = op.inputs, op.integers("lhs_axes", ())
     pairs = zip(axes, op.integers("rhs_axes", ()), strict=True)
     steps = [f".repeat_interleave({other}.shape[{b}] // {x}.shape[{a}], dim={a})" for a, b in pairs]
-    return (
-        f"{x}{''.join(steps)}"
-        if axes
-        else op.result(f"{x}.expand_as({other})", x.rank or other.rank)
-    )
+    if axes:
+        return f"{x}{''.join(steps)}"
+    return op.result(f"{x}.expand_as({other})", x.rank or other.rank)

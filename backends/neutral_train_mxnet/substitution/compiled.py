@@ -8,7 +8,7 @@ from mxnet import nd, sym
 from neutral_train.backend.contracts import Array
 from neutral_train.backend.helpers import attribute
 from neutral_train_mxnet.blocks import Block
-from neutral_train_mxnet.graph_json import to_json, to_symbol
+from neutral_train_mxnet.graphs import to_json, to_symbol
 from neutral_train_mxnet.substitution.call import Rule
 from neutral_train_mxnet.substitution.graph import GraphRewrite, Inputs
 from neutral_train_mxnet.substitution.heads import Prediction

@@ -1,6 +1,5 @@
 """Applies the rules to operators that are called one by one."""
 
-import ctypes
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -8,9 +7,9 @@ from typing import Any
 
 import numpy as np
 from mxnet import gluon, nd
-from mxnet.base import _LIB, c_str, check_call
 
 from neutral_train.backend.contracts import Array
+from neutral_train_mxnet.graphs import names_by_handle
 from neutral_train_mxnet.substitution import heads
 from neutral_train_mxnet.substitution.call import Call
 from neutral_train_mxnet.substitution.casts import Casts
@@ -37,11 +36,7 @@ def _calling_block() -> str:
 
 
 def with_rules(invoke: Callable[..., Any]) -> Callable[..., Any]:
-    operators = {}
-    for name in (*rules_for(Scope(Casts("float16", True)), True), *heads.FOLLOWED):
-        handle = ctypes.c_void_p()
-        check_call(_LIB.NNGetOpHandle(c_str(name), ctypes.byref(handle)))
-        operators[handle.value] = name
+    operators = names_by_handle([*rules_for(Scope(Casts("float16", True)), True), *heads.FOLLOWED])
 
     def invoked(handle: int, arrays: Any, keys: Any, values: Any, out: Any, *rest: Any) -> Any:
         if handle not in operators or (scope := current_scope()) is None:

@@ -10,7 +10,7 @@ import numpy as np
 from mxnet import MXNetError, sym
 
 from neutral_train.errors import UsageError
-from neutral_train_mxnet.graph_json import Json, to_json, to_symbol
+from neutral_train_mxnet.graphs import Json, to_json, to_symbol
 from neutral_train_mxnet.substitution import heads
 from neutral_train_mxnet.substitution.call import Call, Rule, Value
 from neutral_train_mxnet.substitution.heads import Prediction
