@@ -69,15 +69,27 @@ class Arrays(ABC):
 
     @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        """Return the values, perhaps without a copy. bfloat16 widens to float32."""
+        """Return the values, perhaps without a copy. bfloat16 widens to float32.
+
+        Args:
+            array: A native array.
+        """
 
     def to_numpy_briefly(self, array: Array) -> NDArray[Any]:
-        """Like `to_numpy`, for a reader that is done before `array` is next used."""
+        """Like `to_numpy`, for a reader that is done before `array` is next used.
+
+        Args:
+            array: A native array.
+        """
         return self.to_numpy(array)
 
     @abstractmethod
     def mean(self, array: Array) -> Array:
-        """Return the differentiable mean of all elements, in float32 or wider."""
+        """Return the differentiable mean of all elements, in float32 or wider.
+
+        Args:
+            array: A native array.
+        """
 
     @abstractmethod
     def is_float(self, array: Array) -> bool:
@@ -88,12 +100,20 @@ class Arrays(ABC):
         """
 
     def widen(self, array: Array) -> Array:
-        """Return a float array in float32 or wider, differentiably."""
+        """Return a float array in float32 or wider, differentiably.
+
+        Args:
+            array: A native array.
+        """
         return array
 
     @abstractmethod
     def copy(self, array: Array) -> Array:
-        """Return a copy that has no part in any gradient."""
+        """Return a copy that has no part in any gradient.
+
+        Args:
+            array: A native array.
+        """
 
     @abstractmethod
     def assign(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
@@ -124,11 +144,19 @@ class Arrays(ABC):
         return True
 
     def unpack_batch(self, batch: object) -> tuple[Any, ...] | None:
-        """Turn a batch class of the framework's own into (inputs, *targets). Else None."""
+        """Turn a batch class of the framework's own into (inputs, *targets). Else None.
+
+        Args:
+            batch: What a loader gave.
+        """
         return None
 
     def array_of(self, parameter: Any) -> Array:
-        """Return the array that a native parameter holds."""
+        """Return the array that a native parameter holds.
+
+        Args:
+            parameter: A native parameter, or an array already.
+        """
         return parameter
 
     def no_gradients(self) -> AbstractContextManager[object]:
@@ -137,10 +165,18 @@ class Arrays(ABC):
 
     @abstractmethod
     def seed(self, seed: int) -> None:
-        """Seed the generators of every device."""
+        """Seed the generators of every device.
+
+        Args:
+            seed: An integer of at least 0.
+        """
 
     def seed_host(self, seed: int) -> None:
-        """Seed the CPU's generator, as cheaply as possible."""
+        """Seed the CPU's generator, as cheaply as possible.
+
+        Args:
+            seed: An integer of at least 0.
+        """
         self.seed(seed)
 
     @abstractmethod
@@ -156,7 +192,11 @@ class Arrays(ABC):
         """
 
     def seed_next_draw(self, seed: int | None) -> None:
-        """Seed, at the latest when a random number is next needed. None withdraws such a seed."""
+        """Seed, at the latest when a random number is next needed. None withdraws such a seed.
+
+        Args:
+            seed: An integer of 32 bits, or None.
+        """
         if seed is not None:
             self.seed(seed)
 
@@ -186,7 +226,11 @@ class Arrays(ABC):
         """Wait for queued work, and raise its errors."""
 
     def peak_memory(self, device: Device) -> int | None:
-        """Return the most bytes used on an accelerator, or None for the CPU."""
+        """Return the most bytes used on an accelerator, or None for the CPU.
+
+        Args:
+            device: A native device.
+        """
         return None
 
     def memory_in_use(self) -> dict[str, tuple[int, int | None]]:

@@ -72,11 +72,19 @@ class Backend(ABC):
         """
 
     def reduction(self, loss: Callable[..., Any]) -> Reduction:
-        """Say what one of the framework's own losses takes its mean over."""
+        """Say what one of the framework's own losses takes its mean over.
+
+        Args:
+            loss: A loss function or module.
+        """
         return Reduction()
 
     def stateful_metric(self, native: Any) -> StatefulMetric | None:
-        """Wrap and empty a native metric that keeps state. For anything else return None."""
+        """Wrap and empty a native metric that keeps state. For anything else return None.
+
+        Args:
+            native: What the user gave as a metric.
+        """
         return None
 
     def grad_sync(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> GradSync:
@@ -115,11 +123,19 @@ class Backend(ABC):
         raise UsageError(f"The {self.name} backend has no schedulers of its own: use nt.schedules.")
 
     def start_pass(self, loader: Iterable[Any]) -> Iterator[Any]:
-        """Return a native loader's batches from the start, with each sample once."""
+        """Return a native loader's batches from the start, with each sample once.
+
+        Args:
+            loader: A native loader, or any other iterable.
+        """
         return iter(loader)
 
     def loader_parts(self, loader: object) -> LoaderParts | None:
-        """Say where a native loader takes its samples from, unless it is a stream."""
+        """Say where a native loader takes its samples from, unless it is a stream.
+
+        Args:
+            loader: A native loader, or any other iterable.
+        """
         return None
 
     def with_batch_sampler(self, loader: Any, sampler: Iterable[list[int]]) -> Any:
@@ -132,15 +148,27 @@ class Backend(ABC):
         return None
 
     def dataset_arrays(self, dataset: object) -> list[Array] | None:
-        """Return the arrays that a native dataset's samples are the rows of, if they are."""
+        """Return the arrays that a native dataset's samples are the rows of, if they are.
+
+        Args:
+            dataset: Any dataset.
+        """
         return None
 
     def samplers(self, loader: object) -> list[Any]:
-        """Return the parts of a native loader that may want `set_epoch`."""
+        """Return the parts of a native loader that may want `set_epoch`.
+
+        Args:
+            loader: A native loader, or any other iterable.
+        """
         return []
 
     def loader_state(self, loader: object) -> Any:
-        """Return what a native loader's next pass depends on, beside the global generators."""
+        """Return what a native loader's next pass depends on, beside the global generators.
+
+        Args:
+            loader: A native loader, or any other iterable.
+        """
         return None
 
     def load_loader_state(self, loader: object, state: Any) -> None:  # noqa: B027
@@ -152,22 +180,37 @@ class Backend(ABC):
         """
 
     def loader_caveat(self, loader: object) -> str | None:
-        """Say why running a native loader's pass again would not give the same batches."""
+        """Say why running a native loader's pass again would not give the same batches.
+
+        Args:
+            loader: A native loader, or any other iterable.
+        """
         return None
 
     def without_padding(self, loader: object) -> AbstractContextManager[object]:
-        """Inside, a native loader repeats no sample to make the ranks' shares equal."""
+        """Inside, a native loader repeats no sample to make the ranks' shares equal.
+
+        Args:
+            loader: A native loader, or any other iterable.
+        """
         return nullcontext()
 
     def layer_attributes(self, layer: Any) -> dict[str, Any]:
         """Return what a layer holds, without its weights and its framework's bookkeeping.
 
         "type" names its kind, if the class's name does not. "graph" stands for code that it lacks.
+
+        Args:
+            layer: A native layer or loss.
         """
         return {}
 
     def optimizer_settings(self, native_optimizer: Any) -> dict[str, Any]:
-        """Return what decides its updates, apart from its rates and its state."""
+        """Return what decides its updates, apart from its rates and its state.
+
+        Args:
+            native_optimizer: What `Optimizer.native` holds.
+        """
         return {}
 
     def native_name(self, name: str, is_norm: bool) -> str | None:
@@ -189,7 +232,11 @@ class Backend(ABC):
         raise UsageError(f"The {self.name} backend has no file format of its own.")
 
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
-        """Return the factory of a model that configs may name, such as "cnn"."""
+        """Return the factory of a model that configs may name, such as "cnn".
+
+        Args:
+            name: The name in the config.
+        """
         return None
 
 
@@ -248,11 +295,19 @@ class Framework(ABC):
         return {}
 
     def fix_for(self, error_text: str) -> str | None:
-        """Return the remedy for a known failure of `load` or of a check."""
+        """Return the remedy for a known failure of `load` or of a check.
+
+        Args:
+            error_text: The error's message or traceback.
+        """
         return None
 
     def zoo_model(self, name: str) -> Any:
-        """Build a model of the framework's zoo without its weights, or return None."""
+        """Build a model of the framework's zoo without its weights, or return None.
+
+        Args:
+            name: The model's name in that zoo.
+        """
         return None
 
     def make_synchronous(self) -> str | None:

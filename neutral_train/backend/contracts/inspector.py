@@ -51,7 +51,11 @@ class Abstraction(ABC):
 
     @abstractmethod
     def forms(self, value: object) -> list[Form]:
-        """Return the forms that `value` stands for: none if it is no stand-in."""
+        """Return the forms that `value` stands for: none unless it is symbolic.
+
+        Args:
+            value: A layer's input or output.
+        """
 
     def parameter_shapes(self) -> dict[str, Shape]:
         """Return the shapes that the forward pass has settled, where the model does not know."""
@@ -92,7 +96,11 @@ class Inspector(ABC):
         """
 
     def aside(self, work: Callable[[], Result]) -> Result:
-        """Run `work` without using up random numbers whose generator cannot be saved."""
+        """Run `work` without using up random numbers whose generator cannot be saved.
+
+        Args:
+            work: It takes no argument, and its result is returned.
+        """
         return work()
 
     @abstractmethod
@@ -106,7 +114,11 @@ class Inspector(ABC):
 
     @abstractmethod
     def freeze(self, names: Collection[str]) -> None:
-        """Inside `scratch`, stop the gradients of these parameters."""
+        """Inside `scratch`, stop the gradients of these parameters.
+
+        Args:
+            names: Structural names.
+        """
 
     @abstractmethod
     def abstracted(self, inputs: Sequence[Form]) -> AbstractContextManager[Abstraction]:
@@ -118,7 +130,11 @@ class Inspector(ABC):
 
     @abstractmethod
     def tap(self, array: Array) -> tuple[Array, Any]:
-        """Return an equal array, and a handle by which `gradients` gives its gradient."""
+        """Return an equal array, and a handle by which `gradients` gives its gradient.
+
+        Args:
+            array: A layer's output.
+        """
 
     @abstractmethod
     def gradients(
@@ -138,7 +154,11 @@ class Inspector(ABC):
     def hessian_product(
         self, loss: Array
     ) -> Callable[[Mapping[str, Array]], dict[str, Array]] | None:
-        """Return the exact product with a vector, or None without second derivatives."""
+        """Return the exact product with a vector, or None without second derivatives.
+
+        Args:
+            loss: A scalar, computed while recording.
+        """
         return None
 
     @abstractmethod
@@ -154,5 +174,9 @@ class Inspector(ABC):
         return []
 
     def compiling(self, path: str) -> AbstractContextManager[object]:
-        """Inside `scratch`, that layer runs compiled again, from a new trace."""
+        """Inside `scratch`, that layer runs compiled again, from a new trace.
+
+        Args:
+            path: One of `compiled_paths`.
+        """
         return nullcontext()

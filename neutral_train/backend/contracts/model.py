@@ -63,11 +63,19 @@ class Model(ABC):
         """The type that NumPy floats take on their way in: "float16", "float32" or "float64"."""
 
     def narrow(self, array: Array) -> Array:
-        """Give an input that came from NumPy the model's type, if that is one which NumPy lacks."""
+        """Give an input that came from NumPy the model's type, if that is one which NumPy lacks.
+
+        Args:
+            array: A native float array.
+        """
         return array
 
     def move_to(self, device: Device) -> None:  # noqa: B027
-        """Move the weights and statistics."""
+        """Move the weights and statistics.
+
+        Args:
+            device: A native device.
+        """
 
     def start_training(self) -> None:  # noqa: B027
         """Make the model ready to train, or say why it cannot be."""
@@ -93,6 +101,9 @@ class Model(ABC):
         """Count the labels in a dict batch that the model's own loss is a mean over, if known.
 
         Its arrays may still be NumPy's.
+
+        Args:
+            batch: The keyword arguments of `forward`.
         """
         return None
 
@@ -116,7 +127,11 @@ class Model(ABC):
         return {}
 
     def set_switches(self, switches: Mapping[str, bool]) -> None:  # noqa: B027
-        """Take some of what `switches` returned."""
+        """Take some of what `switches` returned.
+
+        Args:
+            switches: Those to set. The others stay as they are.
+        """
 
     @abstractmethod
     def statistics(self) -> Statistics:

@@ -165,7 +165,11 @@ class Optimizer(ABC):
 
     @abstractmethod
     def load_state(self, state: Mapping[str, Any]) -> None:
-        """Take what `state` returned, with NumPy arrays in place of native ones."""
+        """Take what `state` returned, with NumPy arrays in place of native ones.
+
+        Args:
+            state: Its "parameters" are among `state_names`.
+        """
 
     @property
     def portable_kind(self) -> str:

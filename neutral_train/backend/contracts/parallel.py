@@ -57,7 +57,11 @@ class Communicator(ABC):
 
     @abstractmethod
     def waiting_for(self, purpose: str) -> AbstractContextManager[object]:
-        """Explain a timeout or a lost rank in the framework's own collectives."""
+        """Explain a timeout or a lost rank in the framework's own collectives.
+
+        Args:
+            purpose: What the ranks meet for.
+        """
 
 
 class GradSync(ABC):
@@ -79,7 +83,11 @@ class GradSync(ABC):
         return nullcontext()
 
     def forward(self, losses: Callable[[], Value]) -> Value:
-        """Call `losses`, for a framework that reduces during backward to see what it reaches."""
+        """Call `losses`, for a framework that reduces during backward to see what it reaches.
+
+        Args:
+            losses: Runs the model and the loss on this rank's batch.
+        """
         return losses()
 
     @abstractmethod
@@ -96,4 +104,8 @@ class GradSync(ABC):
 
     @abstractmethod
     def before_each_step(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
-        """Inside, the native optimizer calls `callback` before it updates."""
+        """Inside, the native optimizer calls `callback` before it updates.
+
+        Args:
+            callback: It takes no argument.
+        """

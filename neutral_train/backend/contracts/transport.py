@@ -68,7 +68,11 @@ class Transport(ABC):
 
     @abstractmethod
     def trouble_in(self, error: Exception) -> type[OSError] | None:
-        """Return TimeoutError or ConnectionError, if that is what `error` means."""
+        """Return TimeoutError or ConnectionError, if that is what `error` means.
+
+        Args:
+            error: What a collective raised.
+        """
 
     def is_open(self) -> bool:
         """False once the user's own code has closed the connection."""
