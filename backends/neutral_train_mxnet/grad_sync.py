@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from mxnet import autograd, nd
 
-from neutral_train.backend.buckets import in_buckets
 from neutral_train.backend.contracts import Array, Communicator, GradSync, Model
-from neutral_train.backend.patching import attribute
+from neutral_train.backend.helpers import attribute, in_buckets
 from neutral_train_mxnet.arrays import dense
-from neutral_train_mxnet.blocks import distinct_parameters
+from neutral_train_mxnet.blocks import distinct_parameters, has_fresh_gradient
 from neutral_train_mxnet.host_views import host_view, is_on_host
 from neutral_train_mxnet.optimizer import MXNetOptimizer
 from neutral_train_mxnet.statistics import is_statistic
@@ -76,8 +75,7 @@ class MXNetGradSync(GradSync):
         return self._layouts[use][1]
 
     def average(self, weight: float = 1.0) -> None:
-        parameters = list(self._parameters.values())
-        own = [p._grad is not None and bool(p._data[0]._fresh_grad) for p in parameters]
+        own = list(map(has_fresh_gradient, self._parameters.values()))
         nd.waitall()  # A failure in backward must surface before the others wait in a sum.
         masks = self._ranks.exchange(np.packbits(own).tobytes(), _AVERAGING)
         anywhere = np.unpackbits(np.bitwise_or.reduce([np.frombuffer(m, np.uint8) for m in masks]))
@@ -97,7 +95,7 @@ class MXNetGradSync(GradSync):
                 bucket.empty_into([gradients[name] for name in names])
         for name in gradients:
             self._parameters[name]._data[0]._fresh_grad = True
-        self._optimizer.note_reached()
+        self._optimizer.collect_gradients()
 
     def _sum(self, bucket: _Bucket) -> None:
         on_gpu = bucket.flat.context.device_type == "gpu"

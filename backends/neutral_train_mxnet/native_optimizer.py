@@ -3,23 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+from mxnet import gluon
 
 from neutral_train.backend.contracts import Model
-from neutral_train.backend.weight_names import OUTSIDE
+from neutral_train.backend.helpers import name_extra_parameters
 from neutral_train.errors import UsageError
-from neutral_train.utils.nested import map_leaves
-from neutral_train_mxnet.arrays import from_numpy
+from neutral_train_mxnet.arrays import as_ndarrays
 from neutral_train_mxnet.blocks import distinct_parameters
-from neutral_train_mxnet.native_slots import COMMON_KINDS, from_common
 from neutral_train_mxnet.optimizer import MXNetOptimizer
 from neutral_train_mxnet.rates import MXNetRates
+from neutral_train_mxnet_entry.optimizer_state import PORTABLE_KINDS, from_portable
 
 # State that some optimizers keep on themselves rather than for each parameter.
 _SHARED_STATE = ("num_update", "m_schedule")
 
 
-def _refuse_distributed_store(trainer: Any) -> None:
+def _refuse_distributed_store(trainer: gluon.Trainer) -> None:
     store = trainer._kvstore_params["kvstore"]
     kind = str(getattr(store, "type", store)).lower()
     if any(sign in kind for sign in ("dist", "horovod", "byteps")):
@@ -31,7 +30,7 @@ def _refuse_distributed_store(trainer: Any) -> None:
 
 
 class NativeOptimizer(MXNetOptimizer):
-    def __init__(self, trainer: Any, model: Model) -> None:
+    def __init__(self, trainer: gluon.Trainer, model: Model) -> None:
         self.rates = MXNetRates(trainer)
         _refuse_distributed_store(trainer)
         self.native = trainer
@@ -43,7 +42,7 @@ class NativeOptimizer(MXNetOptimizer):
                 "None of the gluon.Trainer's parameters belongs to the model. Build it from "
                 "net.collect_params(), after any copy or replacement of the net."
             )
-        self._outside = {f"{OUTSIDE} {n}": p for n, p in enumerate(outside)}
+        self._outside = name_extra_parameters(outside)
         names.update({parameter: name for name, parameter in self._outside.items()})
         # Gluon files state by position, which depends on names that differ from run to run.
         self._positions = {names[p]: position for position, p in enumerate(trainer._params)}
@@ -54,15 +53,15 @@ class NativeOptimizer(MXNetOptimizer):
     def step(self) -> None:
         trainer = self.native
         # A layer that forward has never called has no arrays, and `step` would ask for them.
-        unborn = {p: p._grad_req for p in trainer._params if p._data is None}
-        if unborn and not trainer._kv_initialized:
+        uninitialised = {p: p._grad_req for p in trainer._params if p._data is None}
+        if uninitialised and not trainer._kv_initialized:
             trainer._kv_initialized, trainer._params_to_init = True, []  # One device: no store.
-        for parameter in unborn:
+        for parameter in uninitialised:
             parameter._grad_req = "null"
         try:
             trainer.step(1, ignore_stale_grad=True)  # The loss is a mean already.
         finally:
-            for parameter, request in unborn.items():
+            for parameter, request in uninitialised.items():
                 parameter._grad_req = request
 
     def _update_counts(self) -> dict[int, int]:
@@ -97,28 +96,25 @@ class NativeOptimizer(MXNetOptimizer):
 
     @property
     def portable_kind(self) -> str:
-        return COMMON_KINDS.get(self.kind, self.kind)
+        return PORTABLE_KINDS.get(self.kind, self.kind)
 
     def from_portable_state(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
         own = {
-            name: from_common(self.kind, each, rate * self._parameters[name].lr_mult, step)
+            name: from_portable(self.kind, each, rate * self._parameters[name].lr_mult, step)
             for name, each in slots.items()
         }
         return {"parameters": own, "shared": {"num_update": step}}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        def to_native(leaf: Any) -> Any:
-            return from_numpy(leaf, self._device) if isinstance(leaf, np.ndarray) else leaf
-
         updater, counts = self.native._updaters[0], self._update_counts()
         for held in (updater.states, updater.states_synced, counts):
             held.clear()
         for name, slots in state["parameters"].items():
             position = self._positions[name]
             if slots["state"] is not None:  # Else it is made anew, perhaps for a new momentum.
-                updater.states[position] = map_leaves(to_native, slots["state"])
+                updater.states[position] = as_ndarrays(slots["state"], self._device)
                 updater.states_synced[position] = True
             counts[position] = slots["step"]
         vars(self.native.optimizer).update(state["shared"])
         for name, values in state["outside"].items():
-            self._outside[name].set_data(to_native(values))
+            self._outside[name].set_data(as_ndarrays(values, self._device))

@@ -3,21 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from neutral_train.backend.contracts import Model
-from neutral_train.backend.groups import parameter_groups
-from neutral_train.backend.listed_rates import ListedRates
+from neutral_train.backend.helpers import ListedRates, parameter_groups
 from neutral_train.errors import UsageError
 from neutral_train.optim import OptimizerSpec
-from neutral_train_mxnet.arrays import dense, from_numpy
-from neutral_train_mxnet.fused import representable
+from neutral_train_mxnet.arrays import as_ndarrays, dense
+from neutral_train_mxnet.multi_tensor import flush_subnormal
 from neutral_train_mxnet.optimizer import MXNetOptimizer
-from neutral_train_mxnet.rules import Update, rule_for
-from neutral_train_mxnet.small_sgd import SmallSGD
+from neutral_train_mxnet.update_rules import Update, rule_for
 
 
-class _TrainerLike:
+class SpecTrainer:
     """What `trainer.optimizer` is: the part of `gluon.Trainer` that hooks and own steps use."""
 
     def __init__(self, optimizer: "SpecOptimizer") -> None:
@@ -34,10 +30,9 @@ class _TrainerLike:
 
     def step(self, batch_size: int, ignore_stale_grad: bool = True) -> None:
         """Divide the gradients by `batch_size`, and update the parameters that have one."""
-        self._optimizer.note_reached()
-        if batch_size != 1:
-            self._optimizer.scale_gradients(1 / batch_size)
-        self._optimizer.step()
+        self._optimizer.collect_gradients()
+        self._optimizer.settle_gradients(1 / batch_size)
+        self._optimizer.apply_rule()
         self._optimizer.zero_gradients()
 
 
@@ -51,9 +46,7 @@ class SpecOptimizer(MXNetOptimizer):
                 "use nn.HybridSequential or register_child."
             )
         self.kind, self._rule = rule_for(spec)
-        if self.kind == "SGD" and all(p._stype == "default" for p in self._parameters.values()):
-            self._rule = SmallSGD(self._rule)
-        self.native = _TrainerLike(self)
+        self.native = SpecTrainer(self)
         self._groups = parameter_groups(spec, parameters)
         self._group_of = {name: n for n, group in enumerate(self._groups) for name in group.names}
         self.rates = ListedRates(self.native, [group.lr for group in self._groups])
@@ -62,17 +55,20 @@ class SpecOptimizer(MXNetOptimizer):
         self._slots: dict[str, dict[str, Any]] = {}
 
     def step(self) -> None:
+        self.native.step(1, ignore_stale_grad=True)  # A hook may have wrapped it.
+
+    def apply_rule(self) -> None:
         rates, group_of = self.rates.get_rates(), self._group_of
         updates = [
             Update(
                 weight=parameter._data[0],
                 gradient=dense(parameter._grad[0]),
                 slots=self._slots.setdefault(name, {}),
-                lr=representable(rates[group_of[name]] * parameter.lr_mult),
+                lr=flush_subnormal(rates[group_of[name]] * parameter.lr_mult),
                 weight_decay=self._groups[group_of[name]].weight_decay * parameter.wd_mult,
                 kind=(tuple(parameter.shape or parameter._data[0].shape), parameter.dtype),
             )
-            for name, parameter in self._reached.items()
+            for name, parameter in self._with_gradient.items()
         ]
         self._rule(self._spec, updates)
 
@@ -85,11 +81,6 @@ class SpecOptimizer(MXNetOptimizer):
     def load_state(self, state: Mapping[str, Any]) -> None:
         device = self._model.device
         self._slots = {
-            name: {
-                slot: from_numpy(value, device, self._parameters[name].dtype)
-                if isinstance(value, np.ndarray)
-                else value
-                for slot, value in slots.items()
-            }
+            name: as_ndarrays(dict(slots), device, self._parameters[name].dtype)
             for name, slots in state["parameters"].items()
         }

@@ -11,11 +11,9 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from neutral_train.backend.contracts import Optimizer, Reading
-from neutral_train.backend.weight_names import OUTSIDE
+from neutral_train.backend.helpers import name_extra_parameters
 from neutral_train.errors import UsageError
-from neutral_train.utils.checks import non_finite
-from neutral_train_torch import plain_step
-from neutral_train_torch.model import as_tensors
+from neutral_train_torch.arrays import as_tensors
 from neutral_train_torch.rates import TorchRates
 
 _NOT_STATE = ("params", "param_names", "lr", "initial_lr")
@@ -24,7 +22,7 @@ _NOT_STATE = ("params", "param_names", "lr", "initial_lr")
 class TorchOptimizer(Optimizer):
     native: torch.optim.Optimizer
 
-    def __init__(self, native: Any, module: torch.nn.Module) -> None:
+    def __init__(self, native: torch.optim.Optimizer, module: torch.nn.Module) -> None:
         self.rates = TorchRates(native)
         self.native = native
         self.kind = type(native).__name__
@@ -50,7 +48,7 @@ class TorchOptimizer(Optimizer):
             if parameter in remaining:
                 self._named[name] = parameter
                 del remaining[parameter]
-        self._outside = {f"{OUTSIDE} {n}": p for n, p in enumerate(remaining)}
+        self._outside = name_extra_parameters(remaining)
         self._named.update(self._outside)
         self._num_groups = len(self.native.param_groups)
 
@@ -98,11 +96,8 @@ class TorchOptimizer(Optimizer):
         numbers = _numbers([*scalars, *norms])
         values, sizes = numbers[: len(scalars)], numbers[len(scalars) :]
         norm = sizes.pop() if clipping and gradients else math.hypot(*sizes[: len(gradients)])
-        if math.isfinite(sum(sizes)):
-            return Reading(values, norm, [], [])
-        reached = [name for name, p in self._parameters().items() if p.grad is not None]
-        bad_watched = non_finite(watched, sizes[len(gradients) :])
-        return Reading(values, norm, non_finite(reached, sizes), bad_watched)
+        names = (name for name, p in self._named.items() if p.grad is not None)
+        return Reading.from_norms(values, norm, sizes, names, watched)
 
     def clip_by_norm(self, max_norm: float, norm: float) -> None:
         # In the precision and the order of `clip_grad_norm_`, to give its bits.
@@ -122,17 +117,16 @@ class TorchOptimizer(Optimizer):
                 "LBFGS evaluates the loss several times a step. Override train_one_iter, and call "
                 "self.optimizer.step(closure) there."
             )
-        plain_step.step(self.native)
+        self.native.step()
 
     def _start_momentum(self) -> None:
         """Fused SGD refuses a parameter whose first gradient comes later than the others'."""
+        state = self.native.state
         for group in self.native.param_groups:
             if group.get("fused") and group["momentum"] and not group["dampening"]:
                 for parameter in group["params"]:
-                    if parameter.grad is not None and parameter not in self.native.state:
-                        self.native.state[parameter]["momentum_buffer"] = torch.zeros_like(
-                            parameter
-                        )
+                    if parameter.grad is not None and parameter not in state:
+                        state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
     def zero_gradients(self) -> None:
         for parameter in self._parameters().values():

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from numpy.typing import NDArray
+
+from neutral_train.backend.devices import parse_device
 
 Array = Any  # A native array.
 Device = Any  # A native device.
@@ -13,81 +15,168 @@ Shape = tuple[int, ...]
 
 
 class Arrays(ABC):
-    """Recognises, places and converts arrays, and owns the framework's random numbers."""
+    """Recognises, places and converts arrays, and owns the framework's random numbers.
 
-    # If False, the core derives a seed for each step instead of saving the generators' state.
+    Attributes:
+        can_read_random_state: If False, the core derives a seed for each step instead of saving the
+            generators' state.
+    """
+
     can_read_random_state = True
 
     @abstractmethod
-    def is_array(self, value: object) -> bool: ...
+    def is_array(self, value: object) -> bool:
+        """Whether this is one of the framework's arrays.
 
-    @abstractmethod
+        Args:
+            value: Anything.
+        """
+
     def resolve_device(self, device: object) -> Device:
-        """Turn "auto", "cpu", "cuda:1", "gpu:1" or a native device into a usable native one."""
+        """Return a usable native device. By default there is only the CPU.
 
-    @abstractmethod
-    def device_of(self, array: Array) -> Device: ...
+        Args:
+            device: "auto", "cpu", "cuda:1", "gpu:1" or a native device.
+        """
+        parse_device(device, num_gpus=0)
+        return "cpu"
 
-    @abstractmethod
+    def device_of(self, array: Array) -> Device:
+        """Return the native device that holds `array`.
+
+        Args:
+            array: A native array.
+        """
+        return "cpu"
+
     def move(self, array: Array, device: Device) -> Array:
-        """Return `array` on `device`, without a copy if it is there already."""
+        """Return `array` on `device`, without a copy if it is there already.
+
+        Args:
+            array: A native array.
+            device: A native device.
+        """
+        return array
 
     @abstractmethod
     def from_numpy(self, values: NDArray[Any], device: Device) -> Array:
-        """Copy `values` to `device`, keeping their type or widening it without loss."""
+        """Copy `values` to `device`, keeping their type or widening it without loss.
+
+        Args:
+            values: They must not share memory with the result.
+            device: A native device.
+        """
 
     @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        """Return the values, perhaps without a copy. bfloat16 widens to float32."""
+        """Return the values, perhaps without a copy. bfloat16 widens to float32.
+
+        Args:
+            array: A native array.
+        """
 
     def to_numpy_briefly(self, array: Array) -> NDArray[Any]:
-        """Like `to_numpy`, for a reader that is done before `array` is next used."""
+        """Like `to_numpy`, for a reader that is done before `array` is next used.
+
+        Args:
+            array: A native array.
+        """
         return self.to_numpy(array)
 
     @abstractmethod
     def mean(self, array: Array) -> Array:
-        """Return the differentiable mean of all elements, in float32 or wider."""
+        """Return the differentiable mean of all elements, in float32 or wider.
+
+        Args:
+            array: A native array.
+        """
 
     @abstractmethod
-    def is_float(self, array: Array) -> bool: ...
+    def is_float(self, array: Array) -> bool:
+        """Whether `array` has a floating-point type, bfloat16 included.
 
-    @abstractmethod
+        Args:
+            array: A native array.
+        """
+
     def widen(self, array: Array) -> Array:
-        """Return a float array in float32 or wider, differentiably."""
+        """Return a float array in float32 or wider, differentiably.
+
+        Args:
+            array: A native array.
+        """
+        return array
 
     @abstractmethod
     def copy(self, array: Array) -> Array:
-        """Return a copy that has no part in any gradient."""
+        """Return a copy that has no part in any gradient.
+
+        Args:
+            array: A native array.
+        """
 
     @abstractmethod
     def assign(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
-        """Copy each source into its target, in the target's type."""
+        """Copy each source into its target, in the target's type.
+
+        Args:
+            targets: Native arrays, changed in place.
+            sources: One for each target, of its shape.
+        """
 
     @abstractmethod
     def move_towards(self, targets: Sequence[Array], sources: Sequence[Array], by: float) -> None:
-        """target += by * (source - target), in place."""
+        """target += by * (source - target), in place.
+
+        Args:
+            targets: Native arrays, such as the averages of an EMA.
+            sources: One for each target, perhaps of another type.
+            by: The share of the distance to move.
+        """
 
     def is_further_term(self, term: Array, loss: Array) -> bool:
-        """Whether `term` may have a gradient that `loss` does not hold already."""
+        """Whether `term` may have a gradient that `loss` does not hold already.
+
+        Args:
+            term: Another entry of the dict that the loss came in.
+            loss: The entry named "loss".
+        """
         return True
 
     def unpack_batch(self, batch: object) -> tuple[Any, ...] | None:
-        """Turn a batch class of the framework's own into (inputs, *targets). Else None."""
+        """Turn a batch class of the framework's own into (inputs, *targets). Else None.
+
+        Args:
+            batch: What a loader gave.
+        """
         return None
 
     def array_of(self, parameter: Any) -> Array:
-        """Return the array that a native parameter holds."""
+        """Return the array that a native parameter holds.
+
+        Args:
+            parameter: A native parameter, or an array already.
+        """
         return parameter
 
-    @abstractmethod
-    def no_gradients(self) -> AbstractContextManager[object]: ...
+    def no_gradients(self) -> AbstractContextManager[object]:
+        """Inside, nothing is recorded for a backward pass."""
+        return nullcontext()
 
     @abstractmethod
     def seed(self, seed: int) -> None:
-        """Seed the generators of every device."""
+        """Seed the generators of every device.
+
+        Args:
+            seed: An integer of at least 0.
+        """
 
     def seed_host(self, seed: int) -> None:
-        """Seed the CPU's generator, as cheaply as possible."""
+        """Seed the CPU's generator, as cheaply as possible.
+
+        Args:
+            seed: An integer of at least 0.
+        """
         self.seed(seed)
 
     @abstractmethod
@@ -95,10 +184,19 @@ class Arrays(ABC):
         """Return as much of the generators' state as can be read, as plain data."""
 
     @abstractmethod
-    def set_random_state(self, state: Any) -> None: ...
+    def set_random_state(self, state: Any) -> None:
+        """Restore the generators.
+
+        Args:
+            state: What `random_state` returned.
+        """
 
     def seed_next_draw(self, seed: int | None) -> None:
-        """Seed, at the latest when a random number is next needed. None withdraws such a seed."""
+        """Seed, at the latest when a random number is next needed. None withdraws such a seed.
+
+        Args:
+            seed: An integer of 32 bits, or None.
+        """
         if seed is not None:
             self.seed(seed)
 
@@ -111,7 +209,11 @@ class Arrays(ABC):
         return 0
 
     def aside(self, work: Callable[[], Any]) -> Any:
-        """Run `work` so that it moves no generator whose state cannot be read."""
+        """Run `work` so that it moves no generator whose state cannot be read.
+
+        Args:
+            work: It takes no argument, and its result is returned.
+        """
         return work()
 
     def use_deterministic_kernels(self) -> None:  # noqa: B027
@@ -124,7 +226,11 @@ class Arrays(ABC):
         """Wait for queued work, and raise its errors."""
 
     def peak_memory(self, device: Device) -> int | None:
-        """Return the most bytes used on an accelerator, or None for the CPU."""
+        """Return the most bytes used on an accelerator, or None for the CPU.
+
+        Args:
+            device: A native device.
+        """
         return None
 
     def memory_in_use(self) -> dict[str, tuple[int, int | None]]:
@@ -132,6 +238,11 @@ class Arrays(ABC):
         return {}
 
     def is_out_of_memory(self, error: BaseException) -> bool:
+        """Whether `error` is the framework's report of a failed allocation.
+
+        Args:
+            error: Any exception.
+        """
         return False
 
     def release_memory(self) -> None:  # noqa: B027

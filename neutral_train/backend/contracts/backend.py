@@ -16,136 +16,270 @@ from neutral_train.backend.contracts.parallel import Communicator, GradSync
 from neutral_train.backend.contracts.scoring import Reduction, StatefulMetric
 from neutral_train.backend.contracts.transport import Connector
 from neutral_train.errors import UsageError
-from neutral_train_convert.export import Converter, GraphRunner
 
 
 class Backend(ABC):
-    """The factory of one framework's roles."""
+    """The factory of one framework's roles.
+
+    Attributes:
+        name: That of its `Framework`.
+        arrays: The one `Arrays` of the process.
+    """
 
     name: str
     arrays: Arrays
 
     @abstractmethod
-    def is_model(self, value: object) -> bool: ...
+    def is_model(self, value: object) -> bool:
+        """Whether this is one of the framework's models.
+
+        Args:
+            value: Anything.
+        """
 
     @abstractmethod
-    def model(self, native: Any) -> Model: ...
+    def model(self, native: Any) -> Model:
+        """Wrap a model, without changing it.
+
+        Args:
+            native: What `is_model` accepts.
+        """
 
     @abstractmethod
     def optimizer(self, optimizer: Any, model: Model) -> Optimizer:
-        """Wrap a native optimizer, or build one from an `nt.optim` spec."""
+        """Wrap a native optimizer, or build one from an `nt.optim` spec.
+
+        Args:
+            optimizer: The native optimizer or the spec.
+            model: The wrapped model, already on its device.
+        """
 
     @abstractmethod
     def precision(self, model: Model, low_type: str | None) -> Precision:
-        """`low_type` is None, "float16", "bfloat16", or "auto" for the device's best."""
+        """Return the scopes of a forward pass.
+
+        Args:
+            model: The wrapped model.
+            low_type: None, "float16", "bfloat16", or "auto" for the device's best.
+        """
 
     @abstractmethod
     def named_loss(self, name: str) -> Callable[..., Array]:
-        """Return "cross_entropy", "mse", "l1" or "bce_with_logits", as PyTorch defines it."""
+        """Return a function of (output, target) that follows PyTorch's definition.
+
+        Args:
+            name: "cross_entropy", "mse", "l1" or "bce_with_logits".
+        """
 
     def reduction(self, loss: Callable[..., Any]) -> Reduction:
-        """Say what one of the framework's own losses takes its mean over."""
+        """Say what one of the framework's own losses takes its mean over.
+
+        Args:
+            loss: A loss function or module.
+        """
         return Reduction()
 
     def stateful_metric(self, native: Any) -> StatefulMetric | None:
-        """Wrap and empty a native metric that keeps state. For anything else return None."""
+        """Wrap and empty a native metric that keeps state. For anything else return None.
+
+        Args:
+            native: What the user gave as a metric.
+        """
         return None
 
     def grad_sync(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> GradSync:
-        """Asked for only where there are several ranks."""
+        """Return what averages the gradients. Asked for only where there are several ranks.
+
+        Args:
+            model: The wrapped model.
+            optimizer: Its wrapped optimizer.
+            ranks: The job's collectives.
+        """
         raise UsageError(f"The {self.name} backend cannot train in several processes.")
 
     def inspector(self, model: Model) -> Inspector:
+        """Return what looks inside a model.
+
+        Args:
+            model: The wrapped model.
+        """
         raise UsageError(f"The {self.name} backend cannot look inside a model.")
 
     def rates(self, native_optimizer: Any) -> Rates:
+        """Return the learning rates of an optimizer.
+
+        Args:
+            native_optimizer: One of the framework's own.
+        """
         raise UsageError(f"The {self.name} backend has no optimizers of its own: use nt.optim.")
 
     def clock(self, native_scheduler: Any, rates: Rates | None) -> Clock:
-        """Wrap a native scheduler that is to drive `rates`, if there are any."""
+        """Wrap a scheduler.
+
+        Args:
+            native_scheduler: One of the framework's own.
+            rates: Those that it is to drive, if there are any.
+        """
         raise UsageError(f"The {self.name} backend has no schedulers of its own: use nt.schedules.")
 
     def start_pass(self, loader: Iterable[Any]) -> Iterator[Any]:
-        """Return a native loader's batches from the start, with each sample once."""
+        """Return a native loader's batches from the start, with each sample once.
+
+        Args:
+            loader: A native loader, or any other iterable.
+        """
         return iter(loader)
 
     def loader_parts(self, loader: object) -> LoaderParts | None:
-        """Say where a native loader takes its samples from, unless it is a stream."""
+        """Say where a native loader takes its samples from, unless it is a stream.
+
+        Args:
+            loader: A native loader, or any other iterable.
+        """
         return None
 
     def with_batch_sampler(self, loader: Any, sampler: Iterable[list[int]]) -> Any:
-        """Return a copy of a native loader that gives these batches of indices, or None."""
+        """Return a copy of a native loader that gives other batches, or None if it cannot.
+
+        Args:
+            loader: It is left unchanged.
+            sampler: Yields the indices of each batch.
+        """
         return None
 
     def dataset_arrays(self, dataset: object) -> list[Array] | None:
-        """Return the arrays that a native dataset's samples are the rows of, if they are."""
+        """Return the arrays that a native dataset's samples are the rows of, if they are.
+
+        Args:
+            dataset: Any dataset.
+        """
         return None
 
     def samplers(self, loader: object) -> list[Any]:
-        """Return the parts of a native loader that may want `set_epoch`."""
+        """Return the parts of a native loader that may want `set_epoch`.
+
+        Args:
+            loader: A native loader, or any other iterable.
+        """
         return []
 
     def loader_state(self, loader: object) -> Any:
-        """Return what a native loader's next pass depends on, beside the global generators."""
+        """Return what a native loader's next pass depends on, beside the global generators.
+
+        Args:
+            loader: A native loader, or any other iterable.
+        """
         return None
 
     def load_loader_state(self, loader: object, state: Any) -> None:  # noqa: B027
-        """Take what `loader_state` returned."""
+        """Restore a native loader.
+
+        Args:
+            loader: A native loader, or any other iterable.
+            state: What `loader_state` returned.
+        """
 
     def loader_caveat(self, loader: object) -> str | None:
-        """Say why running a native loader's pass again would not give the same batches."""
+        """Say why running a native loader's pass again would not give the same batches.
+
+        Args:
+            loader: A native loader, or any other iterable.
+        """
         return None
 
     def without_padding(self, loader: object) -> AbstractContextManager[object]:
-        """Inside, a native loader repeats no sample to make the ranks' shares equal."""
+        """Inside, a native loader repeats no sample to make the ranks' shares equal.
+
+        Args:
+            loader: A native loader, or any other iterable.
+        """
         return nullcontext()
 
     def layer_attributes(self, layer: Any) -> dict[str, Any]:
         """Return what a layer holds, without its weights and its framework's bookkeeping.
 
         "type" names its kind, if the class's name does not. "graph" stands for code that it lacks.
+
+        Args:
+            layer: A native layer or loss.
         """
         return {}
 
     def optimizer_settings(self, native_optimizer: Any) -> dict[str, Any]:
-        """Return what decides its updates, apart from its rates and its state."""
+        """Return what decides its updates, apart from its rates and its state.
+
+        Args:
+            native_optimizer: What `Optimizer.native` holds.
+        """
         return {}
 
     def native_name(self, name: str, is_norm: bool) -> str | None:
-        """Return this framework's name for another's weight, or None if it has no use for it."""
+        """Return this framework's name for another's weight, or None if it has no use for it.
+
+        Args:
+            name: A structural name, in any framework's spelling.
+            is_norm: Whether it belongs to a normalisation layer.
+        """
         return name
 
     def save_weights(self, state: Mapping[str, Array], path: Path) -> None:
-        """Write the framework's own kind of weights file."""
+        """Write the framework's own kind of weights file.
+
+        Args:
+            state: Native arrays by name.
+            path: The file to write.
+        """
         raise UsageError(f"The {self.name} backend has no file format of its own.")
 
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
-        """Return the factory of a model that configs may name, such as "cnn"."""
+        """Return the factory of a model that configs may name, such as "cnn".
+
+        Args:
+            name: The name in the config.
+        """
         return None
-
-    def _graph_runner(self) -> GraphRunner:
-        raise UsageError(f"A {self.name} model cannot be converted. Give a Gluon block.")
-
-    def _converter(self) -> Converter:
-        raise UsageError(f"Nothing converts to the {self.name} backend.")
 
 
 class Framework(ABC):
     """What is known about a framework without importing it. Entry points refer to one of these.
 
     `name` is also the framework's top-level module: that is how a model finds its backend.
+
+    Attributes:
+        name: The framework's top-level module.
+        title: Its name in messages, such as "PyTorch".
+        hyperparameter_dtype: What its update kernels round their settings to.
+        weights_suffixes: Those of the files that `Backend.save_weights` writes.
+        repaired_modules: The modules that do not import before `repair_imports`.
+
+    Example::
+
+        class Toynet(Framework):
+            name = title = "toynet"
+
+            def load(self):
+                from toynet_backend import ToynetBackend
+
+                return ToynetBackend()
+
+        register_framework(Toynet())
     """
 
     name: str
     title: str
-    hyperparameter_dtype = "float64"  # What its update kernels round their settings to.
-    weights_suffixes: tuple[str, ...] = ()  # Of the files that `Backend.save_weights` writes.
+    hyperparameter_dtype = "float64"
+    weights_suffixes: tuple[str, ...] = ()
+    repaired_modules: tuple[str, ...] = ()
+
+    def repair_imports(self) -> None:  # noqa: B027
+        """Patch the process so that `repaired_modules` import. `load` must call it too."""
 
     @abstractmethod
     def load(self) -> Backend:
         """Import the framework."""
 
     def is_installed(self) -> bool:
+        """Whether the framework can be found, without importing it."""
         return importlib.util.find_spec(self.name) is not None
 
     def unsupported_reason(self) -> str | None:
@@ -153,6 +287,7 @@ class Framework(ABC):
         return None
 
     def install_hint(self) -> str:
+        """Say how to install the framework, as the end of a sentence."""
         return f"install {self.name}"
 
     def checks(self) -> dict[str, Callable[[], str]]:
@@ -160,11 +295,19 @@ class Framework(ABC):
         return {}
 
     def fix_for(self, error_text: str) -> str | None:
-        """Return the remedy for a known failure of `load` or of a check."""
+        """Return the remedy for a known failure of `load` or of a check.
+
+        Args:
+            error_text: The error's message or traceback.
+        """
         return None
 
     def zoo_model(self, name: str) -> Any:
-        """Build a model of the framework's zoo without its weights, or return None."""
+        """Build a model of the framework's zoo without its weights, or return None.
+
+        Args:
+            name: The model's name in that zoo.
+        """
         return None
 
     def make_synchronous(self) -> str | None:
@@ -174,7 +317,12 @@ class Framework(ABC):
     def portable_optimizer_state(
         self, state: Mapping[str, Any], rate: float
     ) -> tuple[str, dict[str, Any]]:
-        """Return a saved optimizer's kind and slots as `nt.optim` has them. `rate` was its last."""
+        """Return a saved optimizer's kind and state as `nt.optim` has them.
+
+        Args:
+            state: What `Optimizer.state` returned, in NumPy, with its "kind".
+            rate: The learning rate of its last update.
+        """
         return state["kind"], state["parameters"]
 
     def connector(self) -> Connector | None:

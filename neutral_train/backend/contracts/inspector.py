@@ -18,6 +18,10 @@ class Description(NamedTuple):
 
     Kinds: dense, conv, conv_transpose, embedding, batch_norm, layer_norm, group_norm,
     instance_norm, lstm, gru, rnn, prelu, activation, softmax, pool, dropout, resize, loss, other.
+
+    Args:
+        kind: One of the kinds above.
+        settings: Its hyperparameters, such as "stride".
     """
 
     kind: str
@@ -25,18 +29,33 @@ class Description(NamedTuple):
 
 
 class Form(NamedTuple):
+    """The shape and the type of an array.
+
+    Args:
+        shape: Its lengths.
+        dtype: A name such as "float32".
+    """
+
     shape: Shape
     dtype: str
 
 
 class Abstraction(ABC):
-    """Stand-ins for arrays, which have a form but no values."""
+    """Symbolic arrays, such as meta tensors, which have a form but no values.
+
+    Attributes:
+        inputs: One for each of the model's inputs.
+    """
 
     inputs: list[Any]
 
     @abstractmethod
     def forms(self, value: object) -> list[Form]:
-        """Return the forms that `value` stands for: none if it is no stand-in."""
+        """Return the forms that `value` stands for: none unless it is symbolic.
+
+        Args:
+            value: A layer's input or output.
+        """
 
     def parameter_shapes(self) -> dict[str, Shape]:
         """Return the shapes that the forward pass has settled, where the model does not know."""
@@ -44,49 +63,89 @@ class Abstraction(ABC):
 
 
 class Inspector(ABC):
+    """Intercepts, describes and differentiates a model's layers. `Backend.inspector` makes it."""
+
     @abstractmethod
     def layers(self) -> dict[str, Any]:
         """Return every layer under its first path, parents first. The model's own path is ""."""
 
     @abstractmethod
-    def describe(self, layer: Any) -> Description: ...
+    def describe(self, layer: Any) -> Description:
+        """Return a layer's kind and settings.
+
+        Args:
+            layer: One of `layers`.
+        """
 
     @abstractmethod
     def intercepting(self, around: Around, split: bool = False) -> AbstractContextManager[object]:
         """Inside, nothing is compiled and every layer is called through `around`.
 
-        With `split`, an activation that is built into a layer is a call of its own, after it.
+        Args:
+            around: Takes a layer's path, its forward method, and its positional and keyword
+                arguments.
+            split: Make an activation that is built into a layer a call of its own, after it.
         """
 
     @abstractmethod
     def scratch(self, float_type: str | None = None) -> AbstractContextManager[object]:
-        """Inside, the model holds copies. Its weights, gradients and modes come back untouched."""
+        """Inside, the model holds copies. Its weights, gradients and modes come back untouched.
+
+        Args:
+            float_type: What to cast the copies to, such as "float64".
+        """
 
     def aside(self, work: Callable[[], Result]) -> Result:
-        """Run `work` without using up random numbers whose generator cannot be saved."""
+        """Run `work` without using up random numbers whose generator cannot be saved.
+
+        Args:
+            work: It takes no argument, and its result is returned.
+        """
         return work()
 
     @abstractmethod
     def mode(self, training: bool, recording: bool) -> AbstractContextManager[object]:
-        """Use only inside `scratch`."""
+        """Set the mode of forward passes. Use only inside `scratch`.
+
+        Args:
+            training: Training or evaluation mode.
+            recording: Whether gradients are recorded.
+        """
 
     @abstractmethod
     def freeze(self, names: Collection[str]) -> None:
-        """Inside `scratch`, stop the gradients of these parameters."""
+        """Inside `scratch`, stop the gradients of these parameters.
+
+        Args:
+            names: Structural names.
+        """
 
     @abstractmethod
     def abstracted(self, inputs: Sequence[Form]) -> AbstractContextManager[Abstraction]:
-        """Inside, the model can be called on stand-ins, and computes nothing."""
+        """Inside, the model can be called on symbolic arrays, and computes nothing.
+
+        Args:
+            inputs: The form of each input.
+        """
 
     @abstractmethod
     def tap(self, array: Array) -> tuple[Array, Any]:
-        """Return an equal array, and a handle by which `gradients` gives its gradient."""
+        """Return an equal array, and a handle by which `gradients` gives its gradient.
+
+        Args:
+            array: A layer's output.
+        """
 
     @abstractmethod
     def gradients(
         self, loss: Array, taps: Sequence[Any] = ()
     ) -> tuple[dict[str, Array], list[Array | None]]:
-        """Inside `scratch`, differentiate for each tap, and each parameter that is reached."""
+        """Inside `scratch`, differentiate for each tap, and each parameter that is reached.
+
+        Args:
+            loss: A scalar.
+            taps: Handles from `tap`.
+        """
 
     @abstractmethod
     def stored_gradients(self) -> dict[str, Array]:
@@ -95,7 +154,11 @@ class Inspector(ABC):
     def hessian_product(
         self, loss: Array
     ) -> Callable[[Mapping[str, Array]], dict[str, Array]] | None:
-        """Return the exact product with a vector, or None without second derivatives."""
+        """Return the exact product with a vector, or None without second derivatives.
+
+        Args:
+            loss: A scalar, computed while recording.
+        """
         return None
 
     @abstractmethod
@@ -111,5 +174,9 @@ class Inspector(ABC):
         return []
 
     def compiling(self, path: str) -> AbstractContextManager[object]:
-        """Inside `scratch`, that layer runs compiled again, from a new trace."""
+        """Inside `scratch`, that layer runs compiled again, from a new trace.
+
+        Args:
+            path: One of `compiled_paths`.
+        """
         return nullcontext()

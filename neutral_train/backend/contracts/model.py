@@ -9,16 +9,25 @@ from neutral_train.backend.contracts.arrays import Array, Device, Shape
 
 
 class Parameter(NamedTuple):
+    """A parameter that an optimizer could train.
+
+    Args:
+        native: The framework's own object.
+        is_trainable: False while it is frozen.
+        is_norm: Whether it is the scale or the shift of a normalisation layer.
+    """
+
     native: Any
     is_trainable: bool
-    is_norm: bool  # It is the scale or the shift of a normalisation layer.
+    is_norm: bool
 
 
 class Statistics(ABC):
     """The running statistics that a step changes even if its update is never made."""
 
     @abstractmethod
-    def remember(self) -> None: ...
+    def remember(self) -> None:
+        """Keep a copy of the present values."""
 
     @abstractmethod
     def restore(self) -> None:
@@ -30,7 +39,11 @@ class Statistics(ABC):
 
 
 class Model(ABC):
-    """A native model. Names are structural, such as "features.0.weight"."""
+    """A native model. Names are structural, such as "features.0.weight".
+
+    Attributes:
+        native: The model as the user gave it.
+    """
 
     native: Any
 
@@ -40,8 +53,9 @@ class Model(ABC):
         return self.native
 
     @property
-    @abstractmethod
-    def device(self) -> Device: ...
+    def device(self) -> Device:
+        """The native device that holds the weights."""
+        return "cpu"
 
     @property
     @abstractmethod
@@ -49,14 +63,21 @@ class Model(ABC):
         """The type that NumPy floats take on their way in: "float16", "float32" or "float64"."""
 
     def narrow(self, array: Array) -> Array:
-        """Give an input that came from NumPy the model's type, if that is one which NumPy lacks."""
+        """Give an input that came from NumPy the model's type, if that is one which NumPy lacks.
+
+        Args:
+            array: A native float array.
+        """
         return array
 
-    @abstractmethod
-    def move_to(self, device: Device) -> None: ...
+    def move_to(self, device: Device) -> None:  # noqa: B027
+        """Move the weights and statistics.
 
-    @abstractmethod
-    def start_training(self) -> None:
+        Args:
+            device: A native device.
+        """
+
+    def start_training(self) -> None:  # noqa: B027
         """Make the model ready to train, or say why it cannot be."""
 
     def run_scope(self) -> AbstractContextManager[object]:
@@ -67,13 +88,22 @@ class Model(ABC):
     def evaluating(self) -> AbstractContextManager[object]:
         """Evaluation mode. Every layer gets its own mode back afterwards."""
 
-    @abstractmethod
-    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model.
+
+        Args:
+            *args: Its inputs.
+            **kwargs: The entries of a dict batch, with `unpack_batch_dict`.
+        """
+        return self.native(*args, **kwargs)
 
     def count_labels(self, batch: Mapping[str, Any]) -> int | None:
         """Count the labels in a dict batch that the model's own loss is a mean over, if known.
 
         Its arrays may still be NumPy's.
+
+        Args:
+            batch: The keyword arguments of `forward`.
         """
         return None
 
@@ -86,34 +116,48 @@ class Model(ABC):
 
     @abstractmethod
     def set_frozen(self, frozen: bool) -> None:
-        """Stop or restart the gradients and the normalisation statistics, in every mode."""
+        """Stop or restart the gradients and the normalisation statistics, in every mode.
+
+        Args:
+            frozen: True to stop them.
+        """
 
     def switches(self) -> dict[str, bool]:
         """Say by name what is frozen, and whatever else a hook may switch off in mid-run."""
         return {}
 
     def set_switches(self, switches: Mapping[str, bool]) -> None:  # noqa: B027
-        """Take some of what `switches` returned."""
+        """Take some of what `switches` returned.
+
+        Args:
+            switches: Those to set. The others stay as they are.
+        """
 
     @abstractmethod
-    def statistics(self) -> Statistics: ...
+    def statistics(self) -> Statistics:
+        """Return the running statistics of the layers that the model has now."""
 
     @abstractmethod
     def state(self) -> dict[str, Array]:
         """Return every parameter and statistic that has a value, without copying."""
 
-    @abstractmethod
     def state_shapes(self) -> dict[str, Shape | None]:
         """Return the shape that `load_state` expects under each name, 0 for an unknown length.
 
         None stands for an entry that takes any value.
         """
+        return {name: tuple(array.shape) for name, array in self.state().items()}
 
     def deferred_names(self) -> set[str]:
         """Return the names that have no value until a forward pass reaches them."""
         return set()
 
     def cast(self, float_type: str) -> None:
+        """Give the weights another type.
+
+        Args:
+            float_type: A name such as "float64".
+        """
         raise NotImplementedError
 
     def exported_names(self) -> dict[str, str]:
@@ -122,14 +166,23 @@ class Model(ABC):
 
     @abstractmethod
     def load_state(self, state: Mapping[str, Any]) -> None:
-        """Copy NumPy arrays into the named entries, keeping each entry's device and type."""
+        """Copy NumPy arrays into the named entries, keeping each entry's device and type.
+
+        Args:
+            state: Some or all of the names in `state_shapes`.
+        """
 
 
 class Precision(ABC):
-    """The scopes that the forward pass and the loss run in."""
+    """The scopes that the forward pass and the loss run in.
 
-    low_type: str | None = None  # "float16" or "bfloat16" under mixed precision.
-    notice: str | None = None  # What a user should know about it on this device.
+    Attributes:
+        low_type: "float16" or "bfloat16" under mixed precision.
+        notice: What a user should know about it on this device.
+    """
+
+    low_type: str | None = None
+    notice: str | None = None
 
     @abstractmethod
     def training_scope(self) -> AbstractContextManager[object]:
