@@ -94,7 +94,7 @@ def randomise(export):
 
 
 def check(name):
-    from neutral_train_convert.proving import convert_and_verify
+    from neutral_train_convert.conversion import convert_and_verify
 
     warnings.simplefilter("ignore")
     started, result = time.perf_counter(), {"name": name, "status": "not traced"}
@@ -103,7 +103,7 @@ def check(name):
         result["status"] = "failed"
         randomise(export)
         outcome = convert_and_verify(export, shapes)
-        proof = outcome.proof
+        proof = outcome.verification
         if proof is None or not proof.worst.keys() & {"gradient", "slope"}:
             raise NeutralTrainError(" ".join([outcome.verdict, *outcome.notes]))
         result |= {"status": "passed", "type": proof.float_type, "shapes": shapes, **proof.worst}

@@ -4,9 +4,10 @@ import contextvars
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from typing import TypeVar
+from concurrent.futures import Future
+from functools import cache, partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 import mxnet as mx
 
@@ -16,8 +17,22 @@ _THREAD_NAME = "neutral_train rng"
 
 
 @cache
-def _thread(pid: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, _THREAD_NAME)
+def _thread(pid: int) -> SimpleQueue[tuple[Callable[[], Any], Future[Any]]]:
+    """A daemon, unlike an executor's: a dataset that hangs in it must not hold up the exit."""
+    tasks: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+
+    def serve(work: Callable[[], Any], future: Future[Any]) -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    def loop() -> None:
+        while True:
+            serve(*tasks.get())
+
+    threading.Thread(target=loop, name=_THREAD_NAME, daemon=True).start()
+    return tasks
 
 
 def with_own_rng(work: Callable[[], Result]) -> Result:
@@ -29,5 +44,10 @@ def with_own_rng(work: Callable[[], Result]) -> Result:
         with mx.Context(device):
             return work()
 
-    variables = contextvars.copy_context()
-    return _thread(os.getpid()).submit(variables.run, on_the_callers_device).result()
+    future: Future[Result] = Future()
+    _thread(os.getpid()).put((partial(contextvars.copy_context().run, on_the_callers_device), future))
+    try:
+        return future.result()
+    finally:
+        if not future.done():  # The wait was cut short, and that thread may never come back.
+            _thread.cache_clear()

@@ -56,9 +56,10 @@ def gather_ranks(own: States, strategy: Strategy) -> list[Encoded]:
     of_rank_0 = strategy.all_gather(digests, purpose)[0]
     if strategy.rank:  # A hook's state may be as large as the model, and is mostly the same.
         alike = [key for key in hooks if digests[key] == of_rank_0.get(key)]
-        own["counters"], own["hooks_like_rank_0"] = own.pop("progress"), alike
-        own["hooks"] = {key: state for key, state in hooks.items() if key not in alike}
-        entry = nested_state.split_at(f"processes/{strategy.rank}", own)
+        states = {"counters" if name == "progress" else name: own[name] for name in own}
+        states["hooks"] = {key: state for key, state in hooks.items() if key not in alike}
+        states["hooks_like_rank_0"] = alike
+        entry = nested_state.split_at(f"processes/{strategy.rank}", states)
     return list(filter(None, strategy.communicator.gather(entry, 0, purpose)))
 
 

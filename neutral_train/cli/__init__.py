@@ -12,6 +12,7 @@ from typing import TextIO
 
 from neutral_train._version import __version__
 from neutral_train.errors import NeutralTrainError
+from neutral_train.utils.import_hooks import repairing_on_import
 
 __all__ = ["main"]
 

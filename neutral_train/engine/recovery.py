@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ class Recovery:
         # No rank can have updated without the one that has failed.
         is_whole = self._go_back(is_own_step and not isinstance(error, DistributedError))
         own = Failure(
-            can_save=is_whole and not isinstance(error, KeyboardInterrupt),
+            can_save=is_whole and not isinstance(error, KeyboardInterrupt) and self._is_finite(),
             is_part_of_stop=isinstance(error, StopTimeout)
             or bool(signals.received and was_fetching),
             num_iters_completed=state.progress.num_iters_completed,
@@ -68,8 +69,9 @@ class Recovery:
             return False
         signals.received = signals.received or failure.signal
         try:
-            self._saver.gather()  # For `on_exception`, which may save too.
-            if not self._saver.is_saved and self._are_weights_finite():
+            if self._saver.is_saved:
+                self._saver.gather()  # For `on_exception`, which may save too.
+            else:
                 _log.info("Saved the last update as %s.", self._saver.save_periodic())
         except Exception as second:  # It must not hide the first one.
             _log.error("The last update could not be saved: %s", second)
@@ -115,11 +117,13 @@ class Recovery:
             part.load_state_dict(saved)
         random_state.restore(self._random, self._backends)
 
-    def _are_weights_finite(self) -> bool:
+    def _is_finite(self) -> bool:
         arrays, model = self._state.backend.arrays, self._state.model
-        weights = model.state()
-        trained = (n for n, p in model.parameters().items() if n in weights and p.is_trainable)
-        return all(np.isfinite(arrays.to_numpy_briefly(weights[name])).all() for name in trained)
+        with suppress(Exception):  # A framework that has just failed may fail again.
+            weights = model.state()
+            names = (n for n, p in model.parameters().items() if n in weights and p.is_trainable)
+            return all(np.isfinite(arrays.to_numpy_briefly(weights[n])).all() for n in names)
+        return False
 
 
 def _detached(state: Any) -> Any:

@@ -76,7 +76,7 @@ def test_ranks_share_the_cores_that_are_not_their_own(
 
 @on_linux
 def test_a_wrapper_script_is_not_taken_for_the_launcher():
-    code = "from neutral_train import launchers; print(launchers.launcher_process()[0])"
+    code = "from neutral_train.utils import launchers; print(launchers.launcher_process()[0])"
     wrapped = ["sh", "-c", '"$@"; true', "sh", *python_command(code)]
     assert int(run(wrapped, **TORCHRUN).stdout) == os.getpid()
 
