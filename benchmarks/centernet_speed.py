@@ -25,7 +25,7 @@ def gluoncv_loop(root, step_ended):
     from gluoncv.data.transforms.presets.center_net import CenterNetDefaultTrainTransform
     from gluoncv.model_zoo import get_model
 
-    from neutral_train.recipes.detection.reading import read_folder
+    from neutral_train.recipes.centernet.reading import read_folder
 
     data = read_folder("auto", root)
     transform = CenterNetDefaultTrainTransform(SIDE, SIDE, len(data.classes), scale_factor=4)
@@ -59,8 +59,8 @@ def gluoncv_loop(root, step_ended):
 def ours(root, step_ended):
     import neutral_train as nt
     from neutral_train.config.yaml_file import read_document
+    from neutral_train.recipes.centernet.training import build
     from neutral_train.recipes.config import Config
-    from neutral_train.recipes.detection.training import build
 
     class Clock(nt.HookBase):
         priority = 1

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from neutral_train.backend.registry import backend_of, backend_of_model
 from neutral_train.checkpoint.manager import CheckpointManager
-from neutral_train.data.splitting import common_seed, share_of
+from neutral_train.data.sharding import common_seed, shard_loader
 from neutral_train.distributed.connection import place, world
 from neutral_train.distributed.data_parallel import DataParallel
 from neutral_train.distributed.strategy import SingleProcess, Strategy
@@ -151,7 +151,7 @@ class Trainer:
     ) -> None:
         backend, ranks = backend_of_model(model), world()
         seed = None if seed is None else check_int("seed", seed)
-        stream = BatchStream(data_loader, share_of(data_loader, ranks, must_split=True))
+        stream = BatchStream(data_loader, shard_loader(data_loader, ranks, must_split=True))
         stream.set_seed(common_seed(seed or 0, data_loader, ranks))
         stream.last_as_long_as(ranks.exchange(stream.length, "building the Trainer"))
         progress = Progress(max_epochs, max_iters, stream.length, accumulate)

@@ -64,7 +64,7 @@ class MXNetArrays(Arrays):
     is_further_term = staticmethod(is_further_term)
     seed_host = staticmethod(lazy_seed.set_waiting)
     seed_next_draw = staticmethod(lazy_seed.set_waiting)
-    aside = staticmethod(with_own_rng)
+    with_own_rng = staticmethod(with_own_rng)
 
     def __init__(self) -> None:
         self._peak_memory: dict[Device, int] = {}

@@ -24,7 +24,6 @@ from neutral_train.backend.helpers import attribute, leaves, remembered
 from neutral_train_mxnet.blocks import Block, Parameter, all_parameters, distinct_parameters, walk
 from neutral_train_mxnet.descriptions import describe
 from neutral_train_mxnet.optimizer import has_no_gradient
-from neutral_train_mxnet.rng_thread import with_own_rng
 from neutral_train_mxnet.substitution import substituting
 
 
@@ -61,7 +60,6 @@ class _Symbols(Abstraction):
 
 class MXNetInspector(Inspector):
     describe = staticmethod(describe)
-    aside = staticmethod(with_own_rng)
 
     def __init__(self, model: Model) -> None:
         self._net = model.native

@@ -46,7 +46,6 @@ class MXNetOptimizer(Optimizer):
                 "The loss does not depend on any trainable parameter. Look for detach(), "
                 "asnumpy(), autograd.pause() or a model that is frozen throughout."
             ) from None
-        self.collect_gradients()
 
     def collect_gradients(self) -> None:
         self._with_gradient = {n: p for n, p in self._parameters.items() if has_fresh_gradient(p)}
@@ -54,6 +53,7 @@ class MXNetOptimizer(Optimizer):
     def hold_gradients(self, scalars: Sequence[Array]) -> list[float]:
         # Not grad_req="add": that would change the user's parameters, and not every operator's
         # backward honours it.
+        self.collect_gradients()
         for name, parameter in self._with_gradient.items():
             gradient = parameter._grad[0]
             self._accumulated[name] = (
@@ -66,6 +66,7 @@ class MXNetOptimizer(Optimizer):
         return values
 
     def settle_gradients(self, factor: float) -> None:
+        self.collect_gradients()
         if self._accumulated:
             for name, total in self._accumulated.items():
                 parameter = self._parameters[name]

@@ -45,7 +45,9 @@ def with_own_rng(work: Callable[[], Result]) -> Result:
             return work()
 
     future: Future[Result] = Future()
-    _thread(os.getpid()).put((partial(contextvars.copy_context().run, on_the_callers_device), future))
+    _thread(os.getpid()).put(
+        (partial(contextvars.copy_context().run, on_the_callers_device), future)
+    )
     try:
         return future.result()
     finally:

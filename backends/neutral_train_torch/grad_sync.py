@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,7 @@ Value = TypeVar("Value")
 
 
 class _Loss(nn.Module):
-    """What gets wrapped: the parameters, and the whole way to the loss.
+    """What gets wrapped: the parameters, and a loss that is computed already.
 
     So the user's model keeps its attributes and names, and the loss function may use parameters.
     """
@@ -30,12 +30,8 @@ class _Loss(nn.Module):
         # Without one that is never used, PyTorch warns against looking for unused parameters.
         self.unused = nn.Parameter(parameters[0].new_zeros(1))
 
-    def forward(self, losses: Callable[[], Value]) -> Value:
-        return losses()
-
-
-class _CannotWrap(Exception):
-    """Leaves the wrapper's forward before it prepares a reduction. It carries the losses."""
+    def forward(self, losses: Value) -> Value:
+        return losses
 
 
 class TorchGradSync(GradSync):
@@ -89,30 +85,17 @@ class TorchGradSync(GradSync):
     def batch_scope(self, ends_window: bool) -> Iterator[None]:
         if self._can_wrap and self._reduces:  # Never inside a window: it tracks what was used.
             self._rewrap_if_changed()
-        self._reduces, self._is_wrapped_backward = ends_window, True
+        self._reduces = ends_window
         with ExitStack() as scopes:
             for ddp in () if ends_window else filter(None, (*self._user_ddps, self._ddp)):
                 scopes.enter_context(ddp.no_sync())
             yield
 
-    def forward(self, losses: Callable[[], Value]) -> Value:
-        if self._ddp is None:
-            return losses()
-
-        def checked() -> Value:
-            result = losses()
-            if not self._has_seen_the_graph and has_nested_backward(result):
-                raise _CannotWrap(result)
-            self._has_seen_the_graph = True
-            return result
-
-        try:
-            with torch.enable_grad():
-                result: Value = self._ddp(checked)
-        except _CannotWrap as refusal:
+    def prepare_backward(self, losses: Value) -> Value:
+        if self._ddp is not None and not self._has_seen_the_graph and has_nested_backward(losses):
             self._ddp, self._wrapped, self._can_wrap = None, (), False
-            result = refusal.args[0]
-        return result
+        self._is_wrapped_backward = self._has_seen_the_graph = True
+        return losses if self._ddp is None else cast(Value, self._ddp(losses))
 
     def average(self, weight: float = 1.0) -> None:
         done: set[torch.Tensor] = set()

@@ -10,7 +10,7 @@ from neutral_train.utils.checks import check_choice, type_name
 
 __all__ = ["frameworks", "get_backend", "register_framework"]
 
-_ENTRY_POINT_GROUP = "neutral_train.backends"
+ENTRY_POINT_GROUP = "neutral_train.backends"
 _registered: dict[str, Framework] = {}
 _loaded: dict[str, Backend] = {}
 
@@ -35,7 +35,7 @@ def frameworks() -> dict[str, Framework]:
 def _from_entry_points() -> dict[str, Framework]:
     from importlib.metadata import entry_points
 
-    points = sorted(entry_points(group=_ENTRY_POINT_GROUP), key=lambda p: p.name, reverse=True)
+    points = sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda p: p.name, reverse=True)
     return {point.name: _with_repairs_listed(point.load()) for point in points}
 
 

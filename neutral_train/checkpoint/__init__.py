@@ -1,1 +1,1 @@
-"""What a run saves, the file format and the folder. Nothing here is public."""
+"""A run's checkpoints: the manager, the folder, and the rule for which one continues."""

@@ -7,7 +7,7 @@ from neutral_train.backend.values import to_numpy
 from neutral_train.checkpoint.cross_backend import CrossBackendWeights
 from neutral_train.checkpoint.cross_backend_optimizer import optimizer_state
 from neutral_train.checkpoint.layout import States
-from neutral_train.checkpoint.validate import holds_averages
+from neutral_train.weights.sources import holds_averages
 from neutral_train.weights.weight_map import as_weight_map
 
 

@@ -9,8 +9,12 @@ from neutral_train.backend.contracts import Backend, Model
 from neutral_train.backend.weight_names import BATCH_COUNTER, common_name
 from neutral_train.errors import CheckpointError, UsageError
 from neutral_train.utils.checks import listing
-from neutral_train.weights.carrying import carry, resolved, whole_name
-from neutral_train.weights.loading import conflict_between_tied
+from neutral_train.weights.loading import tied_weight_conflict
+from neutral_train.weights.map_application import (
+    apply_weight_map,
+    resolve_weight_map,
+    unsliced_name,
+)
 from neutral_train.weights.sources import Weights
 from neutral_train.weights.weight_map import WeightMap
 
@@ -25,14 +29,14 @@ class CrossBackendWeights:
         self.changes_backend: bool = states["backend"] != backend.name
         self.saved, self._shapes = states["model"], model.state_shapes()
         self.notices: list[str] = []
-        self.map = self._completed(resolved(given, self.saved, self._shapes))
+        self.map = self._completed(resolve_weight_map(given, self.saved, self._shapes))
 
     def _completed(self, given: WeightMap) -> WeightMap:
         """Pair by name what the map leaves open."""
-        taken = {*map(whole_name, given.values()), *given.filled}
+        taken = {*map(unsliced_name, given.values()), *given.filled}
         free = [name for name in self._shapes if name not in taken]
         respelt = {common_name(name): name for name in free} | {name: name for name in free}
-        placed = {*map(whole_name, given), *given.ignored}
+        placed = {*map(unsliced_name, given), *given.ignored}
         for name in (name for name in self.saved if name not in placed):
             if (target := respelt.get(name) or respelt.get(common_name(name))) is not None:
                 given.pairs[name] = target
@@ -40,7 +44,7 @@ class CrossBackendWeights:
 
     def weights(self) -> Weights:
         saved, weight_map = self.saved, self.map
-        weights = carry(weight_map, saved, self._shapes)
+        weights = apply_weight_map(weight_map, saved, self._shapes)
         weights |= {
             n: np.full(self._shapes[n] or (), v)
             for n, v in weight_map.filled.items()
@@ -49,13 +53,13 @@ class CrossBackendWeights:
         self._check_nothing_is_left(weights)
         if ignored := [name for name in weight_map.ignored if name in saved]:
             self.notices.append(f"The weight map leaves out {listing(ignored)}.")
-        if conflict := conflict_between_tied(self.model, weights):
+        if conflict := tied_weight_conflict(self.model, weights):
             raise CheckpointError(conflict)
         self._check_norms(weights)
         return weights
 
     def _check_nothing_is_left(self, weights: Weights) -> None:
-        state, placed = self.model.state(), {*map(whole_name, self.map), *self.map.ignored}
+        state, placed = self.model.state(), {*map(unsliced_name, self.map), *self.map.ignored}
         filled = {id(state[name]) for name in weights if name in state}  # Tied ones need one name.
         in_file = [name for name in self.saved if name not in placed]
         in_model = [n for n in self._shapes if n not in weights and id(state.get(n)) not in filled]
@@ -112,11 +116,13 @@ class CrossBackendWeights:
 
     def renamed(self, arrays: Mapping[str, Any]) -> Weights:
         """For any other dict that is keyed like the weights, such as their averages."""
-        return carry(self.map, arrays, self._shapes)
+        return apply_weight_map(self.map, arrays, self._shapes)
 
     def renamed_switches(self, switches: Mapping[str, bool]) -> dict[str, bool]:
         """Each key ends in the name of a weight or of a layer."""
-        names = {whole_name(source): whole_name(target) for source, target in self.map.items()}
+        names = {
+            unsliced_name(source): unsliced_name(target) for source, target in self.map.items()
+        }
         names |= {old.rpartition(".")[0]: new.rpartition(".")[0] for old, new in names.items()}
         parts = [(*key.rpartition(" ")[::2], is_on) for key, is_on in switches.items()]
         return {f"{kind} {names.get(name, name)}": is_on for kind, name, is_on in parts}

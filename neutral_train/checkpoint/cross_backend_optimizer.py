@@ -10,7 +10,7 @@ from neutral_train.backend.registry import frameworks
 from neutral_train.checkpoint.cross_backend import CrossBackendWeights
 from neutral_train.errors import CheckpointError
 from neutral_train.utils.checks import listing
-from neutral_train.weights.carrying import whole_name
+from neutral_train.weights.map_application import unsliced_name
 
 _SLOTS = {
     "SGD": {"momentum_buffer"},
@@ -79,9 +79,9 @@ def _renamed_slots(
         values = {name: own[key] for name, own in slots.items() if key in own}
         arrays = {n: v for n, v in values.items() if isinstance(v, np.ndarray) and v.ndim}
         others = {
-            whole_name(t): values[n]
+            unsliced_name(t): values[n]
             for s, t in weights.map.items()
-            if (n := whole_name(s)) in values and n not in arrays
+            if (n := unsliced_name(s)) in values and n not in arrays
         }
         for name, value in {**others, **weights.renamed(arrays)}.items():
             renamed.setdefault(first_names.get(id(state.get(name)), name), {})[key] = value

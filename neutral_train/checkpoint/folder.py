@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from neutral_train.checkpoint import file_format
-from neutral_train.checkpoint.file_format import (
+from neutral_train.errors import CheckpointError
+from neutral_train.storage import checkpoint_file
+from neutral_train.storage.checkpoint_file import (
     Checkpoint,
     DamagedCheckpoint,
     Header,
     NotACheckpoint,
 )
-from neutral_train.errors import CheckpointError
 from neutral_train.utils.checks import listing
 
 _log = logging.getLogger("neutral_train")
@@ -34,7 +34,7 @@ class CheckpointFolder:
             if file.name.startswith(".") or not file.is_file():
                 continue
             try:
-                found[file] = file_format.read_header(file)
+                found[file] = checkpoint_file.read_header(file)
             except (DamagedCheckpoint, NotACheckpoint) as error:
                 if _STANDARD_NAME.fullmatch(file.name):  # Any other is the user's own.
                     self._unreadable[file] = error
@@ -60,9 +60,9 @@ class CheckpointFolder:
         for path, header in reversed(list(self._headers.items())):
             try:
                 if path in own and header.auto_resumes:
-                    return file_format.read(path)
+                    return checkpoint_file.read(path)
                 if not header.writer:  # Only the whole file's checksum vouches for its header.
-                    file_format.read(path)
+                    checkpoint_file.read(path)
             except DamagedCheckpoint as error:
                 _log.warning("%s Passing over it.", error)
                 self._unreadable[path] = error
@@ -97,7 +97,7 @@ class CheckpointFolder:
         last = next(reversed(self._headers.values()), None)
         sequence = last.sequence + 1 if last else 0
         header = Header(sequence, path.name, is_periodic, auto_resumes, writer)
-        file_format.write(path, state, header)
+        checkpoint_file.write(path, state, header)
         self._unreadable.pop(path, None)
         self._headers.pop(path, None)
         self._headers[path] = header
@@ -109,14 +109,14 @@ class CheckpointFolder:
         for path in periodic[:-count]:
             header = self._headers.pop(path)
             with suppress(CheckpointError):
-                if file_format.read_header(path) == header:
+                if checkpoint_file.read_header(path) == header:
                     path.unlink()
 
 
 def read_file_or_run(path: Path) -> Checkpoint:
     """Read a checkpoint file, or the newest good one in a run's folder."""
     if not path.is_dir():
-        return file_format.read(path)
+        return checkpoint_file.read(path)
     folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
     if (checkpoint := CheckpointFolder(folder).newest()) is None:
         raise CheckpointError(f"There is no checkpoint in {folder}. Give a run's folder.")

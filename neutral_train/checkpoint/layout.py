@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from neutral_train.checkpoint import file_format, nested_state
-from neutral_train.checkpoint.file_format import Checkpoint
-from neutral_train.checkpoint.nested_state import Encoded, ToNative
 from neutral_train.distributed.strategy import Strategy
+from neutral_train.storage import checkpoint_file, nested_state
+from neutral_train.storage.checkpoint_file import Checkpoint
+from neutral_train.storage.nested_state import Encoded, ToNative
 
 States = dict[str, Any]
 
@@ -80,4 +80,4 @@ def from_rank_0(checkpoint: Checkpoint | None, strategy: Strategy) -> Checkpoint
 
 def _digest(state: Any) -> str:
     tree, arrays = nested_state.split_at("", state)
-    return file_format.checksum({"state": json.dumps(tree)}, arrays)
+    return checkpoint_file.checksum({"state": json.dumps(tree)}, arrays)

@@ -6,11 +6,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from neutral_train.checkpoint import layout, nested_state
-from neutral_train.checkpoint.file_format import Checkpoint, Header
+from neutral_train.checkpoint import layout
 from neutral_train.checkpoint.folder import CheckpointFolder
 from neutral_train.distributed.strategy import Strategy
 from neutral_train.errors import CheckpointError
+from neutral_train.storage import nested_state
+from neutral_train.storage.checkpoint_file import Checkpoint, Header
 
 # Loading these runs the user's code, which may refuse. The others cannot fail.
 _MAY_REFUSE = ("hooks", "scheduler", "data")

@@ -6,8 +6,8 @@ import weakref
 from typing import Any
 
 from neutral_train.checkpoint.experiment.changes import Record, change_of_classes, changes
-from neutral_train.checkpoint.file_format import Checkpoint
 from neutral_train.errors import CheckpointError
+from neutral_train.storage.checkpoint_file import Checkpoint
 
 _log = logging.getLogger("neutral_train")
 

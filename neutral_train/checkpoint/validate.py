@@ -3,18 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from neutral_train.backend.contracts import Model, Optimizer, Shape
+from neutral_train.backend.contracts import Model, Optimizer
 from neutral_train.backend.loss_shapes import squeezed
 from neutral_train.utils.checks import listing
-
-
-def shape_fits(expected: Shape | None, value: Any) -> bool:
-    if expected is None:
-        return True
-    shape = getattr(value, "shape", None)
-    if shape is None or len(shape) != len(expected):
-        return False
-    return all(want in (0, have) for want, have in zip(expected, shape, strict=True))
+from neutral_train.weights.key_matching import shape_fits
 
 
 def model_problems(model: Model, saved: Mapping[str, Any]) -> list[str]:
@@ -54,9 +46,3 @@ def optimizer_problems(optimizer: Optimizer, saved: Mapping[str, Any]) -> list[s
         if name in outside and squeezed(values.shape) != squeezed(outside[name].shape)
     ]
     return [f"shapes differ for {listing(wrong)}"] if wrong else []
-
-
-def holds_averages(hook_state: Any, weights: Mapping[str, Any]) -> bool:
-    """Recognise an EMAHook's state, or a subclass's. The hook itself may not be at hand."""
-    averages = hook_state.get("averages") if isinstance(hook_state, dict) else None
-    return isinstance(averages, dict) and averages.keys() <= weights.keys()

@@ -60,7 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         synchronous_mode()
     try:
-        status = int(modules[args.command].run(args))
+        with repairing_on_import():  # A user's file may hold a plain `import mxnet`.
+            status = int(modules[args.command].run(args))
         if sys.stdout is not None and not sys.stdout.closed:
             sys.stdout.flush()
         return status

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from neutral_train.recipes.detection.checkpoint import LoadedDetector
+    from neutral_train.recipes.centernet.checkpoint import LoadedDetector
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_from(args: argparse.Namespace, overrides: Sequence[str]) -> "LoadedDetector":
-    from neutral_train.recipes.detection.checkpoint import load_detector
+    from neutral_train.recipes.centernet.checkpoint import load_detector
 
     backend = [f"backend={json.dumps(args.backend)}"] if args.backend else []
     return load_detector(args.checkpoint, [*overrides, *backend], args.device)

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from neutral_train.recipes.detection.evaluation import score
+    from neutral_train.recipes.centernet.evaluation import score
 
     score(detectors.load_from(args, args.overrides), args.json)
     return 0

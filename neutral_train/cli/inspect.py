@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from neutral_train.checkpoint import file_format
 from neutral_train.engine.metric_storage import MetricStorage
+from neutral_train.storage import checkpoint_file
 from neutral_train.utils.text import table
 
 _UNITS = {"epochs": "epochs", "iters": "iterations", "updates": "updates"}
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    checkpoint = file_format.read(Path(args.checkpoint))
+    checkpoint = checkpoint_file.read(Path(args.checkpoint))
     tree, arrays, about = checkpoint.tree, checkpoint.arrays, checkpoint.metadata
     progress, metrics = tree["progress"], MetricStorage()
     metrics.load_state_dict(checkpoint.section("metrics"))

@@ -15,7 +15,7 @@ MODEL_HELP = "file.py:name or package.module:name, for a function or a model; or
 
 
 def build_model(name: str) -> Any:
-    known = frameworks()  # Loading the backends' packages lets the user's file import MXNet.
+    known = frameworks()
     if ":" in name or name.endswith(".py"):
         found = import_callable(name, Path.cwd())
         if not isinstance(found, type) and backend_of(found) is not None:

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from neutral_train.recipes.detection.prediction import list_images, predict
+    from neutral_train.recipes.centernet.prediction import list_images, predict
 
     threshold = check_number("--threshold", args.threshold, below=1)
     settings = [w for w in args.overrides if re.match(r"[\w.]+=", w) and not Path(w).exists()]

@@ -21,7 +21,12 @@ from neutral_train.backend.registry import backend_of, backend_of_array, importe
 from neutral_train.backend.values import to_numpy
 from neutral_train.data.array_dataset import ArrayDataset
 from neutral_train.data.loader import Loader, settings_of
-from neutral_train.data.loader_state import Generators, find_samplers, parts_of, seed_rng
+from neutral_train.data.loader_state import (
+    LoaderGenerators,
+    find_samplers,
+    nested_objects,
+    seed_rng,
+)
 from neutral_train.utils.checksum import agree, checksum
 from neutral_train.utils.nested import leaves
 
@@ -47,13 +52,19 @@ def loader_parts(loader: Any) -> LoaderParts | None:
 
 def wrapped_loaders(loader: Any) -> dict[str, LoaderParts]:
     """Find the loaders inside a progress bar, or in a wrapper that moves their batches."""
-    return {path: found for path, part in parts_of(loader).items() if (found := loader_parts(part))}
+    return {
+        path: found
+        for path, part in nested_objects(loader).items()
+        if (found := loader_parts(part))
+    }
 
 
 def describe_samplers(loader: Any) -> dict[str, Any]:
     """Return checksums of the indices that they choose from, and the weights that they draw by."""
     found = {}
-    for sampler in {id(each): each for each in find_samplers(parts_of(loader)).values()}.values():
+    for sampler in {
+        id(each): each for each in find_samplers(nested_objects(loader)).values()
+    }.values():
         for name, held in getattr(sampler, "__dict__", {}).items():
             is_listed = isinstance(held, (list, range, np.ndarray)) or backend_of_array(held)
             values = _as_numbers(held) if is_listed and "data" not in name else None
@@ -66,13 +77,13 @@ def describe_samplers(loader: Any) -> dict[str, Any]:
 def seeds_of(loader: Any) -> list[int]:
     """Those of its samplers and its own generator."""
     generator: Any = getattr(loader, "generator", None)
-    seeds = [getattr(each, "seed", None) for each in find_samplers(parts_of(loader)).values()]
+    seeds = [getattr(each, "seed", None) for each in find_samplers(nested_objects(loader)).values()]
     seeds += [generator.initial_seed()] if hasattr(generator, "initial_seed") else []
     return [seed for seed in seeds if type(seed) is int]
 
 
 def class_names(dataset: Any) -> list[str] | None:
-    for part in (dataset, *parts_of(dataset).values()):  # A wrapper may hide them.
+    for part in (dataset, *nested_objects(dataset).values()):  # A wrapper may hide them.
         for name in ("classes", "synsets"):
             with suppress(Exception):
                 if (names := list(getattr(part, name))) and all(isinstance(n, str) for n in names):
@@ -84,7 +95,7 @@ def describe_data(source: LoaderParts) -> dict[str, Any]:
     """Return the length and checksums. What cannot be read repeatably is left out."""
     dataset = source.dataset
     found: dict[str, Any] = {"length": len(dataset)}
-    parts = parts_of(dataset)
+    parts = nested_objects(dataset)
     subsets = [source.indices, *(p.indices for p in parts.values() if type(p).__name__ == "Subset")]
     if subsets := [to_numpy(indices) for indices in subsets if indices is not None]:
         found["subset"] = checksum(subsets)
@@ -92,7 +103,7 @@ def describe_data(source: LoaderParts) -> dict[str, Any]:
         rows = (_as_numbers(a[:: math.prod(a.shape) // _MAX_VALUES + 1]) for a in arrays)
         whole = {f"part {n}": checksum([a]) for n, a in enumerate(rows) if a is not None}
         return found | {"contents": {"all": whole}}
-    read = partial(_read_contents, dataset, Generators(parts))
+    read = partial(_read_contents, dataset, LoaderGenerators(parts))
     with _preserving_state(parts):
         if callable(getattr(dataset, "set_epoch", None)):
             dataset.set_epoch(0)
@@ -116,7 +127,7 @@ def _arrays_of(dataset: Any) -> list[Any] | None:
 @contextmanager
 def _preserving_state(parts: dict[str, Any]) -> Iterator[None]:
     """A file that a dataset opens at its first read must not be open when workers fork."""
-    generators = Generators(parts)
+    generators = LoaderGenerators(parts)
     state = generators.state_dict()
     owners = [part for part in parts.values() if isinstance(getattr(part, "__dict__", 0), dict)]
     try:
@@ -129,11 +140,11 @@ def _preserving_state(parts: dict[str, Any]) -> Iterator[None]:
 def _without_drawing(work: Callable[[], Any]) -> Any:
     """Run `work` without using up the frameworks' random numbers."""
     for backend in imported_backends():
-        work = partial(backend.arrays.aside, work)
+        work = partial(backend.arrays.with_own_rng, work)
     return work()
 
 
-def _read_contents(dataset: Any, generators: Generators) -> dict[str, Any]:
+def _read_contents(dataset: Any, generators: LoaderGenerators) -> dict[str, Any]:
     started, length, backends = time.monotonic(), len(dataset), imported_backends()
     is_builtin = _is_builtin_sequence(dataset)
 

@@ -84,7 +84,7 @@ class Loader:
         self.workers = check_int("workers", workers)
         self.split = check_bool("split", split)
         self._collate = collate
-        self._fills_next_pass = False
+        self._pads_next_pass = False
         self._epoch = 0
         self._first_batch = 0
 
@@ -105,7 +105,7 @@ class Loader:
         launch = place() if self.split else Launch()
         return launch.rank, launch.world_size
 
-    def _share_of(self, position: int) -> range:
+    def _shard_at(self, position: int) -> range:
         return _shard(position, len(self.dataset), self.batch_size, *self._ranks())
 
     def set_epoch(self, epoch: int) -> None:
@@ -131,8 +131,8 @@ class Loader:
         if self.shuffle:
             # RandomState, because NumPy promises to keep its stream across versions.
             np.random.RandomState(derive_seed(self.seed, "order", epoch)).shuffle(order)
-        pads, self._fills_next_pass = self._fills_next_pass, False
-        if not pads and positions and not self._share_of(positions[-1]):
+        pads, self._pads_next_pass = self._pads_next_pass, False
+        if not pads and positions and not self._shard_at(positions[-1]):
             positions = positions[:-1]
         if self._ranks()[1] > 1:
             note_share(self)

@@ -23,7 +23,7 @@ _SKIPPED_MODULES = (
 )
 
 
-def parts_of(loader: Any) -> dict[str, Any]:
+def nested_objects(loader: Any) -> dict[str, Any]:
     """Return the loader and the objects that it holds, by a path such as ".dataset.transform"."""
     parts: dict[str, Any] = {}
     waiting, seen = deque([] if type(loader) in (list, tuple) else [("", loader)]), {id(loader)}
@@ -84,7 +84,7 @@ def seed_rng(generator: Any, seed: int) -> None:
         getattr(generator, "manual_seed", generator.seed)(seed)
 
 
-class Generators:
+class LoaderGenerators:
     """The random generators among a loader's objects. Their paths are keys in checkpoints."""
 
     def __init__(self, parts: Mapping[str, Any]) -> None:

@@ -18,8 +18,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from neutral_train.backend.registry import imported_backends
-from neutral_train.engine.signals import STOP_SIGNAL_NAMES
 from neutral_train.errors import DataError
+from neutral_train.utils.launchers import STOP_SIGNAL_NAMES
 
 
 class WorkerTraceback(Exception):

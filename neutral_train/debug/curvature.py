@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from neutral_train.debug.model_probe import ModelProbe, on_host
+from neutral_train.debug.model_probe import ModelProbe, tree_to_numpy
 from neutral_train.debug.spectrum import MatVec, estimate_trace, top_eigenpairs
 from neutral_train.engine.objective import TOTAL_LOSS, LossFunction
 from neutral_train.errors import NonFiniteError, UsageError
@@ -75,7 +75,10 @@ def hessian(
     probe = ModelProbe(model)
 
     def work() -> Curvature:
-        placed, objective = probe.place(on_host(batch)), probe.objective(loss_fn, unpack_batch_dict)
+        placed, objective = (
+            probe.place(tree_to_numpy(batch)),
+            probe.objective(loss_fn, unpack_batch_dict),
+        )
 
         def loss() -> Any:
             probe.seed(0)  # The same dropout each time.
@@ -95,7 +98,7 @@ def hessian(
 
 def _hessian_matvec(probe: ModelProbe, loss: Callable[[], Any]) -> tuple[MatVec, int]:
     first = loss()  # Deferred weights exist from here on.
-    if not np.isfinite(on_host(first)).all():
+    if not np.isfinite(tree_to_numpy(first)).all():
         raise NonFiniteError("The loss is not finite. nt.debug.find_nonfinite tells why.")
     trainable = {name for name, each in probe.model.parameters().items() if each.is_trainable}
     weights = {name: values for name, values in probe.weights().items() if name in trainable}
@@ -104,7 +107,9 @@ def _hessian_matvec(probe: ModelProbe, loss: Callable[[], Any]) -> tuple[MatVec,
     ends = np.cumsum([values.size for values in weights.values()])
 
     def flat(named: Mapping[str, Any]) -> NDArray[np.float64]:
-        parts = [on_host(named[n]) if n in named else np.zeros_like(w) for n, w in weights.items()]
+        parts = [
+            tree_to_numpy(named[n]) if n in named else np.zeros_like(w) for n, w in weights.items()
+        ]
         return np.concatenate([part.ravel() for part in parts])
 
     def by_name(vector: NDArray[np.float64]) -> Any:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from neutral_train.debug.check_inputs import CheckInputs
+from neutral_train.debug.diagnosis_context import DiagnosisContext
 from neutral_train.debug.finding import ERROR, WARNING, Finding
 from neutral_train.debug.model_probe import numpy_leaves
 from neutral_train.debug.nonfinite_counts import count_nonfinite
 from neutral_train.utils.nested import leaves_with_paths
 
 
-def check_data(context: CheckInputs) -> Iterator[Finding]:
+def check_data(context: DiagnosisContext) -> Iterator[Finding]:
     by_path: dict[str, list[NDArray[Any]]] = defaultdict(list)
     for batch in context.batches:
         for path, values in leaves_with_paths(batch, "batch"):

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from neutral_train.backend import random_state
 from neutral_train.backend.registry import imported_backends
 from neutral_train.debug import data_checks, parameter_checks
-from neutral_train.debug.check_inputs import CheckInputs
+from neutral_train.debug.diagnosis_context import DiagnosisContext
 from neutral_train.debug.finding import ERROR, Finding
 from neutral_train.debug.loss_checks import check_loss
-from neutral_train.debug.model_probe import ModelProbe, on_host
+from neutral_train.debug.model_probe import ModelProbe, tree_to_numpy
 from neutral_train.debug.overfit import check_overfitting
 from neutral_train.debug.post_mortem import cause_of_failure
 from neutral_train.engine.state import TrainerLike
@@ -64,31 +64,33 @@ def diagnose(trainer: TrainerLike, *, num_batches: int = 20, overfit_steps: int 
         check_int("num_batches", num_batches, 1),
         check_int("overfit_steps", overfit_steps),
     )
-    look, report = ModelProbe(trainer.model), Diagnosis()
+    probe, report = ModelProbe(trainer.model), Diagnosis()
 
-    if any("bfloat16" in str(getattr(a, "dtype", "")) for a in look.model.state().values()):
-        look.float_type = "float32"  # The batches pass through NumPy, which lacks that type.
+    if any("bfloat16" in str(getattr(a, "dtype", "")) for a in probe.model.state().values()):
+        probe.float_type = "float32"  # The batches pass through NumPy, which lacks that type.
 
     def read_batches() -> list[object]:
-        unpack = look.arrays.unpack_batch
-        return [on_host(unpack(batch) or batch) for batch in trainer.run_state.stream.peek(count)]
+        unpack = probe.arrays.unpack_batch
+        return [
+            tree_to_numpy(unpack(batch) or batch) for batch in trainer.run_state.stream.peek(count)
+        ]
 
     with random_state.preserved(imported_backends()):
-        batches = look.inspector.aside(read_batches)
+        batches = probe.arrays.with_own_rng(read_batches)
     objective = trainer.run_state.objective
-    patient = CheckInputs(look, objective.loss_fn, objective.unpack, batches)
-    report.findings += data_checks.check_data(patient)
+    context = DiagnosisContext(probe, objective.loss_fn, objective.unpack, batches)
+    report.findings += data_checks.check_data(context)
     if trainer.has_own_step:
-        report.findings += parameter_checks.check_initialisation(patient, look.weights())
+        report.findings += parameter_checks.check_initialisation(context, probe.weights())
         report.skipped.append("the loss, gradients and overfitting: train_one_iter is your own.")
         return report
-    report.findings += parameter_checks.check_optimizer(patient, trainer.run_state.optimizers[0])
+    report.findings += parameter_checks.check_optimizer(context, trainer.run_state.optimizers[0])
     try:
-        report.findings += check_loss(patient)
+        report.findings += check_loss(context)
         if not _has_errors(report):
-            report.findings += _check_the_step(patient)
+            report.findings += _check_the_step(context)
     except Exception as error:
-        cause = cause_of_failure(patient.replay(), error, batches[0], None) or ""
+        cause = cause_of_failure(context.replay(), error, batches[0], None) or ""
         said = cause_line(error)
         report.findings.append(Finding("step", ERROR, f"A step fails with {said} {cause}".strip()))
     if _has_errors(report):
@@ -96,14 +98,14 @@ def diagnose(trainer: TrainerLike, *, num_batches: int = 20, overfit_steps: int 
     elif trainer.run_state.progress.num_iters_completed:
         report.skipped.append("overfitting: the model is trained already.")
     elif steps:
-        report.findings += check_overfitting(patient, steps)
+        report.findings += check_overfitting(context, steps)
     return report
 
 
-def _check_the_step(patient: CheckInputs) -> list[Finding]:
-    if fault := patient.replay().first_fault(patient.batches[0]):
+def _check_the_step(context: DiagnosisContext) -> list[Finding]:
+    if fault := context.replay().locate_nonfinite(context.batches[0]):
         return [Finding("nonfinite_step", ERROR, f"The first step gives NaN or infinity. {fault}")]
-    return parameter_checks.check_weights_and_gradients(patient)
+    return parameter_checks.check_weights_and_gradients(context)
 
 
 def _has_errors(report: Diagnosis) -> bool:

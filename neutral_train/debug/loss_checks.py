@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.backend.loss_shapes import IGNORED_LABEL
-from neutral_train.debug.check_inputs import CheckInputs
+from neutral_train.debug.diagnosis_context import DiagnosisContext
 from neutral_train.debug.finding import ERROR, WARNING, Finding
-from neutral_train.debug.model_probe import on_host
+from neutral_train.debug.model_probe import tree_to_numpy
 from neutral_train.engine.objective import TOTAL_LOSS, call_model, split_batch
 from neutral_train.utils.nested import leaves, map_leaves
 
@@ -37,10 +37,12 @@ class _LossCall:
 
     def __call__(self, outputs: NDArray[Any], labels: Any = None) -> float:
         targets = self.targets if labels is None else [labels, *self.targets[1:]]
-        return float(np.mean(on_host(self.function(outputs.astype(self.outputs.dtype), targets))))
+        return float(
+            np.mean(tree_to_numpy(self.function(outputs.astype(self.outputs.dtype), targets)))
+        )
 
 
-def check_loss(context: CheckInputs) -> list[Finding]:
+def check_loss(context: DiagnosisContext) -> list[Finding]:
     def work() -> list[Finding]:
         return [
             finding
@@ -52,13 +54,13 @@ def check_loss(context: CheckInputs) -> list[Finding]:
     return list(dict.fromkeys(context.run_in_train_mode(work)))
 
 
-def _loss_calls(context: CheckInputs) -> list[_LossCall]:
+def _loss_calls(context: DiagnosisContext) -> list[_LossCall]:
     """Return one for each output of the model, on the first batch."""
     if context.loss_fn is None:
         return _calls_of_loss_layer(context)
     probe = context.probe
     inputs, targets = split_batch(context.batches[0])
-    outputs = on_host(call_model(probe.model, probe.place(inputs), context.unpack))
+    outputs = tree_to_numpy(call_model(probe.model, probe.place(inputs), context.unpack))
     objective = probe.objective(context.loss_fn)
 
     def function(place: Any, values: Any, targets: Any) -> Any:
@@ -72,7 +74,7 @@ def _loss_calls(context: CheckInputs) -> list[_LossCall]:
     ]
 
 
-def _calls_of_loss_layer(context: CheckInputs) -> list[_LossCall]:
+def _calls_of_loss_layer(context: DiagnosisContext) -> list[_LossCall]:
     """A model that returns its loss may compute it in a layer."""
     probe, calls = context.probe, []
 
@@ -82,7 +84,7 @@ def _calls_of_loss_layer(context: CheckInputs) -> list[_LossCall]:
     def around(path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if probe.describe(path).kind != "loss" or len(args) < 2:
             return forward(*args, **kwargs)
-        outputs, *targets = on_host(args)
+        outputs, *targets = tree_to_numpy(args)
 
         def function(outputs: Any, targets: Any) -> Any:
             return forward(*probe.place([outputs, *targets]), **kwargs)
@@ -95,7 +97,7 @@ def _calls_of_loss_layer(context: CheckInputs) -> list[_LossCall]:
     return calls
 
 
-def _check(context: CheckInputs, call: _LossCall, number: int) -> Iterator[Finding]:
+def _check(context: DiagnosisContext, call: _LossCall, number: int) -> Iterator[Finding]:
     outputs, labels = call.outputs, next(iter(call.targets), None)
     if not (isinstance(labels, np.ndarray) and outputs.size and np.isfinite(outputs).all()):
         return
@@ -202,7 +204,7 @@ def _mismatch(actual: str, expected: str) -> Finding | None:
     return None
 
 
-def _stay_within_0_and_1(context: CheckInputs, number: int) -> bool:
+def _stay_within_0_and_1(context: DiagnosisContext, number: int) -> bool:
     """Small logits lie there by chance. They leave it when the weights grow or change sign."""
 
     def work() -> bool:
@@ -230,7 +232,9 @@ def _loss_when_confidently_wrong(call: _LossCall, expected: str, labels: NDArray
     return sum(call(trial, labels) for trial in trials)
 
 
-def _check_labels(context: CheckInputs, call: _LossCall, num_classes: int) -> Iterator[Finding]:
+def _check_labels(
+    context: DiagnosisContext, call: _LossCall, num_classes: int
+) -> Iterator[Finding]:
     is_named = isinstance(call.native, str)
     ignored = IGNORED_LABEL if is_named else getattr(call.native, "ignore_index", None)
     labels = np.unique(np.concatenate([np.ravel(each) for each in call.all_labels]))

@@ -18,11 +18,11 @@ from neutral_train.utils.nested import children, leaves, map_leaves, rebuild
 Result = TypeVar("Result")
 
 
-def on_host(tree: Any) -> Any:
+def tree_to_numpy(tree: Any) -> Any:
     """Copy every framework's arrays in `tree` to NumPy."""
     if (pairs := children(tree)) is None:
         return np.array(to_numpy(tree)) if backend_of_array(tree) else tree
-    copied = [(key, on_host(child)) for key, child in pairs]
+    copied = [(key, tree_to_numpy(child)) for key, child in pairs]
     try:
         return rebuild(tree, copied)
     except Exception:  # A class such as PackedSequence holds only its own framework's arrays.
@@ -31,7 +31,7 @@ def on_host(tree: Any) -> Any:
 
 def numpy_leaves(tree: Any) -> list[NDArray[Any]]:
     """Return the numeric arrays in `tree`, in NumPy."""
-    found = (leaf for leaf in map(on_host, leaves(tree)) if isinstance(leaf, np.ndarray))
+    found = (leaf for leaf in map(tree_to_numpy, leaves(tree)) if isinstance(leaf, np.ndarray))
     return [array for array in found if array.dtype.kind in "biuf"]
 
 
@@ -59,7 +59,7 @@ class ModelProbe:
                 return work()
 
         with random_state.preserved(imported_backends()):
-            return self.inspector.aside(on_copies)
+            return self.arrays.with_own_rng(on_copies)
 
     def seed(self, seed: int) -> None:
         random_state.seed_python_and_numpy(seed)
@@ -75,7 +75,9 @@ class ModelProbe:
         return Objective(self.backend, self.model, precision, loss_fn, unpack)
 
     def weights(self) -> dict[str, NDArray[Any]]:
-        return {n: on_host(a) for n, a in self.model.state().items() if self.arrays.is_array(a)}
+        return {
+            n: tree_to_numpy(a) for n, a in self.model.state().items() if self.arrays.is_array(a)
+        }
 
     def load(self, weights: Mapping[str, NDArray[Any]]) -> None:
         with self.arrays.no_gradients():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from neutral_train.backend.contracts import Around, Precision
-from neutral_train.debug.model_probe import ModelProbe, on_host
+from neutral_train.debug.model_probe import ModelProbe, tree_to_numpy
 from neutral_train.debug.nonfinite_counts import NonFiniteCounts, count_nonfinite
 from neutral_train.debug.trace import Trace, describe_span
 from neutral_train.engine.objective import TOTAL_LOSS, LossFunction
@@ -36,10 +36,10 @@ def find_nonfinite(
         batch = np.full((2, 4), np.nan), np.zeros((2, 1))
         assert "in the input" in nt.debug.find_nonfinite(nn.Linear(4, 1), batch, "mse")
     """
-    return Replay(ModelProbe(model), loss_fn, unpack_batch_dict).first_fault(batch)
+    return StepReplay(ModelProbe(model), loss_fn, unpack_batch_dict).locate_nonfinite(batch)
 
 
-class Replay:
+class StepReplay:
     """Runs a training step again on copies of the weights, with every layer call intercepted."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Replay:
         unpack: bool,
         precision: Precision | None = None,
     ) -> None:
-        self.look, self.loss_fn = probe, loss_fn
+        self.probe, self.loss_fn = probe, loss_fn
         self._precision = precision or probe.backend.precision(probe.model, None)
         self._objective = probe.objective(loss_fn, unpack, self._precision)
 
@@ -57,7 +57,7 @@ class Replay:
         self, batch: Any, random_state: Any, around: Around, on_losses: Callable[[Any], Any]
     ) -> Any:
         """Compute the losses as the step did, on copies, and give them to `on_losses`."""
-        probe = self.look
+        probe = self.probe
 
         def work() -> Any:
             if random_state is not None:
@@ -67,7 +67,7 @@ class Replay:
 
         return probe.run_on_copies(work, also=self.loss_fn)
 
-    def first_fault(self, batch: Any, random_state: Any = None) -> str | None:
+    def locate_nonfinite(self, batch: Any, random_state: Any = None) -> str | None:
         return (
             self._in_batch(batch, lambda counts: counts.has_nan_or_posinf)
             or self._in_weights()
@@ -76,24 +76,24 @@ class Replay:
         )
 
     def _in_batch(self, batch: Any, is_bad: Callable[[NonFiniteCounts], bool]) -> str | None:
-        for path, values in leaves_with_paths(on_host(batch), "batch"):
+        for path, values in leaves_with_paths(tree_to_numpy(batch), "batch"):
             if isinstance(values, np.ndarray) and is_bad(counts := count_nonfinite(values)):
                 index = np.argwhere(~np.isfinite(values))[0].tolist()
                 return f"It is in the input: {path} has {counts}, first at {index}. Mend the data."
         return None
 
     def _in_weights(self) -> str | None:
-        for name, values in self.look.weights().items():
+        for name, values in self.probe.weights().items():
             if (counts := count_nonfinite(values)).has_nan_or_posinf:
                 return (
-                    f"It is in the weights of {self.look.name(self.look.owner(name))}: {name} has "
+                    f"It is in the weights of {self.probe.name(self.probe.owner(name))}: {name} has "
                     f"{counts}. Check their initialisation, or the file that they came from."
                 )
         return None
 
     def _in_forward(self, batch: Any, random_state: Any) -> str | None:
         trace = Trace(count_nonfinite)
-        losses = self.run(batch, random_state, trace.around, on_host)
+        losses = self.run(batch, random_state, trace.around, tree_to_numpy)
         terms = [name for name, loss in losses.items() if not np.isfinite(loss).all()]
         events = trace.events
         first = next((n for n, e in enumerate(events) if e.values.has_nan_or_posinf), len(events))
@@ -117,12 +117,12 @@ class Replay:
             else "Look there for log, sqrt, exp or a division."
         )
         return (
-            f"It begins in {describe_span(self.look, events, first)}, which turns finite values of "
+            f"It begins in {describe_span(self.probe, events, first)}, which turns finite values of "
             f"up to {largest:.3g} into {events[first].values}. {advice}"
         )
 
     def _in_backward(self, batch: Any, random_state: Any) -> str | None:
-        probe, trace = self.look, Trace(lambda tree: None)
+        probe, trace = self.probe, Trace(lambda tree: None)
         taps: list[tuple[int, Any]] = []  # Each with the number of its event.
         in_backward: list[bool] = []
 

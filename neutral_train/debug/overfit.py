@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from neutral_train import optim
-from neutral_train.debug.check_inputs import CheckInputs
+from neutral_train.debug.diagnosis_context import DiagnosisContext
 from neutral_train.debug.finding import WARNING, Finding
-from neutral_train.debug.model_probe import numpy_leaves, on_host
+from neutral_train.debug.model_probe import numpy_leaves, tree_to_numpy
 from neutral_train.engine.batch_weight import count_samples
 from neutral_train.utils.nested import map_leaves
 
@@ -18,7 +18,7 @@ from neutral_train.utils.nested import map_leaves
 _ATTEMPTS = ((16, 1e-2, 0.5), (16, 1e-3, 0.5), (4, 1e-1, 0.9))
 
 
-def check_overfitting(context: CheckInputs, steps: int) -> Iterator[Finding]:
+def check_overfitting(context: DiagnosisContext, steps: int) -> Iterator[Finding]:
     results = []
     for count, lr, fraction in _ATTEMPTS:
         batch = _first_samples(context, count)
@@ -36,7 +36,7 @@ def check_overfitting(context: CheckInputs, steps: int) -> Iterator[Finding]:
     )
 
 
-def _first_samples(context: CheckInputs, count: int) -> Any:
+def _first_samples(context: DiagnosisContext, count: int) -> Any:
     whole = context.batches[0]
     length = count_samples(whole)
 
@@ -46,14 +46,14 @@ def _first_samples(context: CheckInputs, count: int) -> Any:
 
     part = map_leaves(cut, whole)
     try:
-        context.run_in_train_mode(lambda: on_host(context.loss(part)))
+        context.run_in_train_mode(lambda: tree_to_numpy(context.loss(part)))
     except Exception:  # Its first axis is not the samples'.
         return whole
     return part
 
 
 def _fit(
-    context: CheckInputs, batch: Any, lr: float, fraction: float, steps: int
+    context: DiagnosisContext, batch: Any, lr: float, fraction: float, steps: int
 ) -> tuple[float, float, bool]:
     probe = context.probe
 
@@ -62,13 +62,13 @@ def _fit(
         loss = context.loss(batch)
         optimizer = probe.backend.optimizer(optim.Adam(lr), probe.model)
         optimizer.zero_gradients()
-        first = lowest = float(on_host(loss).item())
+        first = lowest = float(tree_to_numpy(loss).item())
         for _ in range(steps):
             optimizer.backward(loss, 1.0)
             with probe.arrays.no_gradients():
                 optimizer.step()
                 optimizer.zero_gradients()
-            value = float(on_host(loss := context.loss(batch)).item())
+            value = float(tree_to_numpy(loss := context.loss(batch)).item())
             lowest = min(lowest, value)
             if not math.isfinite(value) or first - lowest >= fraction * abs(first):
                 break
@@ -79,7 +79,7 @@ def _fit(
     return context.run_in_train_mode(work)
 
 
-def _output_gradient_norm(context: CheckInputs, batch: Any) -> float:
+def _output_gradient_norm(context: DiagnosisContext, batch: Any) -> float:
     """Return the norm of the loss's gradient with respect to the model's outputs."""
     probe = context.probe
     taps: list[Any] = []

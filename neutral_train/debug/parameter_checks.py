@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.backend.contracts import Optimizer
-from neutral_train.debug.check_inputs import CheckInputs
+from neutral_train.debug.diagnosis_context import DiagnosisContext
 from neutral_train.debug.finding import ERROR, WARNING, Finding
-from neutral_train.debug.model_probe import on_host
+from neutral_train.debug.model_probe import tree_to_numpy
 from neutral_train.utils.checks import listing
 
 # How much a layer scales its input: the deviation of its weights, times the root of its fan-in.
@@ -18,7 +18,7 @@ _SMALLEST_GAIN, _LARGEST_GAIN = 2e-3, 5.0
 _NUM_BATCHES = 4
 
 
-def check_optimizer(context: CheckInputs, optimizer: Optimizer) -> Iterator[Finding]:
+def check_optimizer(context: DiagnosisContext, optimizer: Optimizer) -> Iterator[Finding]:
     probe = context.probe
     parameters, held = probe.model.parameters(), optimizer.state_names()
     if left_out := [n for n, each in parameters.items() if each.is_trainable and n not in held]:
@@ -41,7 +41,7 @@ def check_optimizer(context: CheckInputs, optimizer: Optimizer) -> Iterator[Find
 
 
 def check_initialisation(
-    context: CheckInputs, weights: Mapping[str, NDArray[Any]]
+    context: DiagnosisContext, weights: Mapping[str, NDArray[Any]]
 ) -> Iterator[Finding]:
     probe, constant, scaled = context.probe, [], []
     for name, parameter in probe.model.parameters().items():
@@ -80,7 +80,7 @@ def check_initialisation(
         )
 
 
-def check_weights_and_gradients(context: CheckInputs) -> list[Finding]:
+def check_weights_and_gradients(context: DiagnosisContext) -> list[Finding]:
     probe = context.probe
 
     def work() -> list[Finding]:
@@ -96,7 +96,9 @@ def check_weights_and_gradients(context: CheckInputs) -> list[Finding]:
             gradients = probe.inspector.gradients(context.loss(batch))[0]
             reached.update(gradients)
             # A bias before a normalisation has no effect, and that is no fault.
-            moved.update(n for n, g in gradients.items() if len(g.shape) < 2 or on_host(g).any())
+            moved.update(
+                n for n, g in gradients.items() if len(g.shape) < 2 or tree_to_numpy(g).any()
+            )
         return findings + list(_without_gradient(trainable, reached, moved))
 
     return context.run_in_train_mode(work)

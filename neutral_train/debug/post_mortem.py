@@ -7,9 +7,13 @@ from typing import Any
 
 from neutral_train.debug.devices import device_mismatch, is_about_devices
 from neutral_train.debug.model_probe import ModelProbe
-from neutral_train.debug.nonfinite import Replay
+from neutral_train.debug.nonfinite import StepReplay
 from neutral_train.debug.saved_batch import save_batch
-from neutral_train.debug.shape_errors import describe_failed_call, forms_in, is_about_shapes
+from neutral_train.debug.shape_errors import (
+    describe_failed_call,
+    is_about_shapes,
+    shapes_and_dtypes,
+)
 from neutral_train.debug.trace import Trace
 from neutral_train.engine.state import RunState
 from neutral_train.engine.step import SeenBatch
@@ -43,29 +47,33 @@ def _cause(state: RunState, error: Exception, window: list[SeenBatch]) -> str | 
     is_foreign = not isinstance(error, NeutralTrainError)
     if not (is_nonfinite or (is_foreign and (is_about_devices(error) or is_about_shapes(error)))):
         return None
-    look, objective = ModelProbe(state.model.native), state.objective
-    replay = Replay(look, objective.loss_fn, objective.unpack, objective.precision)
+    probe, objective = ModelProbe(state.model.native), state.objective
+    replay = StepReplay(probe, objective.loss_fn, objective.unpack, objective.precision)
     if is_nonfinite:
         return _nonfinite(state, replay, window)
-    if state.strategy.world_size > 1 and any("Sync" in look.type_of(path) for path in look.layers):
+    if state.strategy.world_size > 1 and any(
+        "Sync" in probe.type_of(path) for path in probe.layers
+    ):
         return None  # The replay would wait for ranks that have not failed.
     return cause_of_failure(replay, error, *window[-1][1:])
 
 
-def cause_of_failure(replay: Replay, error: Exception, batch: Any, random_state: Any) -> str | None:
+def cause_of_failure(
+    replay: StepReplay, error: Exception, batch: Any, random_state: Any
+) -> str | None:
     if is_about_devices(error) and (
-        mismatch := device_mismatch(replay.look, batch, replay.loss_fn)
+        mismatch := device_mismatch(replay.probe, batch, replay.loss_fn)
     ):
         return mismatch
-    trace = Trace(forms_in)
+    trace = Trace(shapes_and_dtypes)
     with suppress(Exception):
         replay.run(batch, random_state, trace.around, lambda losses: None)
-    return describe_failed_call(replay.look, trace.failed) if trace.failed else None
+    return describe_failed_call(replay.probe, trace.failed) if trace.failed else None
 
 
-def _nonfinite(state: RunState, replay: Replay, window: list[SeenBatch]) -> str | None:
+def _nonfinite(state: RunState, replay: StepReplay, window: list[SeenBatch]) -> str | None:
     # Every batch on every rank, so that layers which talk to other ranks stay in step.
-    faults = [(replay.first_fault(batch, random), n, batch) for n, batch, random in window]
+    faults = [(replay.locate_nonfinite(batch, random), n, batch) for n, batch, random in window]
     fault, iteration, batch = next((each for each in faults if each[0]), faults[-1])
     if fault is None:
         return None

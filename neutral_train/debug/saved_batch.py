@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from neutral_train.checkpoint import container
-from neutral_train.debug.model_probe import on_host
+from neutral_train.debug.model_probe import tree_to_numpy
+from neutral_train.storage import container
 from neutral_train.utils.files import StrPath
 
 _HINT = "Look for work_dir/nonfinite/*/batch.safetensors."
@@ -12,7 +12,7 @@ _FORMAT = container.Format("neutral_train.batch", 1, "a saved batch", _HINT)
 
 
 def save_batch(batch: Any, path: Path) -> None:
-    container.write(_FORMAT, path, {"batch": container.plain(on_host(batch))})
+    container.write(_FORMAT, path, {"batch": container.plain(tree_to_numpy(batch))})
 
 
 def load_batch(path: StrPath) -> Any:

@@ -23,7 +23,7 @@ def is_about_shapes(error: Exception) -> bool:
     return "out of memory" not in str(error) and _SHAPE_WORDS.search(str(error)) is not None
 
 
-def forms_in(tree: Any) -> list[Form]:
+def shapes_and_dtypes(tree: Any) -> list[Form]:
     arrays = (leaf for leaf in leaves(tree) if backend_of_array(leaf))
     names = (
         (a.shape, str(getattr(a.dtype, "__name__", a.dtype)).rpartition(".")[2]) for a in arrays

@@ -10,7 +10,7 @@ import numpy as np
 from neutral_train.backend.contracts import Form, Shape
 from neutral_train.debug.devices import device_mismatch, is_about_devices
 from neutral_train.debug.model_probe import ModelProbe
-from neutral_train.debug.shape_errors import explain_failure, forms_in, is_about_shapes
+from neutral_train.debug.shape_errors import explain_failure, is_about_shapes, shapes_and_dtypes
 from neutral_train.debug.trace import Trace
 from neutral_train.errors import NeutralTrainError, ShapeError, UsageError
 from neutral_train.utils.checks import check_choice, check_int, type_name
@@ -110,7 +110,7 @@ class _ShapeRun:
             training,
             computes,
         )
-        self._trace = Trace(forms_in)
+        self._trace = Trace(shapes_and_dtypes)
 
     @property
     def failed_kind(self) -> str | None:
@@ -127,7 +127,7 @@ class _ShapeRun:
     def _with_values(self) -> ShapeTrace:
         probe = self._probe
         inputs = [np.zeros(*each) if isinstance(each, Form) else each for each in self._inputs]
-        outputs = forms_in(self._forward(probe.place(inputs)))
+        outputs = shapes_and_dtypes(self._forward(probe.place(inputs)))
         return ShapeTrace(self._trace, outputs, probe.model.state_shapes())
 
     def _without_values(self) -> ShapeTrace:

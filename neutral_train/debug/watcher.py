@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.debug.finding import WARNING, Finding
-from neutral_train.debug.model_probe import ModelProbe, numpy_leaves, on_host
+from neutral_train.debug.model_probe import ModelProbe, numpy_leaves, tree_to_numpy
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import listing, suggestion
 from neutral_train.utils.text import table
@@ -91,7 +91,7 @@ class Watch:
         def around(path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             output = forward(*args, **kwargs)
             if path in self._paths:  # Copied now, because the next layer may work in place.
-                self.outputs[path] = on_host(output)
+                self.outputs[path] = tree_to_numpy(output)
             return output
 
         return self._probe.inspector.intercepting(around)
@@ -101,8 +101,10 @@ class Watch:
         prefixes = tuple(f"{path}." if path else "" for path in self._paths)
         names = [n for n in probe.model.parameters() if n.startswith(prefixes) and n in state]
         gradients = probe.inspector.stored_gradients()
-        self.parameters = {name: on_host(state[name]) for name in names}
-        self.gradients = {name: on_host(gradients[name]) for name in names if name in gradients}
+        self.parameters = {name: tree_to_numpy(state[name]) for name in names}
+        self.gradients = {
+            name: tree_to_numpy(gradients[name]) for name in names if name in gradients
+        }
 
     def _arrays(self) -> Iterator[tuple[str, str, NDArray[Any]]]:
         outputs = {path: a for path, each in self.outputs.items() for a in numpy_leaves(each)[:1]}

@@ -76,7 +76,7 @@ class DataParallel(Strategy):
         return any(names_by_rank)
 
     def prepare_backward(self, losses: Value) -> Value:
-        return self._sync.forward(lambda: losses)
+        return self._sync.prepare_backward(losses)
 
     def reduce_gradients(self, weight: float = 1.0) -> None:
         self._sync.average(weight)

@@ -1,1 +1,1 @@
-"""The inside of a training step. Nothing here is public."""
+"""What a Trainer delegates to: the run's state, the loop and the step. See architecture.md."""

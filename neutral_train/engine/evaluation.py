@@ -9,7 +9,7 @@ from typing import Any
 
 from neutral_train.backend.registry import backend_of, backend_of_model
 from neutral_train.data import Loader
-from neutral_train.data.splitting import is_repeated_on_all, may_be_whole, share_of
+from neutral_train.data.sharding import is_same_on_all_ranks, may_be_unsharded, shard_loader
 from neutral_train.distributed.connection import alone, world
 from neutral_train.distributed.shares import noting_shares
 from neutral_train.engine.batch_weight import BatchWeight, WeightFunction
@@ -47,7 +47,7 @@ def evaluate(
     with nullcontext() if world().are_all_at(purpose) else alone(), noting_shares():
         ranks, named = world(), by_name(metrics)
         means, with_state = Means(), WithState(named, ranks, purpose)
-        loader = share_of(data_loader, ranks)
+        loader = shard_loader(data_loader, ranks)
         options = unpack_batch_dict, batch_weight
         has_batches = _run(model, loader, named, means, with_state, purpose, *options)
         with_state.finish()
@@ -98,8 +98,8 @@ def _run(
     with wrapped.evaluating(), backend.arrays.no_gradients(), unpadded:
         batches = start_pass(loader)
         first = list(itertools.islice(batches, 1))
-        ranks, may_repeat = world(), may_be_whole(loader)
-        if is_repeated_on_all(first if may_repeat else None, ranks, purpose) and ranks.rank:
+        ranks, may_repeat = world(), may_be_unsharded(loader)
+        if is_same_on_all_ranks(first if may_repeat else None, ranks, purpose) and ranks.rank:
             return False  # Rank 0 has all of the data.
         for batch in map(place, itertools.chain(first, batches)):
             has_batches = True

@@ -27,7 +27,7 @@ from neutral_train.data.description import (
     seeds_of,
     wrapped_loaders,
 )
-from neutral_train.data.splitting import may_be_whole
+from neutral_train.data.sharding import may_be_unsharded
 from neutral_train.engine.state import RunState
 from neutral_train.errors import UsageError
 from neutral_train.optim import OptimizerSpec
@@ -165,7 +165,7 @@ class Experiment:
             return record
         data = describe_data(parts)
         # A dataset may be one rank's share, and the frameworks' own transforms differ a little.
-        is_whole = num_ranks == 1 or not may_be_whole(stream.source)
+        is_whole = num_ranks == 1 or not may_be_unsharded(stream.source)
         owner = name if backend_of(stream.loader) else ANY
         keys = dict.fromkeys((name, owner) if is_whole else (f"{owner} {num_ranks}",), data)
         record["data"] = keys | ({"length": data["length"]} if is_whole else {})

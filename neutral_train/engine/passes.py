@@ -10,8 +10,8 @@ from typing import Any
 from neutral_train.backend import random_state
 from neutral_train.backend.registry import backend_of, imported_backends
 from neutral_train.data import Loader
-from neutral_train.data.loader_state import Generators, SamplerCounters, parts_of
-from neutral_train.data.splitting import Share
+from neutral_train.data.loader_state import LoaderGenerators, SamplerCounters, nested_objects
+from neutral_train.data.sharding import ShardedLoader
 from neutral_train.utils.checks import type_name
 
 _log = logging.getLogger("neutral_train")
@@ -33,7 +33,7 @@ def start_pass(loader: Any) -> Iterator[Any]:
 def passes_of(loader: Any) -> "Replayed":
     if isinstance(loader, Loader):
         return Seeking(loader)
-    if isinstance(loader, Share):
+    if isinstance(loader, ShardedLoader):
         return Shared(loader)
     if all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict")):
         return Stateful(loader)
@@ -47,8 +47,8 @@ class Replayed:
         self._loader = loader
         self._backend = backend_of(loader)
         self._at_start: dict[str, Any] = {}
-        parts = parts_of(loader)
-        self._generators, self._counters = Generators(parts), SamplerCounters(parts)
+        parts = nested_objects(loader)
+        self._generators, self._counters = LoaderGenerators(parts), SamplerCounters(parts)
 
     def open(self) -> Iterator[Any]:
         self._at_start = {"random": random_state.capture(imported_backends()), **self._own_state()}
@@ -99,7 +99,9 @@ class Replayed:
             self._load_own_state(before)
 
     def _own_state(self) -> dict[str, Any]:
-        self._generators = Generators(parts_of(self._loader))  # A pass may have made new ones.
+        self._generators = LoaderGenerators(
+            nested_objects(self._loader)
+        )  # A pass may have made new ones.
         state = {
             "generators": self._generators.state_dict(),
             "samplers": self._counters.state_dict(),
@@ -107,7 +109,7 @@ class Replayed:
         return state | ({"own": self._backend.loader_state(self._loader)} if self._backend else {})
 
     def _load_own_state(self, mark: dict[str, Any]) -> None:
-        self._generators = Generators(parts_of(self._loader))
+        self._generators = LoaderGenerators(nested_objects(self._loader))
         self._generators.load_state_dict(mark.get("generators", {}))
         if "samplers" in mark:
             self._counters.load_state_dict(mark["samplers"])
@@ -130,11 +132,11 @@ class Shared(Replayed):
     """This rank's share of a loader that every rank holds whole."""
 
     def _start(self) -> Iterator[Any]:
-        self._loader.indices._fills_next_pass = True  # Every rank must take every step.
+        self._loader.indices._pads_next_pass = True  # Every rank must take every step.
         return start_pass(self._loader)
 
     def is_stand_in(self, position: int) -> bool:
-        return not self._loader.indices._share_of(position)
+        return not self._loader.indices._shard_at(position)
 
     def caveat(self) -> str | None:
         backend = backend_of(native := self._loader.native)
@@ -146,11 +148,11 @@ class Seeking(Replayed):
 
     def open(self) -> Iterator[Any]:
         self._at_start = {"epoch": self._loader._epoch}
-        self._loader._fills_next_pass = True  # Every rank must take every step.
+        self._loader._pads_next_pass = True  # Every rank must take every step.
         return start_pass(self._loader)
 
     def is_stand_in(self, position: int) -> bool:
-        return not len(self._loader._share_of(position))
+        return not len(self._loader._shard_at(position))
 
     def mark(self) -> dict[str, Any]:
         return {**self._at_start, "generators": self._generators.state_dict()}

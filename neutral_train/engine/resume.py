@@ -11,13 +11,13 @@ from neutral_train.backend.registry import imported_backends
 from neutral_train.checkpoint import layout, resume_rule
 from neutral_train.checkpoint.adapter import adapt
 from neutral_train.checkpoint.experiment.changes import changes
-from neutral_train.checkpoint.file_format import Checkpoint
 from neutral_train.checkpoint.folder import read_file_or_run
 from neutral_train.checkpoint.manager import CheckpointManager
 from neutral_train.checkpoint.validate import model_problems, optimizer_problems, shape_problems
 from neutral_train.engine.experiment import Experiment
 from neutral_train.engine.state import Phase, RunState
 from neutral_train.errors import CheckpointError, PairingError, UsageError
+from neutral_train.storage.checkpoint_file import Checkpoint
 from neutral_train.utils.files import StrPath
 from neutral_train.utils.launchers import Launch
 

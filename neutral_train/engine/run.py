@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from neutral_train.checkpoint import nested_state, superseded
+from neutral_train.checkpoint import superseded
 from neutral_train.checkpoint.lock import exclusive
 from neutral_train.checkpoint.manager import CheckpointManager
 from neutral_train.checkpoint.resume_rule import note_as_trained
@@ -22,6 +22,7 @@ from neutral_train.engine.step import SeenBatch, TrainStep
 from neutral_train.errors import TrainingInterrupted, UsageError
 from neutral_train.loggers import jsonl
 from neutral_train.loggers.console import run_log
+from neutral_train.storage import nested_state
 from neutral_train.utils.files import StrPath, remove_partial_writes
 
 _log = logging.getLogger("neutral_train")

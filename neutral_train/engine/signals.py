@@ -14,8 +14,8 @@ from types import FrameType
 from typing import Any
 
 from neutral_train.errors import TrainingInterrupted
+from neutral_train.utils.launchers import STOP_SIGNAL_NAMES
 
-STOP_SIGNAL_NAMES = ("SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP")
 _SECONDS_OF_PATIENCE = 10.0
 
 

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from neutral_train.backend.contracts import Array, Optimizer, Reading
-from neutral_train.data.splitting import is_repeated_on_all, may_be_whole, not_split
+from neutral_train.data.sharding import cannot_shard_error, is_same_on_all_ranks, may_be_unsharded
 from neutral_train.distributed.strategy import BatchResult
 from neutral_train.engine.guard import fault_in_losses
 from neutral_train.engine.objective import TOTAL_LOSS
@@ -69,7 +69,7 @@ class TrainStep:
         state = self._state
         self._placement, self._statistics = self._new_placement(), state.model.statistics()
         self._is_customised, self._was_manual = is_customised, False
-        self._may_be_unsplit = may_be_whole(state.stream.source, unless_told=True)
+        self._may_be_unsplit = may_be_unsharded(state.stream.source, unless_told=True)
         self._clear(state.optimizers)
 
     def run(self, train_one_iter: Callable[[], None]) -> None:
@@ -220,8 +220,8 @@ class TrainStep:
         strategy, iteration = self._state.strategy, self._state.progress.cur_iter
         weights = strategy.all_gather(own, f"{place} of iteration {iteration}")
         must_compare, self._may_be_unsplit = self._may_be_unsplit and all(weights), False
-        if must_compare and is_repeated_on_all(self._batch, strategy.communicator, "training"):
-            raise not_split("Every rank got the same batch")
+        if must_compare and is_same_on_all_ranks(self._batch, strategy.communicator, "training"):
+            raise cannot_shard_error("Every rank got the same batch")
         return weights
 
     def _expected_weight(self) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 from neutral_train.backend import random_state
 from neutral_train.backend.registry import backend_of, imported_backends
 from neutral_train.data import Loader
-from neutral_train.data.loader_state import parts_of
+from neutral_train.data.loader_state import nested_objects
 from neutral_train.engine.passes import END, passes_of, start_pass
 from neutral_train.engine.signals import StopTimeout
 from neutral_train.errors import DataError
@@ -62,7 +62,7 @@ class BatchStream:
     def set_seed(self, seed: int) -> None:
         """For each `nt.data.Loader` that has none of its own."""
         self._seed = seed
-        for part in parts_of(self.source).values():
+        for part in nested_objects(self.source).values():
             if isinstance(part, Loader):
                 part._run_seed = seed
 

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.checkpoint.lock import lock_again_if_gone
+from neutral_train.hooks import log_lines
 from neutral_train.hooks.base import HookBase
-from neutral_train.loggers import console, jsonl, lines
+from neutral_train.loggers import console, jsonl
 from neutral_train.loggers.append_file import AppendFile
-from neutral_train.loggers.cut_back import CutBack
+from neutral_train.loggers.cut_back import CutBack, Position
 from neutral_train.loggers.progress_bar import ProgressBar
 from neutral_train.loggers.tags import Tags
 from neutral_train.utils.checks import check_int
@@ -26,7 +27,7 @@ _log = logging.getLogger("neutral_train")
 class LoggerHook(HookBase):
     """Writes every `period` iterations, at each epoch's end, after each evaluation and at the end.
 
-    A terminal shows a progress bar in place of the periodic lines.
+    A terminal shows a progress bar in place of the periodic log_lines.
 
     Args:
         period: In iterations. 0 writes only at those other times.
@@ -43,7 +44,7 @@ class LoggerHook(HookBase):
         self._tb_log_dir = tb_log_dir
         self._writer_kwargs = writer_kwargs
         self._last_written: dict[str, int] = {}  # The iteration of each metric's last point.
-        self._last_line: lines.Position | None = None
+        self._last_line: Position | None = None
         self._tags = Tags()
         self._knows_its_past = False
         self._own_mark = os.urandom(4).hex()
@@ -116,7 +117,7 @@ class LoggerHook(HookBase):
             self._write(routine=not evaluated and not progress.is_last_iter)
         elif evaluated:
             self._write_points(evaluated)
-            self._say(lines.evaluation_line(progress, storage, evaluated))
+            self._say(log_lines.evaluation_line(progress, storage, evaluated))
 
     def after_epoch(self) -> None:
         self._write(routine=False)
@@ -127,7 +128,7 @@ class LoggerHook(HookBase):
         if self._bar is not None:
             self._draw(self._bar)
         if count := trainer.run_state.progress.num_iters_completed - trainer.start_iter:
-            self._say(lines.summary_line(count, time.perf_counter() - self._started_at))
+            self._say(log_lines.summary_line(count, time.perf_counter() - self._started_at))
         self._close()
 
     def on_exception(self, error: BaseException) -> None:
@@ -193,7 +194,7 @@ class LoggerHook(HookBase):
         trainer = self.trainer
         written = self._write_points()
         peak = trainer.run_state.backend.arrays.peak_memory(trainer.run_state.model.device)
-        line = lines.progress_line(
+        line = log_lines.progress_line(
             trainer.run_state.progress, self.metric_storage, written, self._eta(), peak
         )
         self._say(line, routine)
@@ -232,9 +233,12 @@ class LoggerHook(HookBase):
 
     def _draw(self, bar: ProgressBar) -> None:
         progress = self.trainer.run_state.progress
-        status = lines.bar_status(self.metric_storage, self._eta())
+        status = log_lines.bar_status(self.metric_storage, self._eta())
         bar.draw(
-            lines.bar_title(progress), progress.num_iters_completed, progress.total_iters, status
+            log_lines.bar_title(progress),
+            progress.num_iters_completed,
+            progress.total_iters,
+            status,
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,13 +5,14 @@ What is cut moves to work_dir/superseded/N. It is written there before it is rem
 
 import json
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from neutral_train.checkpoint.superseded import next_folder
-from neutral_train.loggers import console, jsonl, lines
+from neutral_train.loggers import console, jsonl
 from neutral_train.loggers.records import records
 from neutral_train.loggers.tags import plain_tag
 from neutral_train.utils.files import atomic_write
@@ -21,12 +22,29 @@ _log = logging.getLogger("neutral_train")
 Split = tuple[list[bytes], list[bytes]]  # What stays, and what goes.
 
 
+# How the lines of hooks/log_lines.py begin.
+_POSITION = re.compile(
+    r"\[[^]]*\] (?:Epoch: \[(\d+)\]\[(\d+)/|Iter: \[(\d+)/|Evaluation at iteration (\d+) )"
+)
+
+Position = tuple[int, int, int]  # The iteration, the epoch and the iteration within the epoch.
+
+
+def reports_later_than(line: str, position: Position | None) -> bool:
+    """Tell whether a line of the log file gives metrics from after `position`."""
+    match = _POSITION.match(line)
+    if match is None or position is None:
+        return match is not None
+    numbers = tuple(int(group) for group in match.groups() if group is not None)
+    return numbers > (position[1:] if len(numbers) == 2 else position[:1])
+
+
 @dataclass
 class CutBack:
     work_dir: Path
     start_iter: int
     last_written: Mapping[str, int] | None  # Each metric's last step. None: up to `start_iter`.
-    last_line: lines.Position | None
+    last_line: Position | None
     tags: Mapping[str, str]  # By name. Else the plain one.
     folder: Path | None  # Where this start has moved checkpoints, if anywhere.
 
@@ -76,7 +94,7 @@ class CutBack:
         kept: list[bytes] = []
         cut: list[bytes] = []
         for line in content.splitlines(keepends=True):
-            is_outdated = lines.reports_later_than(line.decode(errors="replace"), self.last_line)
+            is_outdated = reports_later_than(line.decode(errors="replace"), self.last_line)
             (cut if is_outdated else kept).append(line)
         return kept, cut
 

@@ -19,7 +19,7 @@ from neutral_train.parity.layers import (
 from neutral_train.parity.reference import ForwardPass, Reference
 from neutral_train.parity.weight_mapping import LayerPairs, MappedWeights, map_entries
 from neutral_train.utils.checks import listing
-from neutral_train.weights.carrying import resolved
+from neutral_train.weights.map_application import resolve_weight_map
 from neutral_train.weights.weight_map import WeightMap
 
 _MAX_TRIALS = 60
@@ -66,7 +66,7 @@ class _PairingSearch:
     def __init__(self, models: ModelPair, given: WeightMap) -> None:
         self._models, self._passes = models, models.reference.random_passes
         sides = [models.reference.layers, models.runner.layers]
-        self._given = resolved(given, *map(layers_by_entry, sides))
+        self._given = resolve_weight_map(given, *map(layers_by_entry, sides))
         for n, side in enumerate(sides):
             fused = {layer.signature for layer in side if layer.kind == "fused"}
             if fused - {layer.signature for layer in sides[1 - n]}:

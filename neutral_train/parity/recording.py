@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from neutral_train.checkpoint import container
-from neutral_train.debug.model_probe import numpy_leaves, on_host
+from neutral_train.debug.model_probe import numpy_leaves, tree_to_numpy
 from neutral_train.engine.objective import LossFunction
 from neutral_train.errors import UsageError
 from neutral_train.parity.capture import capture_reference
@@ -16,6 +15,7 @@ from neutral_train.parity.measure import worst_error
 from neutral_train.parity.reference import ForwardPass, LayerCall, Reference, TrainingRecord
 from neutral_train.parity.report import Divergence
 from neutral_train.parity.runner import ModelRunner, checked_example
+from neutral_train.storage import container
 from neutral_train.utils.checks import check_choice, check_int
 from neutral_train.utils.files import StrPath
 
@@ -103,7 +103,7 @@ def reference_for(
     if targets is not None and loss_fn is None:
         raise UsageError("targets are for a loss: pass loss_fn too.")
     runner = ModelRunner(source, checked_example(example), modes, loss_fn)
-    return capture_reference(runner, on_host(listed), steps)
+    return capture_reference(runner, tree_to_numpy(listed), steps)
 
 
 def _read(path: Path, example: Any, targets: list[Any], modes: tuple[str, ...]) -> Reference:

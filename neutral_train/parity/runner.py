@@ -8,7 +8,7 @@ import numpy as np
 
 from neutral_train.backend.patching import attribute
 from neutral_train.backend.registry import frameworks
-from neutral_train.debug.model_probe import ModelProbe, numpy_leaves, on_host
+from neutral_train.debug.model_probe import ModelProbe, numpy_leaves, tree_to_numpy
 from neutral_train.errors import UsageError
 from neutral_train.parity.layers import WeightedLayer, weighted_layers
 from neutral_train.parity.reference import ForwardPass, LayerCall, Reference, Values
@@ -27,7 +27,7 @@ class LayerHook(Protocol):
 
 
 def checked_example(example: Any) -> Any:
-    example = on_host(example)
+    example = tree_to_numpy(example)
     if not numpy_leaves(example):
         raise UsageError(
             f"example must be the model's input as NumPy arrays, not {type_name(example)}. Give "
@@ -187,7 +187,7 @@ class ModelRunner:
 
     def _first_array(self, tree: Any) -> Values | None:
         first = next((leaf for leaf in leaves(tree) if self.probe.arrays.is_array(leaf)), None)
-        return None if first is None else on_host(first)
+        return None if first is None else tree_to_numpy(first)
 
     def _patched(self, tree: Any, held: Values | None, wanted: Values | None) -> Any:
         """Give the first array other values. Adding the difference lets gradients pass."""

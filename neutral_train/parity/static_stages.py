@@ -11,7 +11,7 @@ from neutral_train.parity.reference import ForwardPass, LayerCall, Weights
 from neutral_train.parity.report import Divergence
 from neutral_train.parity.settings import differing_settings
 from neutral_train.utils.checks import listing
-from neutral_train.weights.carrying import whole_name
+from neutral_train.weights.map_application import unsliced_name
 
 # These differ whatever surrounds the layer. A padding, say, may be made up for outside it.
 _DECISIVE = ("epsilon", "momentum", "dropout", "function", "padding_idx", "max_norm")
@@ -91,7 +91,7 @@ def weights(
 ) -> Iterator[Divergence]:
     for a, b in pairing.pairs:
         ignored = "weight" if b.settings.get("ignores_scale") else None
-        names = [whole_name(entry.name) for role, entry in b.entries.items() if role != ignored]
+        names = [unsliced_name(entry.name) for role, entry in b.entries.items() if role != ignored]
         errors = {name: error(expected[name], own.get(name)) for name in names if name in expected}
         if (distance := max(errors.values(), default=0.0)) > tolerance:
             cause = (

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from neutral_train import optim
-from neutral_train.debug.model_probe import on_host
+from neutral_train.debug.model_probe import tree_to_numpy
 from neutral_train.engine.objective import TOTAL_LOSS
 from neutral_train.parity.reference import ForwardPass, Weights
 from neutral_train.parity.runner import LayerHook, ModelRunner
@@ -26,7 +26,7 @@ def compute_loss(runner: ModelRunner, output: Any, targets: list[Any]) -> Any:
     terms = []
     for array, target in zip(filter(arrays.is_array, leaves(output)), targets, strict=False):
         if arrays.is_float(array):
-            factors = target.reshape(array.shape).astype(on_host(array).dtype)
+            factors = target.reshape(array.shape).astype(tree_to_numpy(array).dtype)
             terms.append(arrays.mean(array * arrays.from_numpy(factors, arrays.device_of(array))))
     return sum(terms[1:], terms[0])
 
@@ -39,7 +39,7 @@ def loss_and_gradients(
 
     def differentiate(output: Any) -> None:
         loss = compute_loss(runner, output, targets)
-        results.extend(on_host([loss, runner.probe.inspector.gradients(loss)[0]]))
+        results.extend(tree_to_numpy([loss, runner.probe.inspector.gradients(loss)[0]]))
 
     runner.trace(ForwardPass("train", True), hook, differentiate)
     loss, found = results
@@ -69,7 +69,7 @@ def run_updates(
     for _ in range(steps):
         with probe.inspector.mode(True, True):
             loss = compute_loss(runner, runner.forward(), targets)
-        losses.append(on_host(loss).item())
+        losses.append(tree_to_numpy(loss).item())
         optimizer.backward(loss, 1.0)
         optimizer.step()
         optimizer.zero_gradients()

@@ -16,7 +16,7 @@ from neutral_train.parity.report import Divergence, Measurement, Report
 from neutral_train.parity.settings import differing_settings
 from neutral_train.parity.tolerances import above_noise
 from neutral_train.utils.checks import listing
-from neutral_train.weights.carrying import carry
+from neutral_train.weights.map_application import apply_weight_map
 
 LOSS = "(loss)"
 _UNEXPLAINED = "The outputs agree, but not the gradient"
@@ -76,8 +76,10 @@ class TrainingStages:
         weight_map = self._pairing.mapped.weight_map
         for a, b in self._pairing.pairs:
             for role, entry in a.entries.items():
-                first = carry({entry.name: role}, expected, {}).get(role)
-                second = carry({weight_map.get(entry.name, ""): role}, actual, {}).get(role)
+                first = apply_weight_map({entry.name: role}, expected, {}).get(role)
+                second = apply_weight_map({weight_map.get(entry.name, ""): role}, actual, {}).get(
+                    role
+                )
                 if first is None or second is None:
                     continue
                 if first.size != second.size:  # GroupNorm: a group's is its channels' sum.

@@ -8,7 +8,7 @@ from neutral_train.backend.loss_shapes import squeezed
 from neutral_train.errors import PairingError
 from neutral_train.parity.layers import IDENTITY_VALUES, WeightedLayer
 from neutral_train.parity.reference import Weights
-from neutral_train.weights.carrying import carry, whole_name
+from neutral_train.weights.map_application import apply_weight_map, unsliced_name
 from neutral_train.weights.weight_map import WeightMap
 
 LayerPairs = list[tuple[WeightedLayer, WeightedLayer]]
@@ -64,7 +64,7 @@ def _map_role(
             mismatch(f"b has a {role} here, and a has none.")
     elif source is not None and target is None:
         identity = IDENTITY_VALUES.get(role)
-        is_identity = a_ignores or (weights[whole_name(source.name)] == identity).all()
+        is_identity = a_ignores or (weights[unsliced_name(source.name)] == identity).all()
         weight_map.ignored.append(source.name)
         if not (is_fixed_in_a and is_identity):
             mismatch(f"a has a {role} here, and b has none.", is_fatal=not is_identity)
@@ -107,7 +107,7 @@ def _check_ties(mapped: MappedWeights, pairs: LayerPairs) -> None:
 def weights_for_b(weight_map: WeightMap, weights: Weights, layers: list[WeightedLayer]) -> Weights:
     """Return a's `weights` under the names and in the shapes of b's `layers`."""
     shapes = {entry.name: entry.shape for layer in layers for entry in layer.entries.values()}
-    result = carry(weight_map, weights, shapes)
+    result = apply_weight_map(weight_map, weights, shapes)
     for name, value in weight_map.filled.items():
         if name not in shapes:
             raise PairingError(f"The weight map fills {name!r}, which the second model lacks.")

@@ -7,7 +7,7 @@ from neutral_train.recipes.config import Config
 from neutral_train.trainer import Trainer
 from neutral_train.utils.checks import check_choice
 
-_MODULES = {"classification": "classification", "centernet": "detection.training"}
+_MODULES = {"classification": "classification", "centernet": "centernet.training"}
 
 
 class Task(Protocol):

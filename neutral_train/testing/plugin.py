@@ -23,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-@pytest.fixture(params=sorted(entry_points(group=registry._ENTRY_POINT_GROUP).names, reverse=True))
+@pytest.fixture(params=sorted(entry_points(group=registry.ENTRY_POINT_GROUP).names, reverse=True))
 def backend(request: pytest.FixtureRequest) -> BackendName:
     """Runs the test once for each backend, and gives its name."""
     reason = registry.unavailable_reason(registry.frameworks()[request.param])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from neutral_train.errors import UsageError
 
+STOP_SIGNAL_NAMES = ("SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP")
 SWITCH = "NEUTRAL_TRAIN_DISTRIBUTED"
 PID_FOLDER = "NEUTRAL_TRAIN_PID_FOLDER"  # Where `--nproc` wants the ranks' process ids.
 

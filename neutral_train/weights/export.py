@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.backend.registry import backend_of_model, frameworks, get_backend
-from neutral_train.checkpoint import nested_state
 from neutral_train.errors import CheckpointError, UsageError
+from neutral_train.storage import nested_state
 from neutral_train.utils.files import StrPath, atomic_write
 
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from neutral_train.backend.contracts import Model, Shape
 from neutral_train.backend.weight_names import BATCH_COUNTER, common_name
-from neutral_train.checkpoint.validate import shape_fits
 from neutral_train.weights.exported_names import EXPORT_PREFIX, dotted, structural_names
 from neutral_train.weights.key_names import canonical_name, without_wrappers
 from neutral_train.weights.renaming import Rename, renamed
@@ -80,3 +80,12 @@ def _by_name(new_names: Mapping[str, str], shapes: Mapping[str, Shape | None]) -
             alike[normalise(name)][1].append(name)
         targets |= {a[0]: b[0] for a, b in alike.values() if len(a) == len(b) == 1}
     return targets
+
+
+def shape_fits(expected: Shape | None, value: Any) -> bool:
+    if expected is None:
+        return True
+    shape = getattr(value, "shape", None)
+    if shape is None or len(shape) != len(expected):
+        return False
+    return all(want in (0, have) for want, have in zip(expected, shape, strict=True))

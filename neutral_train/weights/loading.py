@@ -105,7 +105,7 @@ def load_weights(
     return report
 
 
-def conflict_between_tied(model: Model, loadable: Weights) -> str | None:
+def tied_weight_conflict(model: Model, loadable: Weights) -> str | None:
     for name, first in _conflicting_ties(model, loadable).items():
         return f"The model ties {first} to {name}, but the source gives them different values."
     return None
@@ -125,7 +125,7 @@ def _conflicting_ties(model: Model, loadable: Weights) -> dict[str, str]:
 
 
 def _tie_problem(model: Model, keys: KeyMatch, loadable: Weights) -> str | None:
-    if not (conflict := conflict_between_tied(model, loadable)):
+    if not (conflict := tied_weight_conflict(model, loadable)):
         return None
     later = _conflicting_ties(model, loadable)
     rename = {name: None for name, target in keys.loadable.items() if target in later}

@@ -4,10 +4,10 @@ import os
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
-from neutral_train.checkpoint import file_format
-from neutral_train.checkpoint.validate import holds_averages
 from neutral_train.errors import CheckpointError, NeutralTrainError, UsageError
+from neutral_train.storage import checkpoint_file
 from neutral_train.utils.checks import type_name
 from neutral_train.weights import params_file, pth_file, safetensors_file
 from neutral_train.weights.dtypes import UnreadableArray
@@ -41,8 +41,8 @@ def _read_file(path: Path, averaged: bool | None, wanted: Collection[str]) -> We
             start = file.read(512)
         is_safetensors = start[8:9] == b"{"
         metadata = safetensors_file.read_metadata(path) if is_safetensors else {}
-        if metadata.get("format") == file_format.FORMAT:
-            return _from_checkpoint(file_format.read(path), averaged)
+        if metadata.get("format") == checkpoint_file.FORMAT:
+            return _from_checkpoint(checkpoint_file.read(path), averaged)
         _refuse_averaged(averaged, str(path))
         if is_safetensors:
             return safetensors_file.read_safetensors(path)
@@ -76,7 +76,7 @@ def _refuse_averaged(averaged: bool | None, what: str) -> None:
         )
 
 
-def _from_checkpoint(checkpoint: file_format.Checkpoint, averaged: bool | None) -> Weights:
+def _from_checkpoint(checkpoint: checkpoint_file.Checkpoint, averaged: bool | None) -> Weights:
     weights = find_weights({"model": checkpoint.section("model")})
     states = checkpoint.section("hooks").values()
     averages = [state["averages"] for state in states if holds_averages(state, weights)]
@@ -87,8 +87,14 @@ def _from_checkpoint(checkpoint: file_format.Checkpoint, averaged: bool | None) 
     return weights
 
 
-def _is_best(checkpoint: file_format.Checkpoint) -> bool:
+def _is_best(checkpoint: checkpoint_file.Checkpoint) -> bool:
     """Files that do not say so themselves are known by the name that they were saved under."""
     name = checkpoint.header.saved_as
     by_name = name == "best.safetensors" or fnmatchcase(name, "best_*.safetensors")
     return bool(checkpoint.tree.get("is_best", by_name))
+
+
+def holds_averages(hook_state: Any, weights: Mapping[str, Any]) -> bool:
+    """Recognise an EMAHook's state, or a subclass's. The hook itself may not be at hand."""
+    averages = hook_state.get("averages") if isinstance(hook_state, dict) else None
+    return isinstance(averages, dict) and averages.keys() <= weights.keys()

@@ -54,16 +54,16 @@ def test_each_phase_gets_its_own_branch(gluon_kit, traced_before, nested, static
         seen.append(len(outputs))
         return ((outputs[0] + outputs[1] - outputs[2] / 2 - target) ** 2).mean()
 
-    def look(*_):
+    def probe(*_):
         weights = gluon_kit.weights(net.head)
         expected = x.asnumpy() @ weights["weight"].T + weights["bias"]
         np.testing.assert_allclose(model(x).asnumpy(), expected, atol=1e-6)
         seen.append(1)
 
     traces.clear()
-    hooks = [nt.EvalHook(1, look), hook(after_epoch=look)]
+    hooks = [nt.EvalHook(1, probe), hook(after_epoch=probe)]
     train(model, gluon_kit.batches(1), hooks=hooks, loss_fn=loss_fn)
-    look()
+    probe()
     assert seen == [3, 1, 1, 3, 1, 1, 1]
     assert traces == [True, False]  # Once for each mode, not once for each switch.
 

@@ -14,9 +14,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import neutral_train as nt
-from neutral_train.checkpoint import file_format
 from neutral_train.cli import main
 from neutral_train.errors import CheckpointError
+from neutral_train.storage import checkpoint_file
 from support import ROOT, assert_close, assert_same_bits, jsonl_points, run_python, stop_after
 from support.format_1 import build, build_seeded
 
@@ -56,13 +56,15 @@ def described(node):
 
 
 def write(state):
-    file_format.write(Path("file"), {"state": state}, file_format.Header(0, "file", False, True))
+    checkpoint_file.write(
+        Path("file"), {"state": state}, checkpoint_file.Header(0, "file", False, True)
+    )
 
 
 @given(TREES)
 def test_any_state_reads_back_the_same(state):
     write(state)
-    assert described(file_format.read(Path("file")).section("state")) == described(state)
+    assert described(checkpoint_file.read(Path("file")).section("state")) == described(state)
 
 
 @given(st.data())
@@ -73,7 +75,7 @@ def test_no_changed_byte_goes_unnoticed(data):
     content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(1, 255))
     Path("file").write_bytes(content)
     try:
-        found = file_format.read(Path("file")).section("state")
+        found = checkpoint_file.read(Path("file")).section("state")
     except CheckpointError:
         return
     assert described(found) == described(state)  # Padding in the header means nothing.
@@ -139,11 +141,11 @@ def test_a_run_with_no_experiment_goes_on_as_its_release_would_have(kit, stop):
 
 def test_many_bytes_in_a_hooks_state_are_stored_as_an_array():
     write(content := os.urandom(51_000_000))
-    assert file_format.read(Path("file")).section("state") == content
+    assert checkpoint_file.read(Path("file")).section("state") == content
 
 
 def test_state_that_is_too_long_for_the_header_is_named(monkeypatch):
-    monkeypatch.setattr(file_format, "_MOST_HEADER_BYTES", 1000)
+    monkeypatch.setattr(checkpoint_file, "_MOST_HEADER_BYTES", 1000)
     with pytest.raises(CheckpointError, match="lists in its state take over"):
         write(list(range(1000)))
 

@@ -23,9 +23,8 @@ def test_the_demo_ends_with_a_table(kit, capsys):
 
 @pytest.mark.needs("torch")
 def test_the_demo_says_when_this_python_has_no_mxnet(capsys, monkeypatch):
-    from neutral_train_mxnet import compat
-
-    monkeypatch.setattr(compat, "unsupported_reason", lambda: "MXNet does not support Python 9.")
+    reason = "MXNet does not support Python 9."
+    monkeypatch.setattr(frameworks()["mxnet"], "unsupported_reason", lambda: reason)
     assert main(["demo"]) == 0
     output = capsys.readouterr().out
     assert "MXNet does not support Python 9." in output

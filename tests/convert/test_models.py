@@ -277,8 +277,7 @@ def test_dropblock_is_checked_with_a_mask_that_drops_something(mx, monkeypatch):
 
 
 def test_the_converted_dcnv2_centernet_trains_on_the_cpu(mx, capsys):
-    from neutral_train.recipes.centernet import build_loss
-    from neutral_train.recipes.detection import inputs, maps, shapes
+    from neutral_train.recipes.centernet import build_loss, inputs, maps, shapes
 
     model = converted("center_net_resnet18_v1b_dcnv2_voc", "2x3x64x64")
     assert "central differences" in capsys.readouterr().out

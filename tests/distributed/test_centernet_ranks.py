@@ -1,7 +1,7 @@
 import neutral_train as nt
 from neutral_train.config.yaml_file import read_document
+from neutral_train.recipes.centernet import training
 from neutral_train.recipes.config import Config
-from neutral_train.recipes.detection import training
 from support import ROOT
 
 

@@ -1,5 +1,6 @@
 """Ranks with batch B make the updates of one process with their batches together."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -144,7 +145,8 @@ def train_by_the_pieces(kit, options):
         def train_one_iter(self):
             inputs, targets = self.next_batch()
             for power in (2, 4):
-                with self.forward_scope():
+                # PyTorch records gradients without it.
+                with nullcontext() if kit.name == "torch" and options else self.forward_scope():
                     loss = ((self.model(inputs) - targets) ** power).mean()
                 self.backward(loss)
             self.update()

@@ -34,7 +34,7 @@ def test_outputs_and_gradients_really_are_in_the_low_type(
         outputs.append(kit.numpy(output))
         return (output * output).mean() / 64
 
-    def look(trainer):
+    def probe(trainer):
         gradients.append(kit.numpy(kit.gradients(model)["weight"]) * 2.0**16)  # As when scaled.
 
     options = {"loader": [(x,)], "loss_fn": loss_fn, "max_iters": 1}
@@ -42,7 +42,7 @@ def test_outputs_and_gradients_really_are_in_the_low_type(
     mixed = trainer_for(model, nt.optim.SGD(0.0), **options, **amp(low_type))
     full = trainer_for(model, nt.optim.SGD(0.0), **options)  # The same model, in the same process.
     for trainer in (mixed, full):
-        trainer.register_hook(hook(after_backward=look))
+        trainer.register_hook(hook(after_backward=probe))
         trainer.train(auto_resume=False)
     assert [output.dtype for output in outputs] == [np.float32] * 2  # What the loss is given.
     assert [fits_in(low_type, output) for output in outputs] == [True, False]

@@ -1,5 +1,7 @@
 """`forward_scope`, `backward` and `update` give an own step all that the Trainer's has."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -53,9 +55,7 @@ def test_the_guard_covers_an_own_step(kit, trainer_for, on_nonfinite):
     model, clean = kit.mlp(norm=True), kit.mlp(norm=True)
     batches, options = [good, (good[0] * np.nan, good[1])], {"max_epochs": 1}
     trainer = trainer_for(model, loader=batches, kind=Pieces, on_nonfinite=on_nonfinite, **options)
-    if on_nonfinite == "raise":
-        pytest.raises(NonFiniteError, trainer.train)
-    else:
+    with pytest.raises(NonFiniteError) if on_nonfinite == "raise" else nullcontext():
         trainer.train()
     trainer_for(clean, loader=[good], loss_fn=squared_error, work_dir="clean", **options).train()
     assert_same_bits(kit.weights(model), kit.weights(clean))

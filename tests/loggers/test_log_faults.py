@@ -219,7 +219,7 @@ def test_names_stay_text(trainer_for, capsys, caplog):
 
 
 def test_names_stay_text_in_the_bar():
-    from neutral_train.loggers.lines import bar_status
+    from neutral_train.hooks.log_lines import bar_status
 
     storage = MetricStorage()
     storage.update(0, **{"loss\x1b\n": 2.0})

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from neutral_train.errors import DataError, UsageError
-from neutral_train.recipes.detection.reading import read_folder
-from neutral_train.recipes.detection.report import data_report
+from neutral_train.recipes.centernet.reading import read_folder
+from neutral_train.recipes.centernet.report import data_report
 from support.labelled import BOX, coco, image, voc, voc_text, write
 
 CLEAN = voc_text()

@@ -11,7 +11,7 @@ from PIL import Image
 import neutral_train as nt
 from neutral_train.cli import main
 from neutral_train.recipes.centernet import build_model
-from neutral_train.recipes.detection.shapes import generate_shapes
+from neutral_train.recipes.centernet.shapes import generate_shapes
 from support import ROOT, assert_same_bits, jsonl_points, kit_for, tensorboard_events
 from support.labelled import image, voc, voc_text, write
 
@@ -171,7 +171,7 @@ def test_gluoncvs_params_load_with_a_resized_head_and_predict_as_they_are(kit, c
 
 @pytest.mark.needs("mxnet")
 def test_a_classifiers_weights_fill_the_backbone(kit):
-    from neutral_train.recipes.detection.initial_weights import load_backbone
+    from neutral_train.recipes.centernet.initial_weights import load_backbone
 
     kit_for("mxnet")
     from gluoncv.model_zoo import get_model
@@ -193,7 +193,7 @@ def test_a_classifiers_weights_fill_the_backbone(kit):
 def test_the_transposed_convolutions_start_as_bilinear_enlargements():
     import torch
 
-    from neutral_train.recipes.detection.initial_weights import initialise
+    from neutral_train.recipes.centernet.initial_weights import initialise
 
     model = build_model(["a"], backend="torch")
     initialise(model, 0, np.ones((1, 2)))
@@ -209,8 +209,8 @@ def test_the_transposed_convolutions_start_as_bilinear_enlargements():
 @pytest.mark.parametrize(("metric", "mode"), [("null", "max"), ("total_loss", "min")])
 def test_a_plateau_schedule_wants_a_high_score_and_a_low_loss(metric, mode):
     from neutral_train.config.yaml_file import read_document
+    from neutral_train.recipes.centernet.training import build
     from neutral_train.recipes.config import Config
-    from neutral_train.recipes.detection.training import build
 
     words = [*TINY.split(), "backend=torch", "schedule=Plateau", f"schedule.metric={metric}"]
     config = Config(read_document(ROOT / "examples/centernet.yaml"), [*words, "data.count=4"])
@@ -220,7 +220,7 @@ def test_a_plateau_schedule_wants_a_high_score_and_a_low_loss(metric, mode):
 
 @pytest.mark.needs("torch")
 def test_the_first_version_of_the_detectors_record_opens():
-    from neutral_train.recipes.detection.checkpoint import load_detector
+    from neutral_train.recipes.centernet.checkpoint import load_detector
 
     class DetectorRecord(nt.HookBase):
         def state_dict(self):
@@ -293,7 +293,7 @@ def test_evaluate_and_predict_say_what_they_need(trainer_for, capsys):
 
 
 def test_drawings_never_share_a_name_or_get_drawn_on():
-    from neutral_train.recipes.detection.prediction import list_images
+    from neutral_train.recipes.centernet.prediction import list_images
 
     for name in ("d/a.jpg", "d/A.png", "d/a-2.jpg", "d/more/a.jpg", "d/a.boxes.jpg", "a.jpg"):
         image(name)
@@ -302,7 +302,7 @@ def test_drawings_never_share_a_name_or_get_drawn_on():
 
 
 def test_a_checkpoints_class_rows_go_by_name(kit):
-    from neutral_train.recipes.detection.initial_weights import initialise, load_pretrained
+    from neutral_train.recipes.centernet.initial_weights import initialise, load_pretrained
 
     voc("d/a", objects=[(name, (n, 5, 30, 25)) for n, name in enumerate(["cat", "dog"])])
     assert train(kit.name, "data.root=d") == 0

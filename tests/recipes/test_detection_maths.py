@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from neutral_train.recipes.centernet import build_loss
-from neutral_train.recipes.detection import maps, metrics
-from neutral_train.recipes.detection.boxes import Detections, LabelledImage, area
-from neutral_train.recipes.detection.inputs import Augmentation, Letterbox
+from neutral_train.recipes.centernet import build_loss, maps, metrics
+from neutral_train.recipes.centernet.boxes import Detections, LabelledImage, area
+from neutral_train.recipes.centernet.inputs import Augmentation, Letterbox
 from support import kit_for
 
 SIZE = (64, 96)

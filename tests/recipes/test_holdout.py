@@ -15,12 +15,12 @@ from neutral_train.cli import main
 from neutral_train.config.yaml_file import Document
 from neutral_train.errors import DataError, UsageError
 from neutral_train.recipes import classification
+from neutral_train.recipes.centernet import training
+from neutral_train.recipes.centernet.checkpoint import DetectorRecord, load_detector
+from neutral_train.recipes.centernet.evaluation import evaluation_data
+from neutral_train.recipes.centernet.reading import read_folder
 from neutral_train.recipes.classification.image_folder import read_image_folder
 from neutral_train.recipes.config import Config
-from neutral_train.recipes.detection import training
-from neutral_train.recipes.detection.checkpoint import DetectorRecord, load_detector
-from neutral_train.recipes.detection.evaluation import evaluation_data
-from neutral_train.recipes.detection.reading import read_folder
 from neutral_train.recipes.holdout import SplitByName, held_out_by_name
 from support.labelled import BOX, voc_text, write
 

@@ -6,8 +6,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import neutral_train as nt
-from neutral_train.checkpoint import file_format
 from neutral_train.errors import CheckpointError, UsageError
+from neutral_train.storage import checkpoint_file
 from support import assert_close, assert_same_bits, differ, kit_for
 from support.warm import run_warm
 
@@ -214,8 +214,10 @@ def test_only_a_best_checkpoint_gives_its_averages_unasked(kit, saved_as, is_bes
     )
 
     def loaded(hooks, **options):
-        file_format.write(
-            Path("copy"), state | {"hooks": hooks}, file_format.Header(0, saved_as, False, False)
+        checkpoint_file.write(
+            Path("copy"),
+            state | {"hooks": hooks},
+            checkpoint_file.Header(0, saved_as, False, False),
         )
         nt.load_weights(model, "copy", **options)
         return kit.weights(model)["weight"].item()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
@@ -12,6 +12,7 @@ from neutral_train.backend.devices import parse_device
 Array = Any  # A native array.
 Device = Any  # A native device.
 Shape = tuple[int, ...]
+Result = TypeVar("Result")
 
 
 class Arrays(ABC):
@@ -208,7 +209,7 @@ class Arrays(ABC):
         """Draw a random integer. Needed only where the state cannot be read."""
         return 0
 
-    def aside(self, work: Callable[[], Any]) -> Any:
+    def with_own_rng(self, work: Callable[[], Result]) -> Result:
         """Run `work` so that it moves no generator whose state cannot be read.
 
         Args:

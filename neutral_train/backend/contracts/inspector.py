@@ -3,11 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from neutral_train.backend.contracts.arrays import Array, Device, Shape
-
-Result = TypeVar("Result")
 
 # Called in place of a layer's forward, with its path, that forward, and its arguments.
 Around = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -94,14 +92,6 @@ class Inspector(ABC):
         Args:
             float_type: What to cast the copies to, such as "float64".
         """
-
-    def aside(self, work: Callable[[], Result]) -> Result:
-        """Run `work` without using up random numbers whose generator cannot be saved.
-
-        Args:
-            work: It takes no argument, and its result is returned.
-        """
-        return work()
 
     @abstractmethod
     def mode(self, training: bool, recording: bool) -> AbstractContextManager[object]:

@@ -82,13 +82,13 @@ class GradSync(ABC):
         """
         return nullcontext()
 
-    def forward(self, losses: Callable[[], Value]) -> Value:
-        """Call `losses`, for a framework that reduces during backward to see what it reaches.
+    def prepare_backward(self, losses: Value) -> Value:
+        """Return the losses to differentiate, for a framework that reduces during backward.
 
         Args:
-            losses: Runs the model and the loss on this rank's batch.
+            losses: Those of this rank's batch, by name.
         """
-        return losses()
+        return losses
 
     @abstractmethod
     def average(self, weight: float = 1.0) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from neutral_train.recipes.detection.boxes import Array, LabelledImage, area, clipped
+from neutral_train.recipes.centernet.boxes import Array, LabelledImage, area, clipped
 from neutral_train.recipes.images import check_sides
 from neutral_train.utils.checks import BadArgument, check_bool, check_number
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neutral_train.recipes.detection.boxes import Array, Detections, iou
+from neutral_train.recipes.centernet.boxes import Array, Detections, iou
 
 STRIDE = 4
 _OVERLAP = 0.7

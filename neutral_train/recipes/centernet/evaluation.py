@@ -6,13 +6,13 @@ from pathlib import Path
 
 from neutral_train.config.yaml_file import Document, read_document
 from neutral_train.errors import DataError, UsageError
+from neutral_train.recipes.centernet import metrics, settings
+from neutral_train.recipes.centernet.boxes import DetectionData
+from neutral_train.recipes.centernet.checkpoint import LoadedDetector
+from neutral_train.recipes.centernet.report import note_lines, write_json
+from neutral_train.recipes.centernet.splits import fingerprints, without_training_images
+from neutral_train.recipes.centernet.validation import score_table
 from neutral_train.recipes.config import Config
-from neutral_train.recipes.detection import metrics, settings
-from neutral_train.recipes.detection.boxes import DetectionData
-from neutral_train.recipes.detection.checkpoint import LoadedDetector
-from neutral_train.recipes.detection.report import note_lines, write_json
-from neutral_train.recipes.detection.splits import fingerprints, without_training_images
-from neutral_train.recipes.detection.validation import score_table
 from neutral_train.recipes.holdout import fingerprint
 from neutral_train.recipes.images import images_under
 from neutral_train.utils.checks import listing

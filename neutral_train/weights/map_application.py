@@ -18,16 +18,18 @@ from neutral_train.weights.weight_map import WeightMap
 _SLICE = re.compile(r"(.+)#(\d+)/(\d+)")
 
 
-def whole_name(name: str) -> str:
+def unsliced_name(name: str) -> str:
     """Drop the suffix that names a slice, as in "in_proj_weight#1/3"."""
     return match[1] if (match := _SLICE.fullmatch(name)) else name
 
 
-def resolved(given: WeightMap, sources: Collection[str], targets: Collection[str]) -> WeightMap:
+def resolve_weight_map(
+    given: WeightMap, sources: Collection[str], targets: Collection[str]
+) -> WeightMap:
     """Invert the map if it was made the other way, and expand paired layers into their weights."""
 
     def count(names: Collection[str], among: Collection[str]) -> int:
-        return sum(bool(_names_under(whole_name(name), among)) for name in names)
+        return sum(bool(_names_under(unsliced_name(name), among)) for name in names)
 
     firsts, seconds = list(given), list(given.values())
     as_given = count(firsts, sources) + count(seconds, targets)
@@ -36,19 +38,19 @@ def resolved(given: WeightMap, sources: Collection[str], targets: Collection[str
     pairs: dict[str, str] = {}
     for first, second in sorted(given.items(), key=lambda pair: len(pair[0])):  # The longest wins.
         for name, among, side in ((first, sources, "first"), (second, targets, "second")):
-            if not _names_under(whole_name(name), among):
+            if not _names_under(unsliced_name(name), among):
                 hint = suggestion(name, [*among, *(each.rpartition(".")[0] for each in among)])
                 raise PairingError(
                     f"The weight map names {name!r}, which the {side} model lacks.{hint}"
                 )
             if (part := _SLICE.fullmatch(name)) and int(part[2]) >= int(part[3]):
                 raise PairingError(f"The weight map names {name!r}, but parts count from 0.")
-        if (whole_name(first) in sources) != (whole_name(second) in targets):
+        if (unsliced_name(first) in sources) != (unsliced_name(second) in targets):
             raise PairingError(
                 f"The weight map pairs {first!r} with {second!r}, but one is a layer and the other "
                 "a weight. Name two layers, or two weights."
             )
-        if whole_name(first) in sources:
+        if unsliced_name(first) in sources:
             pairs[first] = second
             continue
         free = {common_name(n).removeprefix(second): n for n in _names_under(second, targets)}
@@ -65,16 +67,16 @@ def _names_under(path: str, names: Collection[str]) -> list[str]:
     return [name for name in names if name == path or name.startswith(f"{path}.")]
 
 
-def carry(
+def apply_weight_map(
     pairs: Mapping[str, str], values: Mapping[str, Any], shapes: Mapping[str, Shape | None]
 ) -> Weights:
     """Rename, cut and join `values`. GroupNorm's entries are repeated or merged to fit `shapes`."""
     result: Weights = {}
     parts: dict[str, dict[int, NDArray[Any]]] = {}
     for source, target in pairs.items():
-        if whole_name(source) not in values:
+        if unsliced_name(source) not in values:
             continue
-        array = np.asarray(values[whole_name(source)])
+        array = np.asarray(values[unsliced_name(source)])
         if match := _SLICE.fullmatch(source):
             array = np.array_split(array, int(match[3]))[int(match[2])]
         if match := _SLICE.fullmatch(target):

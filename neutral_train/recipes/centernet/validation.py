@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 import neutral_train as nt
-from neutral_train.recipes.detection.boxes import Detections, LabelledImage
-from neutral_train.recipes.detection.detector import Detector
-from neutral_train.recipes.detection.drawing import draw_boxes, draw_heatmap
-from neutral_train.recipes.detection.metrics import nanmean, voc_average_precisions
+from neutral_train.recipes.centernet.boxes import Detections, LabelledImage
+from neutral_train.recipes.centernet.detector import Detector
+from neutral_train.recipes.centernet.drawing import draw_boxes, draw_heatmap
+from neutral_train.recipes.centernet.metrics import nanmean, voc_average_precisions
 from neutral_train.utils.text import printable, table
 
 MAP_METRIC = "mAP"

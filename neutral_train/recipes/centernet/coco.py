@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.detection.annotations import Annotation, Instance, ProblemLog, clean_name
-from neutral_train.recipes.detection.parsing import flag, number, positive, stated_size
+from neutral_train.recipes.centernet.annotations import Annotation, Instance, ProblemLog, clean_name
+from neutral_train.recipes.centernet.parsing import flag, number, positive, stated_size
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
 Entry = dict[str, Any]

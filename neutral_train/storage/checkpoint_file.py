@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neutral_train._version import __version__
-from neutral_train.checkpoint import nested_state
 from neutral_train.errors import CheckpointError
+from neutral_train.storage import nested_state
 from neutral_train.utils.files import atomic_write
 
 

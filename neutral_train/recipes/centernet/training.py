@@ -8,17 +8,16 @@ from typing import Any
 import neutral_train as nt
 from neutral_train.backend.registry import frameworks
 from neutral_train.errors import DataError
-from neutral_train.recipes.centernet import build_loss, build_model
+from neutral_train.recipes.centernet import build_loss, build_model, initial_weights, settings
+from neutral_train.recipes.centernet.boxes import Array, DetectionData, LabelledImage
+from neutral_train.recipes.centernet.checkpoint import DetectorRecord
+from neutral_train.recipes.centernet.detector import Detector
+from neutral_train.recipes.centernet.inputs import Augmentation, box_sizes, normalised
+from neutral_train.recipes.centernet.maps import encode
+from neutral_train.recipes.centernet.report import data_report
+from neutral_train.recipes.centernet.splits import fingerprints, without_training_images
+from neutral_train.recipes.centernet.validation import MAP_METRIC, Validation, score_table
 from neutral_train.recipes.config import Config
-from neutral_train.recipes.detection import initial_weights, settings
-from neutral_train.recipes.detection.boxes import Array, DetectionData, LabelledImage
-from neutral_train.recipes.detection.checkpoint import DetectorRecord
-from neutral_train.recipes.detection.detector import Detector
-from neutral_train.recipes.detection.inputs import Augmentation, box_sizes, normalised
-from neutral_train.recipes.detection.maps import encode
-from neutral_train.recipes.detection.report import data_report
-from neutral_train.recipes.detection.splits import fingerprints, without_training_images
-from neutral_train.recipes.detection.validation import MAP_METRIC, Validation, score_table
 from neutral_train.recipes.holdout import SplitByName, splits_by_name
 from neutral_train.recipes.parts import (
     TaskDefaults,

@@ -12,9 +12,9 @@ import neutral_train as nt
 from neutral_train.backend.registry import wrap_model
 from neutral_train.backend.values import to_numpy
 from neutral_train.backend.weight_names import BATCH_COUNTER
-from neutral_train.recipes.detection.boxes import Array
-from neutral_train.recipes.detection.checkpoint import read_record
-from neutral_train.recipes.detection.maps import STRIDE
+from neutral_train.recipes.centernet.boxes import Array
+from neutral_train.recipes.centernet.checkpoint import read_record
+from neutral_train.recipes.centernet.maps import STRIDE
 from neutral_train.utils.checks import BadArgument, listing
 
 _RESNET_PARTS = {"conv1": "0", "bn1": "1", **{f"layer{n}": str(n + 3) for n in (1, 2, 3, 4)}}

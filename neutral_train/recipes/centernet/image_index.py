@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.detection.annotations import (
+from neutral_train.recipes.centernet.annotations import (
     Annotation,
     ProblemLog,
     key_parts,
     shared_ending,
 )
-from neutral_train.recipes.detection.splits import splits_in_path
+from neutral_train.recipes.centernet.splits import splits_in_path
 from neutral_train.recipes.images import SUFFIXES
 from neutral_train.utils.checks import listing
 

@@ -1,7 +1,6 @@
 """The wording of log lines and of the progress bar."""
 
 import datetime
-import re
 from collections.abc import Iterable, Mapping
 
 from neutral_train.engine.metric_storage import MetricStorage
@@ -11,20 +10,6 @@ from neutral_train.utils import process_memory
 from neutral_train.utils.text import printable
 
 _TIMES = ("iter_time", "data_time")
-_POSITION = re.compile(
-    r"\[[^]]*\] (?:Epoch: \[(\d+)\]\[(\d+)/|Iter: \[(\d+)/|Evaluation at iteration (\d+) )"
-)
-
-Position = tuple[int, int, int]  # The iteration, the epoch and the iteration within the epoch.
-
-
-def reports_later_than(line: str, position: Position | None) -> bool:
-    """Tell whether a line of the log file gives metrics from after `position`."""
-    match = _POSITION.match(line)
-    if match is None or position is None:
-        return match is not None
-    numbers = tuple(int(group) for group in match.groups() if group is not None)
-    return numbers > (position[1:] if len(numbers) == 2 else position[:1])
 
 
 def progress_line(

@@ -6,8 +6,8 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.detection.annotations import Annotation, Instance, ProblemLog, clean_name
-from neutral_train.recipes.detection.parsing import flag, number, stated_size
+from neutral_train.recipes.centernet.annotations import Annotation, Instance, ProblemLog, clean_name
+from neutral_train.recipes.centernet.parsing import flag, number, stated_size
 from neutral_train.utils.imports import require
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image
 
 import neutral_train as nt
-from neutral_train.recipes.detection.boxes import Array, Detections, LabelledImage, area
-from neutral_train.recipes.detection.inputs import Letterbox, normalised
-from neutral_train.recipes.detection.maps import decode, mirrored, non_max_suppression
-from neutral_train.recipes.detection.settings import InputSettings, ModelSettings
+from neutral_train.recipes.centernet.boxes import Array, Detections, LabelledImage, area
+from neutral_train.recipes.centernet.inputs import Letterbox, normalised
+from neutral_train.recipes.centernet.maps import decode, mirrored, non_max_suppression
+from neutral_train.recipes.centernet.settings import InputSettings, ModelSettings
 
 
 @dataclass

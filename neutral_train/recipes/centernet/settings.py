@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from neutral_train.recipes.centernet import _short_name
+from neutral_train.recipes.centernet.boxes import DetectionData
+from neutral_train.recipes.centernet.inputs import Augmentation, check_size
+from neutral_train.recipes.centernet.reading import read_folder
+from neutral_train.recipes.centernet.shapes import generate_shapes
 from neutral_train.recipes.config import Built, Config
-from neutral_train.recipes.detection.boxes import DetectionData
-from neutral_train.recipes.detection.inputs import Augmentation, check_size
-from neutral_train.recipes.detection.reading import read_folder
-from neutral_train.recipes.detection.shapes import generate_shapes
 from neutral_train.recipes.parts import pop_name
 from neutral_train.utils.checks import BadArgument, check_bool, check_int, check_number
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from neutral_train.debug.model_probe import ModelProbe
-from neutral_train.debug.nonfinite import Replay
+from neutral_train.debug.nonfinite import StepReplay
 from neutral_train.engine.objective import TOTAL_LOSS, LossFunction
 
 Result = TypeVar("Result")
 
 
 @dataclass
-class CheckInputs:
+class DiagnosisContext:
     probe: ModelProbe
     loss_fn: LossFunction
     unpack: bool
@@ -27,8 +27,8 @@ class CheckInputs:
 
         return self.probe.run_on_copies(in_mode, also=self.loss_fn)
 
-    def replay(self) -> Replay:
-        return Replay(self.probe, self.loss_fn, self.unpack)
+    def replay(self) -> StepReplay:
+        return StepReplay(self.probe, self.loss_fn, self.unpack)
 
     def loss(self, batch: Any) -> Any:
         objective = self.probe.objective(self.loss_fn, self.unpack)

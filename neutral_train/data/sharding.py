@@ -14,7 +14,7 @@ from neutral_train.utils.differences import differences
 from neutral_train.utils.nested import leaves
 
 
-class Share:
+class ShardedLoader:
     """One rank's batches of a list or a native loader. A Loader of indices picks them."""
 
     def __init__(self, whole: Any, parts: LoaderParts) -> None:
@@ -47,7 +47,7 @@ class _IndexLoader(Loader):
             yield batch.tolist()
 
 
-def share_of(loader: Any, ranks: Communicator, must_split: bool = False) -> Any:
+def shard_loader(loader: Any, ranks: Communicator, must_split: bool = False) -> Any:
     """Return this rank's shard if all ranks hold the same data in plain order, else `loader`."""
     if ranks.world_size == 1:
         return loader
@@ -57,11 +57,11 @@ def share_of(loader: Any, ranks: Communicator, must_split: bool = False) -> Any:
     is_read = all(each and any(each["contents"].values()) for each in (first, *others))
     if parts is None or not is_read or any(differences(first, other) for other in others):
         return loader
-    shard = Share(loader, parts)
+    shard = ShardedLoader(loader, parts)
     if shard.native is not None or backend_of(loader) is None:
         return shard
     if must_split:
-        raise not_split("Every rank holds the same data")
+        raise cannot_shard_error("Every rank holds the same data")
     return loader
 
 
@@ -78,18 +78,18 @@ def common_seed(seed: int, loader: Any, ranks: Communicator) -> int:
     return int(seeds[0][0])
 
 
-def not_split(finding: str) -> DataError:
+def cannot_shard_error(finding: str) -> DataError:
     return DataError(
         f"{finding}, and this loader cannot be split for you. Give each rank its own share: use "
         "nt.data.Loader or a DistributedSampler, or choose by nt.get_rank()."
     )
 
 
-def may_be_whole(loader: Any, unless_told: bool = False) -> bool:
+def may_be_unsharded(loader: Any, unless_told: bool = False) -> bool:
     """With `unless_told`, a Loader's `split=False` is the user's word that it is split already."""
     if isinstance(loader, Loader):
         return not loader.split and not unless_told
-    return not isinstance(loader, Share)
+    return not isinstance(loader, ShardedLoader)
 
 
 def fingerprint(batch: Any) -> int | None:
@@ -101,7 +101,7 @@ def _is_array(leaf: Any) -> bool:
     return backend_of_array(leaf) is not None or hasattr(leaf, "tobytes")
 
 
-def is_repeated_on_all(batch: Any, ranks: Communicator, purpose: str) -> bool:
+def is_same_on_all_ranks(batch: Any, ranks: Communicator, purpose: str) -> bool:
     if ranks.world_size == 1:
         return False
     checksums = ranks.exchange(fingerprint(batch), f"the first batch of {purpose}")

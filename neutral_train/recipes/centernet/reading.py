@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.detection.annotations import Annotation, ProblemLog, clean_name
-from neutral_train.recipes.detection.boxes import DetectionData, LabelledImage
-from neutral_train.recipes.detection.cleaning import TURNED, UNDECIDED, clean
-from neutral_train.recipes.detection.coco import read_coco
-from neutral_train.recipes.detection.image_index import ImageIndex
-from neutral_train.recipes.detection.splits import choose_splits, find_splits, held_out_by_count
-from neutral_train.recipes.detection.voc import read_voc
+from neutral_train.recipes.centernet.annotations import Annotation, ProblemLog, clean_name
+from neutral_train.recipes.centernet.boxes import DetectionData, LabelledImage
+from neutral_train.recipes.centernet.cleaning import TURNED, UNDECIDED, clean
+from neutral_train.recipes.centernet.coco import read_coco
+from neutral_train.recipes.centernet.image_index import ImageIndex
+from neutral_train.recipes.centernet.splits import choose_splits, find_splits, held_out_by_count
+from neutral_train.recipes.centernet.voc import read_voc
 from neutral_train.recipes.holdout import held_out_by_name
 from neutral_train.recipes.images import files_under
 from neutral_train.utils.checks import BadArgument, check_bool, check_number, suggestion

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from neutral_train.recipes.detection.boxes import DetectionData, LabelledImage, area, iou
+from neutral_train.recipes.centernet.boxes import DetectionData, LabelledImage, area, iou
 from neutral_train.utils.checks import check_int
 
 _CLASSES = ["disc", "square", "triangle"]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from neutral_train.checkpoint import file_format, nested_state
-from neutral_train.checkpoint.file_format import Format as Format
 from neutral_train.errors import CheckpointError, DataError
+from neutral_train.storage import checkpoint_file, nested_state
+from neutral_train.storage.checkpoint_file import Format as Format
 from neutral_train.utils.files import StrPath
 from neutral_train.utils.nested import children
 
@@ -40,14 +40,14 @@ def write(kind: Format, path: Path, state: Mapping[str, Any]) -> None:
     copies = {key: first for key, first in stored_as.items() if key != first}
     metadata = {"state": json.dumps(tree), "copies": json.dumps(copies)}
     try:
-        file_format.write_with_checksum(kind, path, metadata, distinct)
+        checkpoint_file.write_with_checksum(kind, path, metadata, distinct)
     except OSError as error:
         raise DataError(f"Cannot write {path}: {error}.") from error
 
 
 def read(kind: Format, path: StrPath) -> Any:
     try:
-        tree, arrays, metadata = file_format.read_with_checksum(kind, Path(path))
+        tree, arrays, metadata = checkpoint_file.read_with_checksum(kind, Path(path))
     except CheckpointError as error:
         hint = "" if kind.hint in str(error) else f" {kind.hint}"
         raise DataError(f"Cannot read {kind.noun}. {error}{hint}") from error

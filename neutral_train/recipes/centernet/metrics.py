@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from neutral_train.recipes.detection.boxes import Array, Detections, LabelledImage, iou
+from neutral_train.recipes.centernet.boxes import Array, Detections, LabelledImage, iou
 from neutral_train.utils.imports import require
 
 _COCO_NAMES = ("AP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large")

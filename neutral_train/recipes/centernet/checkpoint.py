@@ -10,12 +10,11 @@ import neutral_train as nt
 from neutral_train.backend.registry import frameworks, get_backend, wrap_model
 from neutral_train.config.yaml_file import Document
 from neutral_train.errors import CheckpointError
-from neutral_train.recipes.centernet import build_model
+from neutral_train.recipes.centernet import build_model, settings
+from neutral_train.recipes.centernet.boxes import DetectionData
+from neutral_train.recipes.centernet.detector import Detector
+from neutral_train.recipes.centernet.reading import check_classes
 from neutral_train.recipes.config import Config
-from neutral_train.recipes.detection import settings
-from neutral_train.recipes.detection.boxes import DetectionData
-from neutral_train.recipes.detection.detector import Detector
-from neutral_train.recipes.detection.reading import check_classes
 from neutral_train.recipes.holdout import SplitByName
 from neutral_train.recipes.parts import choose_backend
 from neutral_train.utils.checks import listing

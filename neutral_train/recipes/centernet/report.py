@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from neutral_train.recipes.detection.boxes import DetectionData, LabelledImage
-from neutral_train.recipes.detection.inputs import box_sizes
+from neutral_train.recipes.centernet.boxes import DetectionData, LabelledImage
+from neutral_train.recipes.centernet.inputs import box_sizes
 from neutral_train.utils.checks import listing
 from neutral_train.utils.files import write_text, writing
 from neutral_train.utils.text import printable, table

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import ExifTags
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.detection.annotations import Annotation, ProblemLog
-from neutral_train.recipes.detection.boxes import Array, LabelledImage, area, clipped
+from neutral_train.recipes.centernet.annotations import Annotation, ProblemLog
+from neutral_train.recipes.centernet.boxes import Array, LabelledImage, area, clipped
 from neutral_train.recipes.images import opened
 
 # The EXIF orientations that swap the sides, and whether each then mirrors x and y.

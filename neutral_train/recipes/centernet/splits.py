@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.detection.annotations import ProblemLog, clean_name, key_parts
-from neutral_train.recipes.detection.boxes import DetectionData, LabelledImage
+from neutral_train.recipes.centernet.annotations import ProblemLog, clean_name, key_parts
+from neutral_train.recipes.centernet.boxes import DetectionData, LabelledImage
 from neutral_train.recipes.holdout import fingerprint
 from neutral_train.utils.checks import BadArgument, check_choice
 

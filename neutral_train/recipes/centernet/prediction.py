@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.errors import DataError, UsageError
-from neutral_train.recipes.detection.boxes import Detections
-from neutral_train.recipes.detection.checkpoint import LoadedDetector
-from neutral_train.recipes.detection.drawing import draw_boxes
-from neutral_train.recipes.detection.report import write_json
-from neutral_train.recipes.detection.settings import ModelSettings
+from neutral_train.recipes.centernet.boxes import Detections
+from neutral_train.recipes.centernet.checkpoint import LoadedDetector
+from neutral_train.recipes.centernet.drawing import draw_boxes
+from neutral_train.recipes.centernet.report import write_json
+from neutral_train.recipes.centernet.settings import ModelSettings
 from neutral_train.recipes.images import DRAWING_SUFFIX, images_under, open_upright
 from neutral_train.utils.checks import listing
 from neutral_train.utils.files import writing

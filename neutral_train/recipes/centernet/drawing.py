@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from neutral_train.recipes.detection.boxes import Array, Detections
+from neutral_train.recipes.centernet.boxes import Array, Detections
 from neutral_train.utils.text import printable
 
 _FONTS = ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf")  # Pillow's own has few letters.

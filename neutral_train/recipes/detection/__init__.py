@@ -1,1 +1,0 @@
-"""AnnotatedBox detection with CenterNet: all of it that needs no framework."""

@@ -1,0 +1,1 @@
+"""The files that the library writes: safetensors with nested state and a checksum."""
