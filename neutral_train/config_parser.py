@@ -62,6 +62,7 @@ class ConfigArgumentParser(argparse.ArgumentParser):
     def parse_known_args(  # type: ignore[override]
         self, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
     ) -> tuple[argparse.Namespace, list[str]]:
+        """As argparse's, for `args` and `namespace`. The command line outranks the config file."""
         words, switches = self._take_switch_values(sys.argv[1:] if args is None else args)
         self._forget_last_file()
         self._given = set()

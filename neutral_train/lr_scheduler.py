@@ -164,11 +164,13 @@ class LRWarmupScheduler(RateDriver):
         return self._clock.rates()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the position, but no setting."""
         counts = {"last_iter": self.last_iter, "last_epoch": self.last_epoch}
         unit = {"by_epoch": self.by_epoch, "kind": type(self.torch_scheduler).__name__}
         return {**counts, **unit, **self._state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state` that `state_dict` returned."""
         kind = type(self.torch_scheduler).__name__
         if self.chooses_unit and state.get("kind", kind) == kind:
             self._start_in_unit(state.get("by_epoch", True))
@@ -208,6 +210,7 @@ class GradualWarmupScheduler(RateDriver):
 
     @property
     def last_epoch(self) -> int:
+        """The number of steps so far."""
         return self._clock.count
 
     def get_last_lr(self) -> list[float]:
@@ -227,7 +230,9 @@ class GradualWarmupScheduler(RateDriver):
         self._write()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the position, but no setting."""
         return {"last_epoch": self.last_epoch, **self._state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state` that `state_dict` returned."""
         self._replay(state["last_epoch"], state)

@@ -1,5 +1,6 @@
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 
@@ -56,3 +57,22 @@ def test_the_api_page_lists_exactly_the_public_names():
     public = [nt, *(importlib.import_module(name) for name in MODULES if "__" not in name)]
     exported = {name for module in public for name in getattr(module, "__all__", ())}
     assert {name for name in exported - listed if f"neutral_train.{name}" not in MODULES} == set()
+
+
+@pytest.mark.needs("torch", "mxnet")
+def test_each_public_name_has_a_docstring_that_names_its_arguments():
+    built_by_us = ("RunState", "Operator", "Value")
+    modules = [nt, *(importlib.import_module(name) for name in MODULES if "__" not in name)]
+    public = {n: getattr(m, n) for m in modules for n in getattr(m, "__all__", ())}
+    for name, kind in list(public.items()):
+        members = vars(kind).items() if inspect.isclass(kind) else ()
+        public |= {f"{name}.{n}": m for n, m in members if not n.startswith(("_", "test_"))}
+    lacking = []
+    for name, value in public.items():
+        is_ours = getattr(value, "__module__", "").startswith("neutral_train")
+        if is_ours and (inspect.isfunction(value) or inspect.isclass(value)):
+            text, is_error = inspect.getdoc(value) or "", name.endswith("Error")
+            named = [] if is_error or name in built_by_us else inspect.signature(value).parameters
+            if not text or any(each not in f"self {text}" for each in named):
+                lacking.append(name)
+    assert len(public) > 200 and lacking == []

@@ -160,16 +160,16 @@ class MXNetModel(Model):
         set_statistics_frozen(self.native, frozen)
         forget_all_traces()
 
-    def switches(self) -> dict[str, bool]:
+    def training_flags(self) -> dict[str, bool]:
         parameters, blocks = self.parameters().items(), blocks_with_statistics(self.native).items()
         return {
             **{f"frozen {name}": not parameter.is_trainable for name, parameter in parameters},
             **{f"frozen statistics {path}": has_frozen_statistics(block) for path, block in blocks},
         }
 
-    def set_switches(self, switches: Mapping[str, bool]) -> None:
-        now = self.switches()
-        changed = {key: on for key, on in switches.items() if now.get(key, on) != on}
+    def set_training_flags(self, training_flags: Mapping[str, bool]) -> None:
+        now = self.training_flags()
+        changed = {key: on for key, on in training_flags.items() if now.get(key, on) != on}
         for name, parameter in self.parameters().items():
             if (frozen := changed.get(f"frozen {name}")) is not None:
                 parameter.native.grad_req = "null" if frozen else "write"

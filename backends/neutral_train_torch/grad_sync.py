@@ -1,5 +1,6 @@
 """DistributedDataParallel, and averaging for the gradients that it cannot take."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar, cast
@@ -16,6 +17,10 @@ from neutral_train.errors import UsageError
 from neutral_train_torch.loss_terms import has_nested_backward
 
 Value = TypeVar("Value")
+
+# The weights are alike already, and copying them would spoil a forward pass that has been made.
+_CAN_SKIP_COPY = "init_sync" in inspect.signature(DistributedDataParallel).parameters
+_NO_COPY: dict[str, Any] = {"init_sync": False} if _CAN_SKIP_COPY else {}
 
 
 class _Loss(nn.Module):
@@ -79,7 +84,9 @@ class TorchGradSync(GradSync):
         if wanted:
             # Looking for unused parameters also keeps the buckets, and so the order of each sum,
             # the same at every step. An exact resume needs that.
-            self._ddp = DistributedDataParallel(_Loss(wanted), find_unused_parameters=True)
+            self._ddp = DistributedDataParallel(
+                _Loss(wanted), find_unused_parameters=True, **_NO_COPY
+            )
 
     @contextmanager
     def batch_scope(self, ends_window: bool) -> Iterator[None]:

@@ -145,7 +145,7 @@ class TorchModel(Model):
                 layer.training = self.native.training or layer is self.native
                 set_statistics_frozen(layer, frozen)
 
-    def switches(self) -> dict[str, bool]:
+    def training_flags(self) -> dict[str, bool]:
         module = self.unwrapped
         norms = layers_with_statistics(module).items()
         # A whole model in evaluation mode goes back at the next step.
@@ -156,14 +156,14 @@ class TorchModel(Model):
             **{f"evaluating {path}": not layer.training for path, layer in layers},
         }
 
-    def set_switches(self, switches: Mapping[str, bool]) -> None:
+    def set_training_flags(self, training_flags: Mapping[str, bool]) -> None:
         for name, parameter in self.unwrapped.named_parameters():
-            if (frozen := switches.get(f"frozen {name}")) is not None:
+            if (frozen := training_flags.get(f"frozen {name}")) is not None:
                 parameter.requires_grad = not frozen
         for path, layer in self.unwrapped.named_modules():
-            if (frozen := switches.get(f"frozen statistics {path}")) is not None:
+            if (frozen := training_flags.get(f"frozen statistics {path}")) is not None:
                 set_statistics_frozen(layer, frozen)
-            layer.training = not switches.get(f"evaluating {path}", not layer.training)
+            layer.training = not training_flags.get(f"evaluating {path}", not layer.training)
 
     def statistics(self) -> TorchStatistics:
         return TorchStatistics(self.unwrapped)

@@ -19,7 +19,7 @@ def adapt(
     adapted = states | {
         "model": weights.weights(),
         "optimizer": optimizer_state(states, weights, optimizer),
-        "switches": weights.renamed_switches(states["switches"]),
+        "training_flags": weights.renamed_flags(states["training_flags"]),
         "hooks": {key: _hook_state(state, weights) for key, state in states["hooks"].items()},
     }
     if weights.changes_backend:  # The file holds no state of this framework's generators.

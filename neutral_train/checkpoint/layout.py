@@ -20,7 +20,7 @@ States = dict[str, Any]
 _NEVER_SHARED = ("random", "data")
 OF_EACH_RANK = (*_NEVER_SHARED, "progress", "seeding", "metrics", "hooks")
 _NOT_LOADED = ("processes", "is_best", "experiment", "launch")
-_ABSENT_FROM_FIRST_RELEASE = ("switches", "evaluations")
+_ABSENT_FROM_FIRST_RELEASE = ("training_flags", "evaluations")
 
 
 def to_file(states: Mapping[str, Any], other_ranks: list[Encoded]) -> dict[str, Any]:

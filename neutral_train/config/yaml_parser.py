@@ -127,6 +127,8 @@ def _parse(text: str, path: str) -> Document:
         try:
             root = (loader := _new_loader()).compose(text)
             break
+        except AssertionError as error:  # How ruamel.yaml refuses `%YAML 1.3`.
+            raise ConfigError(f"{path}: {error}. Remove the %YAML line.") from None
         except MarkedYAMLError as error:
             # YAML allows a tab as a separator inside a line, but ruamel.yaml does not.
             at = (error.problem_mark or error.context_mark).pointer

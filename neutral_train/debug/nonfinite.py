@@ -86,8 +86,8 @@ class StepReplay:
         for name, values in self.probe.weights().items():
             if (counts := count_nonfinite(values)).has_nan_or_posinf:
                 return (
-                    f"It is in the weights of {self.probe.name(self.probe.owner(name))}: {name} has "
-                    f"{counts}. Check their initialisation, or the file that they came from."
+                    f"It is in the weights of {self.probe.name(self.probe.owner(name))}: {name} "
+                    f"has {counts}. Check their initialisation, or the file that they came from."
                 )
         return None
 
@@ -117,8 +117,8 @@ class StepReplay:
             else "Look there for log, sqrt, exp or a division."
         )
         return (
-            f"It begins in {describe_span(self.probe, events, first)}, which turns finite values of "
-            f"up to {largest:.3g} into {events[first].values}. {advice}"
+            f"It begins in {describe_span(self.probe, events, first)}, which turns finite values "
+            f"of up to {largest:.3g} into {events[first].values}. {advice}"
         )
 
     def _in_backward(self, batch: Any, random_state: Any) -> str | None:

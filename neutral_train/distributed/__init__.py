@@ -33,9 +33,13 @@ _Value = TypeVar("_Value")
 def init_distributed(auto: bool = False, *, timeout: float | None = None) -> tuple[int, int, int]:
     """Connect to the other ranks, choose this one's GPU, and quiet `print` off rank 0.
 
-    Returns (rank, local rank, world size), or (0, 0, 1) without a launcher. `auto` gets past a
-    busy master port. `timeout` is how many seconds a rank waits for the others: by default the
-    environment's NEUTRAL_TRAIN_TIMEOUT, or 1800.
+    Args:
+        auto: Get past a master port that is busy.
+        timeout: How many seconds a rank waits for the others. None takes the environment's
+            NEUTRAL_TRAIN_TIMEOUT, or 1800.
+
+    Returns:
+        The rank, the local rank and the world size. Without a launcher, (0, 0, 1).
     """
     timeout = None if timeout is None else check_number("timeout", timeout, 1)
     if connection.world(timeout, check_bool("auto", auto)).world_size == 1:
@@ -47,14 +51,17 @@ def init_distributed(auto: bool = False, *, timeout: float | None = None) -> tup
 
 
 def get_rank() -> int:
+    """Return this process's number, from 0. It does not connect."""
     return connection.place().rank
 
 
 def get_world_size() -> int:
+    """Return the number of processes: 1 without a launcher."""
     return connection.place().world_size
 
 
 def is_main_process() -> bool:
+    """Say whether this is rank 0, which writes the files."""
     return get_rank() == 0
 
 
@@ -71,7 +78,7 @@ def all_gather(data: _Value, group: Any = None) -> list[_Value]:
 
 
 def gather(data: _Value, dst: int = 0, group: Any = None) -> list[_Value]:
-    """Like `all_gather` on rank `dst`. The others get an empty list."""
+    """Return `all_gather(data, group)` on rank `dst`. The others get an empty list."""
     ranks = connection.world()
     if check_int("dst", dst) >= ranks.world_size:
         raise UsageError(f"dst is {dst}, but the ranks run from 0 to {ranks.world_size - 1}.")
@@ -82,7 +89,12 @@ def gather(data: _Value, dst: int = 0, group: Any = None) -> list[_Value]:
 
 
 def reduce_dict(input_dict: Mapping[str, Any], average: bool = True) -> dict[str, Any]:
-    """Average or add up each entry over the ranks. Arrays keep their framework and device."""
+    """Combine each entry over the ranks. Arrays keep their framework and device.
+
+    Args:
+        input_dict: Numbers or arrays, with the same keys and shapes on every rank.
+        average: False adds them up.
+    """
     ranks = connection.world()
     if ranks.world_size == 1:
         return dict(input_dict)

@@ -24,7 +24,7 @@ class DataParallel(Strategy):
 
     def start(self) -> None:
         self._sync.start()
-        self._replicas.left_alone = self._sync.users_own()
+        self._replicas.wrapped_by_user = self._sync.users_own()
         self._replicas.start_from_rank_0()
         self._deferred = self._model.deferred_names()
         self._num_manual_steps = 0
@@ -58,7 +58,9 @@ class DataParallel(Strategy):
         return self._sync.before_each_step(before_step)
 
     def batch_scope(self, ends_window: bool, iteration: int) -> AbstractContextManager[object]:
-        if self._replicas.left_alone:  # The user's wrapper may wait in forward, past our timeout.
+        if (
+            self._replicas.wrapped_by_user
+        ):  # The user's wrapper may wait in forward, past our timeout.
             self.all_gather(None, f"the start of iteration {iteration}")
         return self._sync.batch_scope(ends_window)
 

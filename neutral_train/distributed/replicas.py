@@ -15,12 +15,14 @@ class Replicas:
     def __init__(
         self, ranks: Communicator, arrays: Arrays, model: Model, optimizer: Optimizer
     ) -> None:
-        self.left_alone: set[str] = set()
+        self.wrapped_by_user: set[str] = set()
         self._ranks, self._arrays, self._model, self._optimizer = ranks, arrays, model, optimizer
 
     def _state(self) -> dict[str, Any]:
         state = self._model.state().items()
-        return {n: a for n, a in state if self._arrays.is_array(a) and n not in self.left_alone}
+        return {
+            n: a for n, a in state if self._arrays.is_array(a) and n not in self.wrapped_by_user
+        }
 
     def start_from_rank_0(self) -> None:
         state = self._state()

@@ -17,7 +17,7 @@ from neutral_train.engine.named_metrics import Metric, by_name, function_of
 from neutral_train.engine.objective import call_model, loss_field, split_batch
 from neutral_train.engine.passes import start_pass
 from neutral_train.engine.placement import Placement
-from neutral_train.engine.scores import Means, WithState, refuse_repeats
+from neutral_train.engine.scores import MeanScores, StatefulScores, refuse_repeats
 from neutral_train.errors import DataError
 from neutral_train.utils.seeds import derive_seed
 
@@ -35,18 +35,24 @@ def evaluate(
     Where every rank makes this call, each evaluates its share and all get the whole result.
 
     Args:
+        model: A `torch.nn.Module` or a Gluon block. Its mode is put back afterwards.
+        data_loader: Any iterable of batches.
         metrics: One, a list, or a dict that names them. A metric is "accuracy", the name of a
             loss, a metric from torchmetrics, `mx.metric` or GluonCV, or a function
             `f(model(batch[0]), *batch[1:])`. A function returns the batch's mean, one value per
             sample, or a dict of those. With none, `model(batch)` returns the values.
         unpack_batch_dict: Call `model(**inputs)` rather than `model(inputs)`.
         batch_weight: `f(batch)` is what a batch's mean is over, as for the Trainer.
+
+    Example::
+
+        scores = nt.evaluate(model, held_out, ["accuracy", "cross_entropy"])
     """
     purpose = _name_the_call(data_loader) if world().world_size > 1 else ""
     # An EvalHook need not know of the shares that are put together here.
     with nullcontext() if world().are_all_at(purpose) else alone(), noting_shares():
         ranks, named = world(), by_name(metrics)
-        means, with_state = Means(), WithState(named, ranks, purpose)
+        means, with_state = MeanScores(), StatefulScores(named, ranks, purpose)
         loader = shard_loader(data_loader, ranks)
         options = unpack_batch_dict, batch_weight
         has_batches = _run(model, loader, named, means, with_state, purpose, *options)
@@ -56,7 +62,7 @@ def evaluate(
         with ranks.failing_together():
             own = means, [] if ranks.rank else with_state.result()
         everyone = ranks.exchange(own, f"the end of {purpose}")
-    whole = Means()
+    whole = MeanScores()
     for theirs, _ in everyone:
         whole.merge(theirs)
     scores = [*whole.result().items(), *everyone[0][1]]
@@ -78,8 +84,8 @@ def _run(
     model: Any,
     loader: Any,
     metrics: Mapping[str, Metric],
-    means: Means,
-    with_state: WithState,
+    means: MeanScores,
+    with_state: StatefulScores,
     purpose: str,
     unpack: bool,
     batch_weight: WeightFunction,

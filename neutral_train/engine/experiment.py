@@ -17,7 +17,6 @@ from neutral_train.checkpoint.experiment.changes import ANY, BATCH, Record
 from neutral_train.checkpoint.experiment.code import digest_of
 from neutral_train.checkpoint.experiment.schedule import describe_schedule
 from neutral_train.checkpoint.experiment.settings import Describer
-from neutral_train.data import Loader
 from neutral_train.data.collate import stack_samples
 from neutral_train.data.description import (
     class_names,
@@ -27,6 +26,7 @@ from neutral_train.data.description import (
     seeds_of,
     wrapped_loaders,
 )
+from neutral_train.data.loader import explicit_seed
 from neutral_train.data.sharding import may_be_unsharded
 from neutral_train.engine.state import RunState
 from neutral_train.errors import UsageError
@@ -136,7 +136,9 @@ class Experiment:
             "type": model.float_type,
             "frozen weights": digest_of(frozen),
         }
-        modes = {key: on for key, on in model.switches().items() if key.startswith("evaluating")}
+        modes = {
+            key: on for key, on in model.training_flags().items() if key.startswith("evaluating")
+        }
         if modes:
             own["layers in evaluation mode"] = digest_of([key for key in modes if modes[key]])
         shared = {}
@@ -173,8 +175,8 @@ class Experiment:
             record["class names"] = names
         if parts.shuffle is not None and size:
             record["shuffling"] = parts.shuffle
-        if isinstance(stream.loader, Loader) and stream.loader._own_seed is not None:
-            record["Loader's seed"] = stream.loader._own_seed
+        if (seed := explicit_seed(stream.loader)) is not None:
+            record["Loader's seed"] = seed
         return record
 
 

@@ -16,16 +16,18 @@ class FrozenState:
     def start_training(self) -> None:
         changed = self.state_dict()
         self._model.start_training()
-        self._at_start = self._model.switches() | {key: not on for key, on in changed.items()}
-        self._model.set_switches(changed)
+        self._at_start = self._model.training_flags() | {key: not on for key, on in changed.items()}
+        self._model.set_training_flags(changed)
 
     def state_dict(self) -> dict[str, bool]:
-        now = self._changed | self._model.switches()  # Some cannot be read in evaluation mode.
+        now = (
+            self._changed | self._model.training_flags()
+        )  # Some cannot be read in evaluation mode.
         self._changed = {key: on for key, on in now.items() if on != self._at_start.get(key, on)}
         return dict(self._changed)
 
     def load_state_dict(self, state: Mapping[str, bool]) -> None:
         undone = {key: not on for key, on in self.state_dict().items()}
-        self._model.set_switches(undone | dict(state))
+        self._model.set_training_flags(undone | dict(state))
         self._at_start |= {key: not on for key, on in state.items()}
         self._changed = dict(state)

@@ -42,14 +42,19 @@ class MetricStorage(dict[str, HistoryBuffer]):
     def update(  # type: ignore[override]
         self, iter: int | None = None, smooth: bool = True, **values: Any
     ) -> None:
-        """Record `values` at `iter`, or at one past each metric's last iteration."""
+        """Record each of `values`.
+
+        Args:
+            iter: The step that they belong to. None is one past each metric's last.
+            smooth: Report the mean of the last values, not the latest one.
+        """
         numbers = {name: to_float(name, value) for name, value in values.items()}
         for name, number in numbers.items():
             at = self.latest_iter.get(name, -1) + 1 if iter is None else int(iter)
             self.record(name, number, at, smooth)
 
     def record(self, name: str, value: float, iter: int, smooth: bool = True) -> None:
-        """Like `update`, for one `value` that is a float already. Any `name` is allowed."""
+        """Like `update(iter, smooth, name=value)`, for a float and for any name."""
         history = self.get(name)
         if history is None:
             self._num_earlier[name] = self.num_recorded(name)
@@ -80,6 +85,7 @@ class MetricStorage(dict[str, HistoryBuffer]):
         }
 
     def state_dict(self) -> dict[str, Any]:
+        """Return every history."""
         return {
             name: {
                 "iter": self.latest_iter[name],
@@ -94,6 +100,7 @@ class MetricStorage(dict[str, HistoryBuffer]):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state` that `state_dict` returned."""
         self.clear()
         self._smooth = {name: entry["smooth"] for name, entry in state.items()}
         self.latest_iter = {name: entry["iter"] for name, entry in state.items()}

@@ -59,7 +59,7 @@ def named_states(state: RunState, experiment: Experiment, launch: Launch) -> dic
         "progress": _Part(progress_with_cursor, progress.load_state_dict),
         "seeding": state.seeding,
         "random": _Part(lambda: random_state.capture(imported_backends()), load_generators),
-        "switches": state.frozen,
+        "training_flags": state.frozen,
         "evaluations": _Part(
             lambda: hooks.evaluation_owners,
             lambda saved: setattr(hooks, "evaluation_owners", saved),

@@ -30,18 +30,20 @@ def start_pass(loader: Any) -> Iterator[Any]:
     return iterator
 
 
-def passes_of(loader: Any) -> "Replayed":
+def passes_of(loader: Any) -> "ReplayedPasses":
     if isinstance(loader, Loader):
-        return Seeking(loader)
+        return SeekingPasses(loader)
     if isinstance(loader, ShardedLoader):
-        return Shared(loader)
+        return ShardedPasses(loader)
     if all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict")):
-        return Stateful(loader)
-    return Replayed(loader)
+        return StatefulPasses(loader)
+    return ReplayedPasses(loader)
 
 
-class Replayed:
+class ReplayedPasses:
     """Runs the pass again from the generators' state at its start, and drops what was used."""
+
+    kind = "Replayed"  # As checkpoints name it.
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -81,7 +83,7 @@ class Replayed:
     def load_between_passes(self, mark: dict[str, Any]) -> None:
         self._load_own_state(mark)
 
-    def is_stand_in(self, position: int) -> bool:
+    def is_padding(self, position: int) -> bool:
         return False
 
     @contextmanager
@@ -128,14 +130,14 @@ class Replayed:
         return self._backend.loader_caveat(self._loader) if self._backend else unknown
 
 
-class Shared(Replayed):
+class ShardedPasses(ReplayedPasses):
     """This rank's share of a loader that every rank holds whole."""
 
     def _start(self) -> Iterator[Any]:
         self._loader.indices._pads_next_pass = True  # Every rank must take every step.
         return start_pass(self._loader)
 
-    def is_stand_in(self, position: int) -> bool:
+    def is_padding(self, position: int) -> bool:
         return not self._loader.indices._shard_at(position)
 
     def caveat(self) -> str | None:
@@ -143,15 +145,17 @@ class Shared(Replayed):
         return backend.loader_caveat(native) if backend else None
 
 
-class Seeking(Replayed):
+class SeekingPasses(ReplayedPasses):
     """`nt.data.Loader` goes straight to any batch."""
+
+    kind = "Seeking"
 
     def open(self) -> Iterator[Any]:
         self._at_start = {"epoch": self._loader._epoch}
         self._loader._pads_next_pass = True  # Every rank must take every step.
         return start_pass(self._loader)
 
-    def is_stand_in(self, position: int) -> bool:
+    def is_padding(self, position: int) -> bool:
         return not len(self._loader._shard_at(position))
 
     def mark(self) -> dict[str, Any]:
@@ -169,10 +173,12 @@ class Seeking(Replayed):
         return None
 
 
-class Stateful(Replayed):
+class StatefulPasses(ReplayedPasses):
     """A loader with a `state_dict` of its own, such as torchdata's StatefulDataLoader."""
 
     _next_mark_at = 0.0
+
+    kind = "Stateful"
 
     def open(self) -> Iterator[Any]:
         self._next_mark_at = 0.0

@@ -87,7 +87,7 @@ class Placement:
 
 
 def get_device(x: Any) -> Device:
-    """Return the native device of an array, a parameter or a model."""
+    """Return the native device of `x`: an array, a parameter or a model."""
     backend = backend_of(x)
     if backend is not None and backend.is_model(x):
         return backend.model(x).device

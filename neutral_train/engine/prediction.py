@@ -11,7 +11,10 @@ from neutral_train.utils.nested import map_leaves
 def predict(model: Any, inputs: Any, *, unpack_batch_dict: bool = False) -> Any:
     """Return `model(inputs)` as NumPy arrays, computed in evaluation mode without gradients.
 
-    `inputs` may hold NumPy arrays, and follows the model to its device. Containers are kept.
+    Args:
+        model: A `torch.nn.Module` or a Gluon block.
+        inputs: One batch. It may hold NumPy arrays, and follows the model to its device.
+        unpack_batch_dict: Call `model(**inputs)` rather than `model(inputs)`.
     """
     backend = backend_of_model(model)
     arrays, wrapped = backend.arrays, backend.model(model)

@@ -95,7 +95,7 @@ class Resumer:
             return newest
         if newest.header.writer == manager.writer:
             return newest
-        saved, misfits = newest.section("experiment"), self._misfits(newest)
+        saved, misfits = newest.section("experiment"), self._incompatibilities(newest)
         if state.phase is not Phase.LOADING:  # The caller wants weights, and must get them.
             if found := misfits or changes(saved, record, may_be_requeued=True):
                 raise resume_rule.refusal(newest, found)
@@ -111,7 +111,7 @@ class Resumer:
         )
         return None if self.reason_to_set_aside else newest
 
-    def _misfits(self, checkpoint: Checkpoint) -> list[str]:
+    def _incompatibilities(self, checkpoint: Checkpoint) -> list[str]:
         state = self._state
         if checkpoint.tree["backend"] != state.backend.name:  # Only the adapter can tell.
             return []

@@ -20,7 +20,7 @@ _FEW = 5  # Steps. A schedule that moves within them is not made for updates.
 _MOST_MOVES = 10  # One that would move more often than this, by updates, may be made for epochs.
 
 
-class _Course(NamedTuple):
+class _ScheduleShape(NamedTuple):
     onset: float  # The steps after which the rate has plainly moved.
     length: float | None  # Of a schedule that is made to end with the run.
     is_for_updates: bool
@@ -38,7 +38,7 @@ def _settings(node: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, node
 
 
-def _course(schedule: Any, total_updates: int | None) -> _Course:
+def _shape_of(schedule: Any, total_updates: int | None) -> _ScheduleShape:
     settings = list(_settings(describe_schedule(schedule)))
     counts = [(name, value) for name, value in settings if type(value) is int and value > 0]
     lengths = [value for name, value in counts if name in _LENGTHS]
@@ -57,7 +57,7 @@ def _course(schedule: Any, total_updates: int | None) -> _Course:
         lengths.append(end)
     # Of several in a row, the first is mostly a short warmup.
     onset = max(lengths) / 4 if len(lengths) > 1 else min(onsets, default=0)
-    return _Course(onset, max(lengths, default=None), is_for_updates, warmup)
+    return _ScheduleShape(onset, max(lengths, default=None), is_for_updates, warmup)
 
 
 def _turning_points(schedule: Any, updates: int | None) -> tuple[int, int | None]:
@@ -91,11 +91,11 @@ def counts_epochs(schedule: Any, progress: Progress) -> bool:
         return progress.by_epoch
     if epochs == 0:
         return False
-    onset, length, is_for_updates, warmup = _course(schedule, updates)
-    if length and epochs and updates and _misfit(length, min(epochs, updates)) < math.log(2):
-        return _misfit(length, epochs) <= _misfit(length, updates)
+    onset, length, is_for_updates, warmup = _shape_of(schedule, updates)
+    if length and epochs and updates and _log_distance(length, min(epochs, updates)) < math.log(2):
+        return _log_distance(length, epochs) <= _log_distance(length, updates)
     is_for_updates = is_for_updates or warmup > max(epochs or 0, _LONGEST_WARMUP)
-    if is_for_updates or (length and updates and _misfit(length, updates) <= math.log(2)):
+    if is_for_updates or (length and updates and _log_distance(length, updates) <= math.log(2)):
         return False
     if epochs is None:  # A stream's epochs may be short, or never end.
         if _FEW < onset < (updates or 0) / _MOST_MOVES:
@@ -111,7 +111,7 @@ def counts_epochs(schedule: Any, progress: Progress) -> bool:
     )
 
 
-def _misfit(length: float, count: int) -> float:
+def _log_distance(length: float, count: int) -> float:
     return abs(math.log(length / count))
 
 
@@ -122,7 +122,7 @@ def check_length(
     updates = progress.total_updates
     if schedule is None or not updates or hasattr(schedule, "total_epoch"):
         return
-    onset, length, *_ = _course(schedule, updates)
+    onset, length, *_ = _shape_of(schedule, updates)
     name, batches = type(schedule).__name__, progress.total_iters or 0
     if not by_epoch and length and length > 1.5 * updates:
         counts = {batches, progress.max_epochs * (whole_len or 0)} - {0}

@@ -34,7 +34,7 @@ def refuse_repeats(names: Sequence[str]) -> None:
         raise UsageError(f"Two metrics return the key {repeated[0]!r}. Give each its own.")
 
 
-class Means:
+class MeanScores:
     def __init__(self) -> None:
         # Each name's weighted sum and total weight. A loss that is itself a sum has no weight.
         self._totals: dict[str, tuple[float, float | None]] = {}
@@ -84,7 +84,7 @@ class Means:
         return means
 
 
-class WithState:
+class StatefulScores:
     """Rank 0 gives every rank's batches to its own metrics, so they need not know of ranks."""
 
     def __init__(self, metrics: Mapping[str, Any], ranks: LocalCommunicator, purpose: str) -> None:

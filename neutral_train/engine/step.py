@@ -35,7 +35,7 @@ class Window:
         self.weights: list[float] = []  # Of each iteration, over all ranks.
         self.batches: list[SeenBatch] = []
         self.fault: str | None = None  # The first loss that was not finite.
-        self.has_real_batch = False  # Not only stand-ins for a rank whose data has run out.
+        self.has_real_batch = False  # Not only padding for a rank whose data has run out.
         self.updated: list[Optimizer] = []
 
     def expected_weight(self, size: int) -> float:
@@ -135,7 +135,7 @@ class TrainStep:
                 weight = 1 if is_alone else self._weight()
                 self._rank_weights = self._all_weights(weight, "the forward pass")
                 window.weights.append(sum(self._rank_weights))
-                window.has_real_batch |= not state.stream.gave_a_stand_in
+                window.has_real_batch |= not state.stream.gave_padding
             if self._unread:  # Or a framework that overwrites gradients would lose the first pass.
                 self._hold_gradients()
             own = self._rank_weights[state.strategy.rank] * state.strategy.world_size
@@ -210,7 +210,7 @@ class TrainStep:
 
     def _weight(self) -> float:
         state = self._state
-        if state.stream.gave_a_stand_in:
+        if state.stream.gave_padding:
             return 0
         if self._batch is None:
             return 1
@@ -258,7 +258,7 @@ class TrainStep:
                 self._clip_and_step(optimizers, reading.norm)
             else:
                 state.metrics.record("skipped_updates", state.guard.num_skipped, iteration, False)
-            if not (is_allowed and window.has_real_batch):  # A stand-in would skew them.
+            if not (is_allowed and window.has_real_batch):  # Padding would skew them.
                 self._restore_statistics()
             if state.guard.loss_scale is not None:
                 state.metrics.record("loss_scale", state.guard.scale, iteration, False)

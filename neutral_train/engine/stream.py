@@ -57,7 +57,7 @@ class BatchStream:
         self._seed = 0
         self.is_waiting = False  # This rank's pass is over, and another's is not.
         self._may_wait = False
-        self._stand_in: list[Any] = []
+        self._padding: list[Any] = []
 
     def set_seed(self, seed: int) -> None:
         """For each `nt.data.Loader` that has none of its own."""
@@ -76,16 +76,16 @@ class BatchStream:
             self.is_waiting = self.end_pass_if_exhausted()
 
     @property
-    def gave_a_stand_in(self) -> bool:
+    def gave_padding(self) -> bool:
         """The last batch only fills this rank's place, and must count for nothing."""
-        return self.is_waiting or self._passes.is_stand_in(self.position - 1)
+        return self.is_waiting or self._passes.is_padding(self.position - 1)
 
     def next_batch(self) -> Any:
         if self.is_waiting:
-            if not self._stand_in:  # The run has been resumed since.
+            if not self._padding:  # The run has been resumed since.
                 with random_state.preserved(imported_backends()):
-                    self._stand_in = self.peek(1)
-            return self._stand_in[0]
+                    self._padding = self.peek(1)
+            return self._padding[0]
         batch = self._fetch()
         if batch is END and self.position:
             if self.position != self._own_length:
@@ -97,7 +97,7 @@ class BatchStream:
             self._iterator = None
             raise self._no_batches_error()
         if self._may_wait and not self.position:
-            self._stand_in = [batch]
+            self._padding = [batch]
         self.position += 1
         self._ever_gave_a_batch = True
         return batch
@@ -218,9 +218,7 @@ class BatchStream:
 
     def _kind(self) -> str:
         backend = backend_of(self.loader)
-        return (
-            backend.name if backend else type(self._passes).__name__.replace("Shared", "Replayed")
-        )
+        return backend.name if backend else self._passes.kind
 
     def can_continue(self, state: dict[str, Any], saved_by: str) -> bool:
         """Whether a run on another backend read its data in the same way."""

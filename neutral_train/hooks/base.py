@@ -45,7 +45,7 @@ class HookBase(Stages):
         return self.trainer.run_state.metrics
 
     def log(self, iter: int | None = None, smooth: bool = True, **values: Any) -> None:
-        """Record `values` at `iter`, as `Trainer.log` does."""
+        """Record metrics: the same as `trainer.log(iter, smooth, **values)`."""
         self.trainer.log(iter, smooth, **values)
 
     def every_n_epochs(self, n: int) -> bool:

@@ -56,5 +56,6 @@ class CheckpointHook(PeriodicHook):
         return {"is_due": self.trainer.run_state.checkpoint_requested}
 
     def load_state_dict(self, state: dict[str, bool]) -> None:
+        """Go on from a `state` that `state_dict` returned."""
         if state["is_due"]:
             self.trainer.request_checkpoint()

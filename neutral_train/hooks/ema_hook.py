@@ -91,8 +91,10 @@ class EMAHook(HookBase):
         return self._set_aside
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the averages, without a copy."""
         return {"averages": dict(self._averages)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state` that `state_dict` returned."""
         arrays, device = self._arrays, self.trainer.run_state.model.device
         self._averages = {name: arrays.move(a, device) for name, a in state["averages"].items()}

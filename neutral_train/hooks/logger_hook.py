@@ -12,9 +12,9 @@ from neutral_train.hooks import log_lines
 from neutral_train.hooks.base import HookBase
 from neutral_train.loggers import console, jsonl
 from neutral_train.loggers.append_file import AppendFile
-from neutral_train.loggers.cut_back import CutBack, Position
 from neutral_train.loggers.progress_bar import ProgressBar
 from neutral_train.loggers.tags import Tags
+from neutral_train.loggers.trimmer import LogTrimmer, Position
 from neutral_train.utils.checks import check_int
 from neutral_train.utils.files import StrPath, remove_partial_writes
 from neutral_train.utils.seeds import derive_seed
@@ -60,7 +60,7 @@ class LoggerHook(HookBase):
             trainer.run_state.hooks.first(LoggerHook) is self
         )  # Any other only adds a TensorBoard.
         self._reclaim_work_dir()
-        self._cut_logs_back(is_first)
+        self._trim_logs(is_first)
         self._says_lines, writes_points = is_first, trainer.run_state.strategy.rank == 0
         if writes_points:
             self._writer = enter(self.tensorboard())
@@ -76,28 +76,28 @@ class LoggerHook(HookBase):
         own = (f for f in events if f.is_relative_to(work_dir) and self._own_mark not in f.name)
         return [*work_dir.glob(jsonl.FILE_NAME), *work_dir.glob("log_rank*.txt"), *own]
 
-    def _cut_logs_back(self, is_first: bool) -> None:
+    def _trim_logs(self, is_first: bool) -> None:
         trainer = self.trainer
         past = trainer.start_iter, self._last_written, self._last_line, self._tags
-        cut_back = CutBack(Path(trainer.work_dir), *past, trainer.run_state.superseded_dir)
+        trimmer = LogTrimmer(Path(trainer.work_dir), *past, trainer.run_state.superseded_dir)
         if trainer.start_iter and not self._knows_its_past:  # It was not in the checkpoint.
-            cut_back.last_written = None
-            cut_back.last_line = trainer.run_state.progress.position
+            trimmer.last_written = None
+            trimmer.last_line = trainer.run_state.progress.position
         elif not trainer.start_iter:
             self._last_written.clear()
-            self._last_line = cut_back.last_line = None
+            self._last_line = trimmer.last_line = None
         self._knows_its_past = True
         if is_first:
-            cut_back.log_file(trainer.run_state.strategy.rank)
+            trimmer.log_file(trainer.run_state.strategy.rank)
         if trainer.run_state.strategy.rank:
             return
         remove_partial_writes(self._folder)
         files = sorted(self._folder.glob(f"events.out.tfevents.*{self._run_mark}*"))
         # Images that were logged just before a fresh start belong to it.
-        cut_back.event_files(f for f in files if trainer.start_iter or self._own_mark not in f.name)
+        trimmer.event_files(f for f in files if trainer.start_iter or self._own_mark not in f.name)
         if is_first:
-            cut_back.metrics_file()
-        cut_back.report()
+            trimmer.metrics_file()
+        trimmer.report()
 
     def after_iter(self) -> None:
         progress, storage = self.trainer.run_state.progress, self.trainer.metric_storage
@@ -172,7 +172,7 @@ class LoggerHook(HookBase):
         return DirectWriter(str(self._folder), self._tags, **options)
 
     def add_scalar(self, tag: str, value: float, step: int) -> None:
-        """Write `value` at `step` to TensorBoard alone, as a point that a resume keeps."""
+        """Write `value` for `tag` at `step` to TensorBoard alone. A resume keeps the point."""
         with self.tensorboard() as writer:
             writer.add_scalar(tag, value, step)
         self._last_written[tag] = step
@@ -242,6 +242,7 @@ class LoggerHook(HookBase):
         )
 
     def state_dict(self) -> dict[str, Any]:
+        """Return how far the logs reach."""
         return {
             "last_written": dict(self._last_written),
             "last_line": self._last_line,
@@ -249,6 +250,7 @@ class LoggerHook(HookBase):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state` that `state_dict` returned."""
         self._last_written = dict(state["last_written"])
         self._last_line, self._knows_its_past = state["last_line"], True
         self._tags.clear()  # In place, as an open writer shares it.

@@ -45,7 +45,9 @@ class LRUpdateHook(HookBase):
         return self._reader.take(self.trainer)
 
     def state_dict(self) -> dict[str, int]:
+        """Return how many values of the metric have been read."""
         return {"num_readings": self._reader.num_seen}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
+        """Go on from a `state` that `state_dict` returned."""
         self._reader.num_seen = state["num_readings"]

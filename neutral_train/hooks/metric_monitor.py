@@ -47,6 +47,7 @@ class MetricMonitor(HookBase):
         self._on_reading(improved)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the best value, and how many worse ones have followed."""
         return {
             "metric": self._reader.metric,
             "best": self.best,
@@ -55,6 +56,7 @@ class MetricMonitor(HookBase):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state` that `state_dict` returned."""
         if state["metric"] == self._reader.metric:  # Another metric's best means nothing here.
             self.best, self._num_worse = state["best"], state["num_worse"]
             self._reader.num_seen = state["num_readings"]

@@ -9,7 +9,7 @@ from neutral_train.errors import UsageError
 
 
 class BadArgument(UsageError):
-    """Remembers the argument's name, so that a config reader can point at its line."""
+    """A `message` with its `argument`'s name, so that a config reader can point at the line."""
 
     def __init__(self, message: str, argument: str = "") -> None:
         super().__init__(message)
@@ -24,11 +24,13 @@ def suggestion(word: object, known: Iterable[str]) -> str:
 
 
 def listing(names: Collection[str], most: int = 5) -> str:
+    """Join the first `most` of `names` for a message, and count the rest."""
     shown = ", ".join(list(names)[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
 def type_name(value: object) -> str:
+    """Name the class of `value` for a message."""
     kind = type(value)
     module = "" if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}."
     return module + kind.__qualname__

@@ -52,6 +52,7 @@ def _unshare_storage(mapping: object) -> None:
 
 
 def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+    """Return `node` in the same containers, with `function` applied to each of its leaves."""
     pairs = children(node)
     if pairs is None:
         return function(node)
@@ -61,6 +62,7 @@ def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
 
 
 def leaves(node: Any) -> Iterator[Any]:
+    """Yield what `node` holds, through its mappings, sequences and dataclasses."""
     pairs = children(node)
     if pairs is None:
         yield node

@@ -215,7 +215,7 @@ def test_what_a_hook_freezes_before_a_failure_is_frozen_only_once(kit, trainer_f
     def freeze_the_next(trainer):
         layers = trainer.model[0], trainer.model[2]
         if trainer.cur_epoch:
-            frozen = {key for key, on in trainer.run_state.model.switches().items() if on}
+            frozen = {key for key, on in trainer.run_state.model.training_flags().items() if on}
             nt.freeze_module(layers["frozen 0.weight" in frozen])
 
     def fail(trainer):

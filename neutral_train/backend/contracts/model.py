@@ -122,11 +122,11 @@ class Model(ABC):
             frozen: True to stop them.
         """
 
-    def switches(self) -> dict[str, bool]:
+    def training_flags(self) -> dict[str, bool]:
         """Say by name what is frozen, and whatever else a hook may switch off in mid-run."""
         return {}
 
-    def set_switches(self, switches: Mapping[str, bool]) -> None:  # noqa: B027
+    def set_training_flags(self, training_flags: Mapping[str, bool]) -> None:  # noqa: B027
         """Take some of what `switches` returned.
 
         Args:

@@ -51,7 +51,7 @@ _COLLECTING = {"append", "extend", "insert", "add", "update", "[]="}
 _STARTED = time.monotonic() - 600  # A script may read the clock before it imports this.
 
 
-class _Reach(NamedTuple):
+class _ReachableCode(NamedTuple):
     """All the code that a call may run."""
 
     names: frozenset[str]
@@ -64,7 +64,7 @@ class Describer:
         """`known` are described elsewhere, such as the model's layers."""
         self._known = {id(each) for each in known}
         self._open: set[int] = set()  # Being described: a value may lead back to itself.
-        self._reaches: dict[tuple[type, tuple[str, ...]], _Reach] = {}
+        self._reaches: dict[tuple[type, tuple[str, ...]], _ReachableCode] = {}
 
     def layers(self, layers: Mapping[str, Any]) -> dict[str, Any]:
         self._known.update(map(id, layers.values()))
@@ -128,13 +128,15 @@ class Describer:
 
     _without: Collection[str] = ()
 
-    def _reach_of(self, kind: type, entries: tuple[str, ...], depth: int = 0) -> _Reach:
+    def _reach_of(self, kind: type, entries: tuple[str, ...], depth: int = 0) -> _ReachableCode:
         if (kind, entries) not in self._reaches:
-            self._reaches[kind, entries] = _Reach(frozenset(), frozenset(), {})  # For recursion.
+            self._reaches[kind, entries] = _ReachableCode(
+                frozenset(), frozenset(), {}
+            )  # For recursion.
             self._reaches[kind, entries] = self._reach(_methods(kind, entries), kind, depth)
         return self._reaches[kind, entries]
 
-    def _reach(self, functions: list[FunctionType], kind: type, depth: int) -> _Reach:
+    def _reach(self, functions: list[FunctionType], kind: type, depth: int) -> _ReachableCode:
         names, stored, digests, variables = set[str](), set[str](), [], {}
         for function in functions:  # The list grows, by what each one calls.
             code = read_code(function.__code__)
@@ -151,7 +153,7 @@ class Describer:
         read = frozenset(names | variables.keys())
         found = self._attributes(variables, read, stored, depth + 1, bool(names & _COLLECTING))
         code_part = {_CODE: digest_of(digests)} if digests else {}
-        return _Reach(frozenset(names), frozenset(stored), code_part | found)
+        return _ReachableCode(frozenset(names), frozenset(stored), code_part | found)
 
     def _attributes(
         self,

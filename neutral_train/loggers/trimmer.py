@@ -40,7 +40,7 @@ def reports_later_than(line: str, position: Position | None) -> bool:
 
 
 @dataclass
-class CutBack:
+class LogTrimmer:
     work_dir: Path
     start_iter: int
     last_written: Mapping[str, int] | None  # Each metric's last step. None: up to `start_iter`.
