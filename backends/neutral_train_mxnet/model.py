@@ -167,9 +167,9 @@ class MXNetModel(Model):
             **{f"frozen statistics {path}": has_frozen_statistics(block) for path, block in blocks},
         }
 
-    def set_training_flags(self, training_flags: Mapping[str, bool]) -> None:
+    def set_training_flags(self, flags: Mapping[str, bool]) -> None:
         now = self.training_flags()
-        changed = {key: on for key, on in training_flags.items() if now.get(key, on) != on}
+        changed = {key: on for key, on in flags.items() if now.get(key, on) != on}
         for name, parameter in self.parameters().items():
             if (frozen := changed.get(f"frozen {name}")) is not None:
                 parameter.native.grad_req = "null" if frozen else "write"

@@ -156,14 +156,14 @@ class TorchModel(Model):
             **{f"evaluating {path}": not layer.training for path, layer in layers},
         }
 
-    def set_training_flags(self, training_flags: Mapping[str, bool]) -> None:
+    def set_training_flags(self, flags: Mapping[str, bool]) -> None:
         for name, parameter in self.unwrapped.named_parameters():
-            if (frozen := training_flags.get(f"frozen {name}")) is not None:
+            if (frozen := flags.get(f"frozen {name}")) is not None:
                 parameter.requires_grad = not frozen
         for path, layer in self.unwrapped.named_modules():
-            if (frozen := training_flags.get(f"frozen statistics {path}")) is not None:
+            if (frozen := flags.get(f"frozen statistics {path}")) is not None:
                 set_statistics_frozen(layer, frozen)
-            layer.training = not training_flags.get(f"evaluating {path}", not layer.training)
+            layer.training = not flags.get(f"evaluating {path}", not layer.training)
 
     def statistics(self) -> TorchStatistics:
         return TorchStatistics(self.unwrapped)

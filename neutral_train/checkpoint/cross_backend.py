@@ -118,11 +118,11 @@ class CrossBackendWeights:
         """For any other dict that is keyed like the weights, such as their averages."""
         return apply_weight_map(self.map, arrays, self._shapes)
 
-    def renamed_flags(self, training_flags: Mapping[str, bool]) -> dict[str, bool]:
+    def renamed_flags(self, flags: Mapping[str, bool]) -> dict[str, bool]:
         """Each key ends in the name of a weight or of a layer."""
         names = {
             unsliced_name(source): unsliced_name(target) for source, target in self.map.items()
         }
         names |= {old.rpartition(".")[0]: new.rpartition(".")[0] for old, new in names.items()}
-        parts = [(*key.rpartition(" ")[::2], is_on) for key, is_on in training_flags.items()]
+        parts = [(*key.rpartition(" ")[::2], is_on) for key, is_on in flags.items()]
         return {f"{kind} {names.get(name, name)}": is_on for kind, name, is_on in parts}

@@ -26,7 +26,7 @@ from neutral_train.data.description import (
     seeds_of,
     wrapped_loaders,
 )
-from neutral_train.data.loader import explicit_seed
+from neutral_train.data.loader import Loader, explicit_seed
 from neutral_train.data.sharding import may_be_unsharded
 from neutral_train.engine.state import RunState
 from neutral_train.errors import UsageError
@@ -175,7 +175,7 @@ class Experiment:
             record["class names"] = names
         if parts.shuffle is not None and size:
             record["shuffling"] = parts.shuffle
-        if (seed := explicit_seed(stream.loader)) is not None:
+        if isinstance(stream.loader, Loader) and (seed := explicit_seed(stream.loader)) is not None:
             record["Loader's seed"] = seed
         return record
 

@@ -20,9 +20,8 @@ class FrozenState:
         self._model.set_training_flags(changed)
 
     def state_dict(self) -> dict[str, bool]:
-        now = (
-            self._changed | self._model.training_flags()
-        )  # Some cannot be read in evaluation mode.
+        # Some cannot be read in evaluation mode.
+        now = self._changed | self._model.training_flags()
         self._changed = {key: on for key, on in now.items() if on != self._at_start.get(key, on)}
         return dict(self._changed)
 

@@ -69,7 +69,7 @@ class MeanScores:
         so_far, weighed = self._totals.get(name, (0.0, 0.0))
         self._totals[name] = so_far + total, None if weight is None else (weighed or 0) + weight
 
-    def merge(self, other: "Means") -> None:
+    def merge(self, other: "MeanScores") -> None:
         for name, totals in other._totals.items():
             self._add(name, *totals)
         for name, hits in other._hits_as_probabilities.items():

@@ -126,11 +126,11 @@ class Model(ABC):
         """Say by name what is frozen, and whatever else a hook may switch off in mid-run."""
         return {}
 
-    def set_training_flags(self, training_flags: Mapping[str, bool]) -> None:  # noqa: B027
+    def set_training_flags(self, flags: Mapping[str, bool]) -> None:  # noqa: B027
         """Take some of what `switches` returned.
 
         Args:
-            switches: Those to set. The others stay as they are.
+            flags: Those to set. The others stay as they are.
         """
 
     @abstractmethod
