@@ -29,8 +29,9 @@ from neutral_train.engine.scheduler_setup import build_scheduler
 from neutral_train.engine.seeding import Seeding
 from neutral_train.engine.state import Phase, RunState, TrainerLike
 from neutral_train.engine.state_attribute import StateAttribute
-from neutral_train.engine.step import SeenBatch, TrainStep
+from neutral_train.engine.step import TrainStep
 from neutral_train.engine.stream import BatchStream
+from neutral_train.engine.window import SeenBatch
 from neutral_train.errors import UsageError
 from neutral_train.hooks import CheckpointHook, DistributedHook, HookBase, LoggerHook, LRUpdateHook
 from neutral_train.hooks.base import check_hook

@@ -16,7 +16,7 @@ from neutral_train.debug.shape_errors import (
 )
 from neutral_train.debug.trace import Trace
 from neutral_train.engine.state import RunState
-from neutral_train.engine.step import SeenBatch
+from neutral_train.engine.window import SeenBatch
 from neutral_train.errors import NeutralTrainError, NonFiniteError
 from neutral_train.utils.files import unused_path
 from neutral_train.weights import export_weights

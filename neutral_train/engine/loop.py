@@ -116,7 +116,7 @@ class Loop:
             stream.is_waiting = has_ended and not have_all
             if have_all:
                 progress.ends_epoch = progress.ends_window = True
-                self._step.update_if_waiting()
+                self._step.end_window()
         else:
             stream.wait_if_pass_is_over()
 

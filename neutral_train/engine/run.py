@@ -18,7 +18,8 @@ from neutral_train.engine.saving import Saver
 from neutral_train.engine.scheduler_setup import start_schedule
 from neutral_train.engine.signals import StopSignals, StopTimeout
 from neutral_train.engine.state import Phase, RunState, TrainerLike
-from neutral_train.engine.step import SeenBatch, TrainStep
+from neutral_train.engine.step import TrainStep
+from neutral_train.engine.window import SeenBatch
 from neutral_train.errors import TrainingInterrupted, UsageError
 from neutral_train.loggers import jsonl
 from neutral_train.loggers.console import run_log

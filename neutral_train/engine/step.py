@@ -8,56 +8,36 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
-from neutral_train.backend.contracts import Array, Optimizer, Reading
+from neutral_train.backend.contracts import Optimizer, Reading
+from neutral_train.backend.patching import attribute
 from neutral_train.data.sharding import cannot_shard_error, is_same_on_all_ranks, may_be_unsharded
 from neutral_train.distributed.strategy import BatchResult
 from neutral_train.engine.guard import fault_in_losses
 from neutral_train.engine.objective import TOTAL_LOSS
 from neutral_train.engine.placement import Placement
 from neutral_train.engine.state import RunState
+from neutral_train.engine.window import SeenBatch, Window
 from neutral_train.errors import UsageError
-
-
-class SeenBatch(NamedTuple):
-    """What it takes to replay a forward pass."""
-
-    iteration: int
-    batch: Any
-    random_state: Any
-
-
-class Window:
-    """The batches that lead to one update. Their gradients add up to a mean by their weights."""
-
-    def __init__(self) -> None:
-        self.weights: list[float] = []  # Of each iteration, over all ranks.
-        self.batches: list[SeenBatch] = []
-        self.fault: str | None = None  # The first loss that was not finite.
-        self.has_real_batch = False  # Not only padding for a rank whose data has run out.
-        self.updated: list[Optimizer] = []
-
-    def expected_weight(self, size: int) -> float:
-        """The total is not known yet. Assume equal batches, and correct at the update."""
-        return next(filter(None, self.weights)) * size
 
 
 class TrainStep:
     def __init__(self, state: RunState) -> None:
         self._state = state
         self._placement = self._new_placement()
-        self._window = Window()
+        self._window = self._new_window()
         self._batch_scope: ExitStack | None = None  # Open from a forward pass to its backward.
         self._batch: Any = None
         self._on_host: Any = None  # That batch as the loader gave it, if it cannot have changed.
-        self._rank_weights: list[float] = []  # Of this iteration's batches.
-        self._unread: list[tuple[str, Array | float]] = []  # Losses since the last `update`.
-        self._can_restore_statistics = self._is_updating = False
+        self._can_restore_statistics = self._is_updating = self._is_in_forward_scope = False
         self._is_customised = self._was_manual = False
         self.has_ever_run = False
         self.has_had_a_batch = self.has_begun_update = False  # Since the last update.
         self.failed_batches: list[SeenBatch] = []
+
+    def _new_window(self) -> Window:
+        return Window(self._state.progress.accumulate, self._state.batch_weight.is_summed)
 
     def _new_placement(self) -> Placement:
         state = self._state
@@ -74,24 +54,29 @@ class TrainStep:
 
     def run(self, train_one_iter: Callable[[], None]) -> None:
         """Call the Trainer's method, which is made of the pieces below or is wholly manual."""
-        state = self._state
-        self._batch, self._rank_weights = None, []
+        state, window, self._batch = self._state, self._window, None
         if self._was_manual and state.strategy.world_size > 1:
             self._remember_statistics()  # Another rank's loader may fail during this forward pass.
         with state.strategy.iteration_scope(self._before_native_step):
             train_one_iter()
         self._close_batch_scope()
-        if self._unread:
+        if window.unread:
             raise UsageError(
                 "train_one_iter called self.backward() but not self.update(), which unscales and "
                 "applies the gradients. Call it each time. To add up batches, pass accumulate."
             )
-        self._was_manual = not self._rank_weights
+        self._was_manual = not window.weights
         if self._was_manual:
             self._can_restore_statistics, self.has_begun_update = False, True
             state.strategy.after_manual_step(state.progress.cur_iter)
         if state.progress.ends_window:
-            self._window = Window()
+            self.end_window()
+
+    def end_window(self) -> None:
+        """Gradients still wait if the last iteration made none, or a stream has just ended."""
+        if self._window.weights and not self._window.updated:
+            self._apply(self._state.optimizers)
+        self._window = self._new_window()
 
     def next_batch(self) -> Any:
         state, started = self._state, perf_counter()
@@ -107,6 +92,7 @@ class TrainStep:
         with self._open_batch_scope(), precision.training_scope(), ExitStack() as scopes:
             if precision.low_type is not None:
                 scopes.enter_context(precision.low_precision_scope())
+            scopes.enter_context(attribute(self, "_is_in_forward_scope", True))
             yield
 
     def compute_loss(self, batch: Any) -> Any:
@@ -129,43 +115,36 @@ class TrainStep:
         with self._open_batch_scope():
             with state.objective.precision.training_scope():
                 losses = state.strategy.prepare_backward(state.objective.reduce(loss))
-            if not self._rank_weights:
-                is_alone = state.progress.accumulate == state.strategy.world_size == 1
-                # Before backward, where a rank that has failed would leave the others waiting.
-                weight = 1 if is_alone else self._weight()
-                self._rank_weights = self._all_weights(weight, "the forward pass")
-                window.weights.append(sum(self._rank_weights))
-                window.has_real_batch |= not state.stream.gave_padding
-            if self._unread:  # Or a framework that overwrites gradients would lose the first pass.
+            is_alone = state.progress.accumulate == state.strategy.world_size == 1
+            # Before backward, where a rank that has failed would leave the others waiting.
+            weights = self._all_weights(1 if is_alone else self._weight(), "the forward pass")
+            factor = window.add(state.progress.cur_iter, weights, state.strategy.rank)
+            window.has_real_batch |= not state.stream.gave_padding
+            if window.unread:  # Or a framework that overwrites gradients would lose the first pass.
                 self._hold_gradients()
-            own = self._rank_weights[state.strategy.rank] * state.strategy.world_size
-            share = own and own / self._expected_weight()
-            state.optimizers[0].backward(losses[TOTAL_LOSS], share * state.guard.scale)
+            state.optimizers[0].backward(losses[TOTAL_LOSS], factor * state.guard.scale)
         self._close_batch_scope()
-        self._unread += losses.items()
+        window.unread += losses.items()
 
     def update(self, optimizers: Sequence[Optimizer]) -> None:
         state, window = self._state, self._window
-        if not self._rank_weights:
+        is_again = any(each in window.updated for each in optimizers)
+        if state.progress.cur_iter not in window.weights or (is_again and not window.unread):
             raise UsageError("self.update() needs the gradients of self.backward(loss) before it.")
-        if state.progress.accumulate > 1 and any(each in window.updated for each in optimizers):
+        if is_again and state.progress.accumulate > 1:
             raise UsageError("With accumulate, an optimizer takes one self.update() an iteration.")
+        if self._is_in_forward_scope:
+            raise UsageError("Call self.update() after the block of forward_scope(), not in it.")
         if state.progress.ends_window:
             self._apply(optimizers)
-        elif self._unread:
+        elif window.unread:
             self._record(Reading(self._hold_gradients(), 0.0, [], []))
             state.guard.check_part(window.fault, state.progress.cur_iter)
-
-    def update_if_waiting(self) -> None:
-        """Close a window that turned out to be a stream's last."""
-        if self._window.weights:
-            self._apply(self._state.optimizers)
-            self._window = Window()
 
     def average_gradients(self) -> None:
         """For a manual step. The pieces do this themselves."""
         strategy = self._state.strategy
-        if strategy.world_size == 1 or self._unread:
+        if strategy.world_size == 1 or self._window.unread:
             return
         weights = self._all_weights(self._weight(), "average_gradients()")
         self.has_begun_update = True
@@ -177,7 +156,7 @@ class TrainStep:
     def give_up_window(self) -> None:
         """After a failure, undo what the batches since the last update have changed."""
         self._close_batch_scope()
-        window, self._window, self._unread = self._window, Window(), []
+        window, self._window = self._window, self._new_window()
         if self._can_restore_statistics:
             self.failed_batches = window.batches
             self._statistics.restore()
@@ -224,55 +203,38 @@ class TrainStep:
             raise cannot_shard_error("Every rank got the same batch")
         return weights
 
-    def _expected_weight(self) -> float:
-        state = self._state
-        if state.batch_weight.is_summed:
-            return 1
-        return self._window.expected_weight(state.progress.accumulate)
-
-    def _unread_arrays(self) -> list[Array]:
-        return [loss for _, loss in self._unread if not isinstance(loss, float)]
-
     def _hold_gradients(self) -> list[float]:
         for optimizer in self._state.optimizers:
-            values = optimizer.hold_gradients(self._unread_arrays())
+            values = optimizer.hold_gradients(self._window.unread_arrays())
         return values
 
     def _apply(self, optimizers: Sequence[Optimizer]) -> None:
         state, window, iteration = self._state, self._window, self._state.progress.cur_iter
-        is_mean = any(window.weights) and not state.batch_weight.is_summed
-        correction = self._expected_weight() / sum(window.weights) if is_mean else 1
         with state.strategy.explaining_waits(iteration):
             state.strategy.share_new_weights(iteration)  # Those of a forward pass of the user's.
             for optimizer in optimizers:
-                optimizer.settle_gradients(correction / state.guard.scale)
+                optimizer.settle_gradients(window.correction / state.guard.scale)
             state.strategy.reduce_gradients()
             state.hooks.call("after_backward")
             reading = self._record(self._read(optimizers))
-            if not any(window.weights):
+            if not window.has_weight:
                 state.guard.skip_empty(iteration)
-            is_allowed = any(window.weights) and state.guard.allows(
-                window.fault, reading, iteration
-            )
+            is_allowed = window.has_weight and state.guard.allows(window.fault, reading, iteration)
             if is_allowed:
                 self._clip_and_step(optimizers, reading.norm)
             else:
                 state.metrics.record("skipped_updates", state.guard.num_skipped, iteration, False)
-            if not (is_allowed and window.has_real_batch):  # Padding would skew them.
-                self._restore_statistics()
+            if self._can_restore_statistics and not (is_allowed and window.has_real_batch):
+                self._statistics.restore()  # Padding, seen again and again, would skew them.
             if state.guard.loss_scale is not None:
                 state.metrics.record("loss_scale", state.guard.scale, iteration, False)
             self._clear(optimizers)
-            window.updated += optimizers
+            window.updated, window.fault = [*window.updated, *optimizers], None
             state.strategy.share_statistics()
-
-    def _restore_statistics(self) -> None:
-        if self._can_restore_statistics:  # Else another optimizer's update has settled them.
-            self._statistics.restore()
 
     def _read(self, optimizers: Sequence[Optimizer]) -> Reading:
         """The step's only transfer to the host. It also bounds a framework's queue of work."""
-        arrays, watched = self._unread_arrays(), self._statistics.watched()
+        arrays, watched = self._window.unread_arrays(), self._statistics.watched()
         first, *others = (
             each.read(arrays, watched, self._state.clip_grad_norm > 0) for each in optimizers
         )
@@ -285,8 +247,7 @@ class TrainStep:
         state = self._state
         if state.clip_grad_norm:
             state.metrics.record("grad_norm", norm, state.progress.cur_iter)
-        self._is_updating = True
-        try:
+        with attribute(self, "_is_updating", True):
             for optimizer in optimizers:
                 if state.clip_grad_norm:
                     optimizer.clip_by_norm(state.clip_grad_norm, norm)
@@ -294,23 +255,19 @@ class TrainStep:
                     optimizer.clip_by_value(state.clip_grad_value)
                 self.has_begun_update = True
                 optimizer.step()
-        finally:
-            self._is_updating = False
 
     def _record(self, reading: Reading) -> Reading:
         """Log the losses that have been read, and return the reading to judge the update by."""
         state, window, iteration = self._state, self._window, self._state.progress.cur_iter
-        values, losses = iter(reading.values), dict[str, float]()
-        for name, loss in self._unread:
-            losses[name] = losses.get(name, 0) + (loss if isinstance(loss, float) else next(values))
-        own, self._unread = BatchResult(losses, fault_in_losses(losses), reading), []
+        losses, weights = window.take_losses(reading.values), window.rank_weights
+        own = BatchResult(losses, fault_in_losses(losses), reading)
         if own.fault and state.strategy.world_size == 1 and not self._weight():
-            window.weights[-1] = 0  # It is a mean over no labels.
-        losses, fault, reading = state.strategy.reduce_losses(own, self._rank_weights, iteration)
-        if window.weights[-1] and fault:  # Not logged: it would spoil every average.
+            window.weights[iteration] = weights[0] = 0  # It is a mean over no labels.
+        losses, fault, reading = state.strategy.reduce_losses(own, weights, iteration)
+        if any(weights) and fault:  # Not logged: it would spoil every average.
             window.fault = window.fault or fault
-        elif window.weights[-1]:
-            factor = sum(self._rank_weights) if state.batch_weight.is_summed else 1
+        elif any(weights):
+            factor = sum(weights) if state.batch_weight.is_summed else 1
             for name, value in losses.items():
                 state.metrics.record(name, value * factor, iteration)
                 state.metrics.loss_names[name] = None

@@ -160,6 +160,26 @@ def test_a_step_made_of_the_pieces(ranks, options):
     assert_like_one_process(ranks, train_by_the_pieces, options)
 
 
+def train_on_two_batches_an_iteration(kit, updates_each):
+    class Own(nt.Trainer):
+        def train_one_iter(self):
+            for is_last in (False, True):
+                self.backward(self.compute_loss(self.next_batch()))
+                if is_last or updates_each:
+                    self.update()
+
+    model, limit = kit.mlp(dtype="float64"), {"max_epochs": 0, "max_iters": 2}
+    fit(
+        model, nt.optim.SGD(0.1), loader_of(kit, 37), Own, **limit
+    )  # The last batch has one sample.
+    return kit.weights(model)
+
+
+@pytest.mark.parametrize("updates_each", [False, True])
+def test_each_batch_of_an_iteration_has_its_own_weight(ranks, updates_each):
+    assert_like_one_process(ranks, train_on_two_batches_an_iteration, updates_each)
+
+
 def test_a_step_that_lets_the_ranks_drift_is_told_the_fix(ranks):
     for failure in ranks.outcomes(train_by_own_step, True, False):
         assert failure.kind == "UsageError" and "Call self.average_gradients()" in failure.message

@@ -84,6 +84,18 @@ def test_two_backward_passes_add_up(kit, trainer_for, accumulate):
     assert logged == pytest.approx(expected, 1e-5)
 
 
+def test_a_step_may_pass_over_the_last_batch_of_a_window(kit, trainer_for):
+    class Choosy(nt.Trainer):
+        def train_one_iter(self):
+            self.next_batch() if self.inner_iter == 2 else super().train_one_iter()
+
+    choosy = trainer_for(kind=Choosy, accumulate=3)
+    plain = trainer_for(loader=kit.batches()[:2], accumulate=2, work_dir="plain")
+    choosy.train()
+    plain.train()
+    assert_close(kit.weights(choosy.model), kit.weights(plain.model), 1e-6)
+
+
 def test_a_loss_of_ones_own_needs_only_compute_loss_and_is_part_of_the_experiment(kit, trainer_for):
     class Doubled(nt.Trainer):
         def compute_loss(self, batch):
@@ -105,6 +117,7 @@ def test_a_loss_of_ones_own_needs_only_compute_loss_and_is_part_of_the_experimen
     [
         ("backward", r"but not self.update\(\)"),
         ("update", r"needs the gradients of self.backward"),
+        ("backward inside", "not in it"),
         ("backward foreign", "not another"),
         ("backward update backward update", "one self.update"),
     ],
@@ -116,6 +129,9 @@ def test_pieces_in_an_order_that_would_train_wrongly_are_refused(kit, trainer_fo
             for call in calls.split():
                 if call == "backward":
                     self.backward(self.compute_loss(batch))
+                elif call == "inside":
+                    with self.forward_scope():
+                        self.update()
                 else:
                     self.update(kit.native_sgd(self.model, 0.1) if call == "foreign" else None)
 
