@@ -93,13 +93,13 @@ class Trainer:
         epoch_len: The number of batches in a pass, or None for a stream with no length.
         train_by_epoch: Whether the limit is `max_epochs`.
 
-    Example::
-
-        loader = nt.data.Loader(nt.data.ArrayDataset(inputs, labels), 32, shuffle=True)
+    Example:
+        model, inputs = nn.Linear(4, 4), np.random.rand(64, 4)
+        loader = nt.data.Loader(nt.data.ArrayDataset(inputs, inputs.argmax(1)), 32, shuffle=True)
         trainer = nt.Trainer(
             model, nt.optim.Adam(1e-3), None, loader, max_epochs=3, loss_fn="cross_entropy"
         )
-        trainer.register_hook(nt.EvalHook(1, lambda: nt.evaluate(model, held_out, "accuracy")))
+        trainer.register_hook(nt.EvalHook(1, lambda: nt.evaluate(model, loader, "accuracy")))
         trainer.train()
     """
 
@@ -242,8 +242,7 @@ class Trainer:
     def train_one_iter(self) -> None:
         """Train on one batch. Override this for a step of your own: the loop does the counting.
 
-        Example::
-
+        Example:
             def train_one_iter(self):
                 inputs, labels = self.next_batch()
                 with self.forward_scope():
@@ -251,7 +250,9 @@ class Trainer:
                 self.backward(loss)
                 self.update()
         """
-        loss = self.compute_loss(self.next_batch())
+        batch = self.next_batch()
+        with self.forward_scope():
+            loss = self.compute_loss(batch)
         self.backward(loss)
         self.update()
 
@@ -264,7 +265,7 @@ class Trainer:
         return self.__step.forward_scope()
 
     def compute_loss(self, batch: Any) -> Any:
-        """Return what the model and `loss_fn` give for `batch`. It needs no `forward_scope`."""
+        """Return what the model and `loss_fn` give for `batch`. A step calls it in its scope."""
         return self.__step.compute_loss(batch)
 
     def backward(self, loss: Any) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,7 +43,7 @@ def test_the_bases_have_no_private_name_that_a_subclass_could_hit(trainer_for):
 def test_the_built_in_hooks_touch_no_private_attribute_of_the_run():
     files = {*(ROOT / "neutral_train/hooks").glob("*.py"), inspect.getfile(debug.WatchHook)}
     files |= set((ROOT / "neutral_train/loggers").glob("*.py"))
-    trees = (ast.parse(open(file, encoding="utf-8").read()) for file in files)  # noqa: SIM115
+    trees = (ast.parse(Path(file).read_bytes()) for file in files)
     reads = [n for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Attribute)]
     of_the_run = ("trainer", "state", "storage", "scheduler", "progress", "hooks", "logger")
     assert len(reads) > 500
@@ -102,3 +103,15 @@ def test_a_users_periodic_saving_equals_ours(trainer_for, accumulate):
     own.train()
     trainer_for(checkpoint_period=3, max_num_checkpoints=3, work_dir="ours", **options).train()
     assert checkpoint_names() == checkpoint_names("ours") and len(checkpoint_names()) == 3
+
+
+def test_periodic_files_pass_through_an_overridden_save_and_are_still_pruned(trainer_for):
+    sizes = []
+
+    class Uploading(nt.Trainer):
+        def save_checkpoint(self, file_name):
+            super().save_checkpoint(Path(file_name))
+            sizes.append(Path(self.ckpt_dir, file_name).stat().st_size)
+
+    trainer_for(kind=Uploading, max_epochs=4, max_num_checkpoints=2).train()
+    assert (len(sizes), len(checkpoint_names())) == (4, 2)

@@ -59,7 +59,7 @@ class TorchGradSync(GradSync):
         self._ddp: DistributedDataParallel | None = None
         self._wrapped: Sequence[torch.Tensor] = []
         self._reduces = True  # The last backward went through DistributedDataParallel's reduction.
-        self._is_wrapped_backward = False
+        self._num_passes = 0  # Backward passes that have reduced since the last `average`.
         self._sparse = {
             layer.weight
             for layer in self._model.native.modules()
@@ -101,15 +101,16 @@ class TorchGradSync(GradSync):
     def prepare_backward(self, losses: Value) -> Value:
         if self._ddp is not None and not self._has_seen_the_graph and has_nested_backward(losses):
             self._ddp, self._wrapped, self._can_wrap = None, (), False
-        self._is_wrapped_backward = self._has_seen_the_graph = True
+        self._has_seen_the_graph, self._num_passes = True, self._num_passes + self._reduces
         return losses if self._ddp is None else cast(Value, self._ddp(losses))
 
     def average(self, weight: float = 1.0) -> None:
         done: set[torch.Tensor] = set()
         if self._reduces:
-            done.update(p for ddp in self._user_ddps for p in ddp.parameters())
-            done.update(self._wrapped if self._is_wrapped_backward else ())
-        self._reduces, self._is_wrapped_backward = True, False
+            if self._num_passes <= 1:  # The user's wrapper reduces once for each forward pass.
+                done.update(p for ddp in self._user_ddps for p in ddp.parameters())
+            done.update(self._wrapped if self._num_passes else ())
+        self._reduces, self._num_passes = True, 0
         if rest := [p for p in self._trainable() if p not in done]:
             self._average(rest, weight / self._ranks.world_size)
 

@@ -18,7 +18,6 @@ from neutral_train.storage.nested_state import Encoded, ToNative
 States = dict[str, Any]
 
 _NEVER_SHARED = ("random", "data")
-OF_EACH_RANK = (*_NEVER_SHARED, "progress", "seeding", "metrics", "hooks")
 _NOT_LOADED = ("processes", "is_best", "experiment", "launch")
 _ABSENT_FROM_FIRST_RELEASE = ("training_flags", "evaluations")
 

@@ -1,8 +1,9 @@
-"""Writes a run's named states to its folder, and loads them back. It knows none of them."""
+"""Saves a run's named states, and loads them back. storage/checkpoint_file.py writes the file."""
 
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,18 +14,29 @@ from neutral_train.errors import CheckpointError
 from neutral_train.storage import nested_state
 from neutral_train.storage.checkpoint_file import Checkpoint, Header
 
-# Loading these runs the user's code, which may refuse. The others cannot fail.
-_MAY_REFUSE = ("hooks", "scheduler", "data")
-
 
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
     def load_state_dict(self, state: Any, /) -> None: ...
 
 
+@dataclass
+class NamedState:
+    """One part of a checkpoint. Without `load_state_dict`, it only describes the run."""
+
+    state_dict: Callable[[], Any]
+    load_state_dict: Callable[[Any], None] = lambda state: None
+    per_rank: bool = False  # Else every rank loads rank 0's.
+    may_refuse: bool = False  # Loading runs the user's code, so it comes first and can be undone.
+
+    @classmethod
+    def of(cls, part: Stateful, **options: bool) -> "NamedState":
+        return cls(part.state_dict, part.load_state_dict, **options)
+
+
 class CheckpointManager:
     def __init__(
-        self, states: Mapping[str, Stateful], find_folder: Callable[[], Path], strategy: Strategy
+        self, states: Mapping[str, NamedState], find_folder: Callable[[], Path], strategy: Strategy
     ) -> None:
         self._states, self._find_folder, self._strategy = states, find_folder, strategy
         self._folder: CheckpointFolder | None = None
@@ -33,8 +45,8 @@ class CheckpointManager:
         # Which of the folder's files are this run's:
         self._past: set[Header] = set()  # Those that lead up to the present state.
         self._has_started = False
-        self.holds_the_folder = False  # It has started there, or loaded one of its files.
-        self.wrote_the_newest = False  # Or resumed from it.
+        self.owns_the_folder = False  # It has started there, or loaded one of its files.
+        self.newest_is_own = False  # It has written the newest, or resumed from it.
 
     def folder(self, rescan: bool = False) -> CheckpointFolder:
         if rescan or self._folder is None or self._folder.path != self._find_folder():
@@ -44,26 +56,28 @@ class CheckpointManager:
     def gather(self) -> None:
         """On every rank: collect what the others hold, for what rank 0 saves in this iteration."""
         if self._strategy.world_size > 1:
-            own = {name: self._states[name].state_dict() for name in layout.OF_EACH_RANK}
+            own = {name: each.state_dict() for name, each in self._states.items() if each.per_rank}
             others = layout.gather_ranks(own, self._strategy)
             self._other_ranks = {own["progress"]["num_iters_completed"]: others}
 
     def save(self, name: str, *, is_periodic: bool, is_best: bool, is_resumable: bool) -> None:
-        """Only rank 0 touches the folder. `is_resumable` lets a later `train` pick this file."""
+        """On rank 0, with what `gather` has collected in this iteration, if anything.
+
+        `is_resumable` lets a later `train` pick this file by itself.
+        """
         states = {name: each.state_dict() for name, each in self._states.items()}
         others = self._other_ranks.get(states["progress"]["num_iters_completed"], [])
         tree = layout.to_file(states, others) | {"is_best": is_best}
-        is_resumable = is_resumable and (self.holds_the_folder or not self.foreign_files())
+        is_resumable = is_resumable and (self.owns_the_folder or not self.foreign_files())
         self._past.add(self.folder().save(name, tree, is_periodic, is_resumable, self.writer))
-        self.wrote_the_newest |= is_resumable
+        self.newest_is_own |= is_resumable
 
     def load(
         self, states: Mapping[str, Any], source: Checkpoint, to_native: nested_state.ToNative
     ) -> None:
-        """Either every one of `states` is loaded, or nothing has changed."""
+        """`states` are known to fit. If the user's code refuses one, nothing has changed."""
         with ExitStack() as undo:
-            for name in _MAY_REFUSE:
-                part = self._states[name]
+            for name, part in ((n, each) for n, each in self._states.items() if each.may_refuse):
                 with suppress(Exception):  # A hook may have no state to give before it starts.
                     undo.callback(part.load_state_dict, _copy(part.state_dict(), to_native))
                 try:
@@ -75,14 +89,14 @@ class CheckpointManager:
                     ) from error
             undo.pop_all()
         for name, part in self._states.items():
-            if name in states and name not in _MAY_REFUSE:
+            if name in states and not part.may_refuse:
                 part.load_state_dict(states[name])
         self._continue_from(source)
 
     def _continue_from(self, checkpoint: Checkpoint) -> None:
         folder = self.folder(rescan=True)
-        self.holds_the_folder = checkpoint.path.parent.resolve() == folder.path.resolve()
-        last = checkpoint.header.sequence if self.holds_the_folder else -1
+        self.owns_the_folder = checkpoint.path.parent.resolve() == folder.path.resolve()
+        last = checkpoint.header.sequence if self.owns_the_folder else -1
         self._past = {
             header
             for header in folder.of_the_run().values()
@@ -90,7 +104,7 @@ class CheckpointManager:
         }
 
     def take_the_folder(self) -> None:
-        self._has_started = self.holds_the_folder = True
+        self._has_started = self.owns_the_folder = True
 
     def foreign_files(self) -> list[Path]:
         """Return the folder's checkpoints of another run, or of a future that is given up."""

@@ -50,8 +50,9 @@ def diagnose(trainer: TrainerLike, *, num_batches: int = 20, overfit_steps: int 
         num_batches: How many of the first batches to read.
         overfit_steps: The updates to try. 0 leaves that check out.
 
-    Example::
-
+    Example:
+        model, batches = nn.Linear(4, 2), [(np.random.rand(8, 4), np.random.rand(8, 2))]
+        trainer = nt.Trainer(model, nt.optim.Adam(), None, batches, max_epochs=1, loss_fn="mse")
         print(nt.debug.diagnose(trainer))
     """
     if not hasattr(trainer, "run_state"):

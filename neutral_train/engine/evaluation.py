@@ -44,9 +44,9 @@ def evaluate(
         unpack_batch_dict: Call `model(**inputs)` rather than `model(inputs)`.
         batch_weight: `f(batch)` is what a batch's mean is over, as for the Trainer.
 
-    Example::
-
-        scores = nt.evaluate(model, held_out, ["accuracy", "cross_entropy"])
+    Example:
+        held_out = [(np.random.rand(8, 4), np.arange(8) % 2)]
+        scores = nt.evaluate(nn.Linear(4, 2), held_out, ["accuracy", "cross_entropy"])
     """
     purpose = _name_the_call(data_loader) if world().world_size > 1 else ""
     # An EvalHook need not know of the shares that are put together here.

@@ -14,6 +14,9 @@ from neutral_train.utils.checks import listing
 
 _log = logging.getLogger("neutral_train")
 
+# A run can be saved in the middle of these stages, and resumed there.
+AFTER_THE_STEP = ("after_update", "after_iter", "after_epoch")
+
 Hook = TypeVar("Hook", bound=Stages)
 
 
@@ -69,7 +72,7 @@ class HookList:
         """Only overridden stages are called: a step should not pay for empty methods."""
         if stage not in self._listeners:
             methods = [(hook, getattr(hook, stage)) for hook in self]
-            empty, is_redone = getattr(Stages, stage), stage in ("after_iter", "after_epoch")
+            empty, is_redone = getattr(Stages, stage), stage in AFTER_THE_STEP
             self._listeners[stage] = [
                 (hook, _undoing_draws(method) if is_users(hook) and is_redone else method)
                 for hook, method in methods
@@ -106,7 +109,7 @@ class HookList:
     def cursor(self, running_hook_is_done: bool) -> dict[str, Any] | None:
         """Say which hooks have seen this iteration, if the others are about to."""
         stage, running = self.running or ("", None)
-        if stage not in ("after_iter", "after_epoch"):
+        if stage not in AFTER_THE_STEP:
             return None
         order = [id(hook) for hook in self]
         done = order[: order.index(id(running)) + running_hook_is_done]

@@ -2,7 +2,8 @@
 
 - Counters count completed work and only the loop advances them, so any step can be resumed.
 - A run stops, and a periodic checkpoint is written, only between updates, after every hook.
-- The ranks vote once an iteration. Whatever one of them has asked for, all do.
+- The ranks vote once an iteration, in `DataParallel.vote` (distributed/data_parallel.py).
+  Whatever one of them has asked for, all do.
 """
 
 import logging
@@ -10,6 +11,7 @@ from collections.abc import Callable, Collection
 from time import perf_counter
 
 from neutral_train.distributed.strategy import Vote
+from neutral_train.engine.hook_list import AFTER_THE_STEP
 from neutral_train.engine.recovery import Recovery
 from neutral_train.engine.saving import Saver
 from neutral_train.engine.signals import StopSignals
@@ -28,7 +30,7 @@ class Loop:
         self._is_stopping = False  # As the ranks have agreed.
         state.stream.on_restart = self._on_stream_restart
 
-    def run(self, train_one_iter: Callable[[], None], is_own_step: bool) -> None:
+    def run(self, train_one_iter: Callable[[], None]) -> None:
         state, progress, hooks = self._state, self._state.progress, self._state.hooks
         self.vote("the first iteration")
         try:
@@ -44,11 +46,10 @@ class Loop:
                 if progress.by_epoch and progress.inner_iter == 0:
                     hooks.call("before_epoch")
                 hooks.call("before_iter")
-                if self._train(train_one_iter):
-                    hooks.call("after_update")
-                self._end_iteration()
+                has_updated = self._train(train_one_iter)
+                self._end_iteration("after_update" if has_updated else "after_iter")
         except BaseException as error:
-            if not self._recovery.save_last_update(error, is_own_step):
+            if not self._recovery.save_last_update(error):
                 raise
             _log.warning("The stop did not wait: %s. The last update is saved.", error)
             return
@@ -74,13 +75,11 @@ class Loop:
             progress.last_rate = rate
         return has_updated
 
-    def _end_iteration(self, stage: str = "after_iter", hooks_done: Collection[str] = ()) -> None:
+    def _end_iteration(self, first_stage: str, hooks_done: Collection[str] = ()) -> None:
         state, progress = self._state, self._state.progress
-        if stage == "after_iter":
-            state.hooks.call("after_iter", hooks_done)
-            hooks_done = ()
-        if progress.ends_epoch and progress.by_epoch:
-            state.hooks.call("after_epoch", hooks_done)
+        for stage in AFTER_THE_STEP[AFTER_THE_STEP.index(first_stage) :]:
+            if stage != "after_epoch" or (progress.ends_epoch and progress.by_epoch):
+                state.hooks.call(stage, hooks_done if stage == first_stage else ())
         self._signals.notice_a_lost_launcher()
         self.vote(f"the end of iteration {progress.cur_iter}'s hooks")
         if progress.ends_window:
@@ -101,7 +100,7 @@ class Loop:
 
     def _save_if_due(self) -> None:
         if self._state.checkpoint_requested or (self._is_stopping and not self._saver.is_saved):
-            self._saver.save_periodic()
+            self._saver.answer_request()
             self._state.hooks.call("after_checkpoint")
             self.vote("the checkpoint")  # A stop that came meanwhile needs no further update.
 

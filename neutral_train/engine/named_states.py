@@ -1,26 +1,16 @@
 """What a checkpoint holds: each part of a run under its name, in the order of loading."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from neutral_train.backend import random_state
 from neutral_train.backend.registry import imported_backends
-from neutral_train.checkpoint.manager import Stateful
+from neutral_train.checkpoint.manager import NamedState
 from neutral_train.engine.experiment import Experiment
 from neutral_train.engine.state import RunState
 from neutral_train.utils.launchers import Launch
 
 
-@dataclass
-class _Part:
-    """A `Stateful` made of two functions. Without the second it only describes the run."""
-
-    state_dict: Callable[[], Any]
-    load_state_dict: Callable[[Any], None] = lambda state: None
-
-
-def named_states(state: RunState, experiment: Experiment, launch: Launch) -> dict[str, Stateful]:
+def named_states(state: RunState, experiment: Experiment, launch: Launch) -> dict[str, NamedState]:
     progress, hooks, (optimizer,) = state.progress, state.hooks, state.optimizers
 
     def progress_with_cursor() -> dict[str, Any]:
@@ -41,26 +31,29 @@ def named_states(state: RunState, experiment: Experiment, launch: Launch) -> dic
 
     job = {"ranks": launch.world_size, "job": launch.job, "attempt": launch.attempt}
     return {
-        "backend": _Part(lambda: state.backend.name),
-        "launch": _Part(lambda: job),
-        "experiment": _Part(experiment.record),
-        "hooks": hooks,
-        "scheduler": _Part(  # It may be replaced.
+        "backend": NamedState(lambda: state.backend.name),
+        "launch": NamedState(lambda: job),
+        "experiment": NamedState(experiment.record),
+        "hooks": NamedState.of(hooks, per_rank=True, may_refuse=True),
+        "scheduler": NamedState(  # Looked up each time, as the user may replace it.
             lambda: state.scheduler.state_dict(),
             lambda saved: state.scheduler.load_state_dict(saved),
+            may_refuse=True,
         ),
-        "data": state.stream,
-        "model": _Part(training_weights, state.model.load_state),
-        "optimizer": _Part(
+        "data": NamedState.of(state.stream, per_rank=True, may_refuse=True),
+        "model": NamedState(training_weights, state.model.load_state),
+        "optimizer": NamedState(
             lambda: {"kind": optimizer.kind, **optimizer.state()}, optimizer.load_state
         ),
-        "step": state.guard,
-        "metrics": state.metrics,
-        "progress": _Part(progress_with_cursor, progress.load_state_dict),
-        "seeding": state.seeding,
-        "random": _Part(lambda: random_state.capture(imported_backends()), load_generators),
-        "training_flags": state.frozen,
-        "evaluations": _Part(
+        "step": NamedState.of(state.guard),  # The loss scale and the skipped updates.
+        "metrics": NamedState.of(state.metrics, per_rank=True),
+        "progress": NamedState(progress_with_cursor, progress.load_state_dict, per_rank=True),
+        "seeding": NamedState.of(state.seeding, per_rank=True),
+        "random": NamedState(
+            lambda: random_state.capture(imported_backends()), load_generators, per_rank=True
+        ),
+        "training_flags": NamedState.of(state.frozen),
+        "evaluations": NamedState(
             lambda: hooks.evaluation_owners,
             lambda saved: setattr(hooks, "evaluation_owners", saved),
         ),

@@ -6,6 +6,7 @@ from typing import Any
 
 from neutral_train.backend.contracts import Array, Backend, Model, Precision
 from neutral_train.backend.loss_shapes import LOSS_NAMES, squeezed
+from neutral_train.backend.patching import attribute
 from neutral_train.errors import DataError, UsageError
 from neutral_train.utils.checks import BadArgument, check_bool, check_choice, type_name
 from neutral_train.utils.nested import map_leaves
@@ -95,6 +96,10 @@ class Objective:
             return self._forward(batch)
         inputs, targets = split_batch(batch)
         return self._loss_fn(self._forward(inputs), *targets)
+
+    def in_full_precision(self, batch: Any) -> Any:
+        with attribute(self.precision, "low_type", None):
+            return self(batch)
 
     def losses(self, batch: Any) -> dict[str, Array]:
         with self.precision.training_scope():

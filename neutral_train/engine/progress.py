@@ -109,6 +109,16 @@ class Progress(Counters):
         self.num_epochs_completed += 1
         self.num_iters_completed_in_epoch = 0
 
+    def counts(self) -> tuple[int, int, int, int]:
+        """Return what `go_back` takes."""
+        iters, in_epoch = self.num_iters_completed, self.num_iters_completed_in_epoch
+        return iters, in_epoch, self.num_updates_completed, self.num_epochs_completed
+
+    def go_back(self, counts: tuple[int, int, int, int]) -> None:
+        """Undo the counting since then. `cur_iter` stays on the iteration that failed."""
+        self.num_iters_completed, self.num_iters_completed_in_epoch = counts[:2]
+        self.num_updates_completed, self.num_epochs_completed = counts[2:]
+
     def state_dict(self) -> dict[str, Any]:
         caveat = self.caveat
         if self.num_iters_in_window:

@@ -21,6 +21,7 @@ from neutral_train.errors import DistributedError
 _log = logging.getLogger("neutral_train")
 
 _BEFORE_THE_UPDATE = ("before_epoch", "before_iter", "after_backward", "on_stream_restart")
+_MOST_KEYS_TO_ENTER = 64  # A larger dict is taken for a table, and only its top level is copied.
 
 
 class Recovery:
@@ -43,22 +44,22 @@ class Recovery:
         """The run stands between two updates."""
         state = self._state
         state.progress.caveat = None
-        self._step.has_begun_update = self._step.has_had_a_batch = False
-        self._counters = vars(state.progress).copy()
+        self._step.begin_window()
+        self._counts = state.progress.counts()
         self._random = random_state.capture(self._backends)
         self._place = state.stream.state_dict(cheaply=True)
         parts = [state.scheduler, *self._parts] if self._parts else ()
         self._states = [(part, _detached(part.state_dict())) for part in parts]
 
-    def save_last_update(self, error: BaseException, is_own_step: bool) -> bool:
+    def save_last_update(self, error: BaseException) -> bool:
         """Return whether `error` was only part of a stop, which is now complete."""
         state, signals = self._state, self._signals
         was_fetching = state.stream.is_fetching
         is_in_step = state.phase is Phase.STEP and not was_fetching
         # No rank can have updated without the one that has failed.
-        is_whole = self._go_back(is_own_step and not isinstance(error, DistributedError))
+        is_exact = self._go_back(trusts_own_step=isinstance(error, DistributedError))
         own = Failure(
-            can_save=is_whole and not isinstance(error, KeyboardInterrupt) and self._is_finite(),
+            can_save=is_exact and not isinstance(error, KeyboardInterrupt) and self._is_finite(),
             is_part_of_stop=isinstance(error, StopTimeout)
             or bool(signals.received and was_fetching),
             num_iters_completed=state.progress.num_iters_completed,
@@ -80,7 +81,7 @@ class Recovery:
             state.hooks.running = None
         return failure.is_part_of_stop
 
-    def _go_back(self, is_own_step: bool) -> bool:
+    def _go_back(self, trusts_own_step: bool) -> bool:
         """Leave a state that `train` can go on from. Return whether it is an update's, exactly."""
         state, progress, hooks, step = (
             self._state,
@@ -88,30 +89,28 @@ class Recovery:
             self._state.hooks,
             self._step,
         )
-        is_whole = False
+        is_exact = False
         if state.phase in (Phase.BEFORE_UPDATE, Phase.STEP):
-            # A step of the user's own may have changed anything, once it has had a batch.
-            is_whole = not (step.has_begun_update or (is_own_step and step.has_had_a_batch))
+            is_exact = not step.may_have_changed_weights(trusts_own_step)
             try:
                 step.give_up_window()
                 self._roll_back()
             except Exception:  # A framework that has just failed may fail again.
-                is_whole = False
-            if not is_whole:
+                is_exact = False
+            if not is_exact:
                 progress.caveat = "the file was saved after a failure in the middle of a step."
         elif state.phase is Phase.AFTER_UPDATE:
             cursor = hooks.cursor(running_hook_is_done=False)
-            is_whole = cursor is not None or hooks.running is None
+            is_exact = cursor is not None or hooks.running is None
             progress.unfinished = cursor or hooks.cursor_at_end()
         state.phase, hooks.running, state.stream.is_fetching = Phase.BETWEEN_UPDATES, None, False
         progress.num_iters_in_window, progress.ends_window = 0, True
         self._saver.drop_requests_of_update()
-        return is_whole
+        return is_exact
 
     def _roll_back(self) -> None:
         state = self._state
-        # `cur_iter` stays on the iteration that failed.
-        vars(state.progress).update({k: v for k, v in self._counters.items() if "num_" in k})
+        state.progress.go_back(self._counts)
         state.stream.load_state_dict(self._place)
         for part, saved in self._states:
             part.load_state_dict(saved)
@@ -128,6 +127,6 @@ class Recovery:
 
 def _detached(state: Any) -> Any:
     """Copy the containers, which a hook may go on to change. Arrays would cost too much."""
-    if type(state) is dict and len(state) < 64:
+    if type(state) is dict and len(state) < _MOST_KEYS_TO_ENTER:
         return {key: _detached(value) for key, value in state.items()}
     return copy.copy(state) if isinstance(state, (dict, list, set, deque)) else state

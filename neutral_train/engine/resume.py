@@ -34,9 +34,10 @@ class Resumer:
     ) -> None:
         self._state, self._manager = state, manager
         self._experiment, self._launch = experiment, launch
-        self.holds_a_run = False  # Loaded or trained in memory, so the folder is not consulted.
+        self.is_in_memory = False  # Once loaded or trained, `train` goes on without the folder.
         self.reason_to_set_aside = ""
-        self._keeps_the_weights = False  # In a second phase: they may have been pruned since.
+        # This very model has finished that run, and the script may have changed it since.
+        self._keeps_the_weights = False
         self._has_warned_of_inexactness = False
 
     def load(self, path: StrPath | None, auto_resume: bool, weight_map: Any) -> None:
@@ -52,14 +53,14 @@ class Resumer:
                 raise
             self.reason_to_set_aside = "It is another experiment: its model or optimizer differs."
             return
-        self.holds_a_run, self._manager.wrote_the_newest = True, path is None
+        self.is_in_memory, self._manager.newest_is_own = True, path is None
         state.start_iter = state.progress.num_iters_completed
         _log.info("Resuming from %s at iteration %d.", checkpoint.path, state.start_iter)
 
     def was_requeued(self) -> bool:
         """Whether an earlier attempt of this very job left the folder's newest checkpoint."""
         launch, saved = self._launch, None
-        if launch.attempt and not launch.rank and not self._manager.wrote_the_newest:
+        if launch.attempt and not launch.rank and not self._manager.newest_is_own:
             with suppress(CheckpointError):
                 newest = self._manager.folder().newest()
                 saved = newest and newest.tree.get("launch")

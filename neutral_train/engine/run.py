@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from neutral_train.backend.patching import attribute
 from neutral_train.checkpoint import superseded
 from neutral_train.checkpoint.lock import exclusive
 from neutral_train.checkpoint.manager import CheckpointManager
@@ -84,7 +85,7 @@ class Run:
         for folder in (state.work_dir, self.trainer.ckpt_dir) if state.strategy.rank == 0 else ():
             remove_partial_writes(Path(folder))
         self.manager.folder(rescan=True)
-        auto_resume = auto_resume and not self.resumer.holds_a_run
+        auto_resume = auto_resume and not self.resumer.is_in_memory
         if (path is not None or not auto_resume) and self.resumer.was_requeued():
             path, auto_resume = None, True  # The arguments were meant for the first attempt.
         try:
@@ -100,10 +101,10 @@ class Run:
         start_schedule(state)
         state.frozen.start_training()
         state.strategy.start()
-        self.step.start(is_customised=bool(self.experiment.own_methods()))
+        self.step.start(self.experiment.own_methods().keys())
         state.superseded_dir = self._set_earlier_run_aside() if state.strategy.rank == 0 else None
         self.manager.take_the_folder()
-        self.resumer.holds_a_run, self.resumer.reason_to_set_aside = True, ""
+        self.resumer.is_in_memory, self.resumer.reason_to_set_aside = True, ""
         if state.objective.precision.notice:
             _log.warning(state.objective.precision.notice)
         state.hooks.start()
@@ -118,8 +119,10 @@ class Run:
         """Move away all that this run could overwrite, and that is not its own past."""
         manager, work_dir = self.manager, Path(self.state.work_dir)
         files, folder = manager.foreign_files(), manager.folder()
-        is_whole = not manager.holds_the_folder or (files and files == list(folder.of_the_run()))
-        if is_whole:
+        is_entire_run = not manager.owns_the_folder or (
+            files and files == list(folder.of_the_run())
+        )
+        if is_entire_run:
             files += folder.unreadable()
             if files or (work_dir / jsonl.FILE_NAME).exists():
                 files += {f: None for hook in self.state.hooks for f in hook.earlier_run_files()}
@@ -128,7 +131,7 @@ class Run:
             return None
         target = superseded.set_aside(work_dir, files)
         manager.folder(rescan=True)
-        what = "The earlier run has" if is_whole else "The later checkpoints have"
+        what = "The earlier run has" if is_entire_run else "The later checkpoints have"
         _log.info("%s moved to %s. %s", what, target, self.resumer.reason_to_set_aside)
         return target
 
@@ -139,7 +142,8 @@ class Run:
             hooks.call("before_train")
             nested_state.split({"hooks": hooks.state_dict()})  # Better to fail now than hours in.
             loop = Loop(state, self.step, self.saver, self.signals)
-            loop.run(self._checked_step(), "train_one_iter" in self.experiment.own_methods())
+            with self._noting_batches():
+                loop.run(self._checked_step())
             self.signals.raise_if_received()
             hooks.call("after_train")
             hooks.call("on_finish")
@@ -163,7 +167,15 @@ class Run:
             self.saver.write_leftovers()
         state.hooks.report(error)
         # After a failure, this run's newest checkpoint is a safer start than its memory.
-        self.resumer.holds_a_run = state.progress.is_finished or not self.manager.wrote_the_newest
+        self.resumer.is_in_memory = state.progress.is_finished or not self.manager.newest_is_own
+
+    def _noting_batches(self) -> AbstractContextManager[None]:
+        """A batch weighs what it does after the user's `next_batch`, which may mask labels."""
+        if (own := self.experiment.own_methods().get("next_batch")) is None:
+            return nullcontext()
+        return attribute(
+            self.trainer, "next_batch", lambda *a, **k: self.step.note_batch(own(*a, **k))
+        )
 
     def _checked_step(self) -> Callable[[], None]:
         """Refuse settings that belong to the step's pieces, where the user's step uses none."""
@@ -174,8 +186,9 @@ class Run:
             "enable_amp": state.objective.precision.low_type,
         }
         given = [name for name, value in settings.items() if value]
-        names = getattr(getattr(method, "__code__", None), "co_names", ())
-        if not given or "train_one_iter" in names:  # It may call ours from a later iteration on.
+        names = set(getattr(getattr(method, "__code__", None), "co_names", ()))
+        # A step that names the pieces may use them only from a later iteration on.
+        if not given or "train_one_iter" in names or {"forward_scope", "update"} <= names:
             return method
 
         def checked() -> None:
@@ -183,8 +196,8 @@ class Run:
             if not self.step.has_ever_run:
                 raise UsageError(
                     f"{' and '.join(given)} would have no effect, because your train_one_iter "
-                    "does not call self.backward(loss) and self.update(). Call them, or leave "
-                    "it out."
+                    "does not use self.forward_scope(), self.backward(loss) and self.update(). "
+                    "Use them, or leave it out."
                 )
 
         return checked

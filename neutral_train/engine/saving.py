@@ -1,14 +1,11 @@
-"""When a checkpoint is written. `CheckpointManager` writes it."""
+"""When a checkpoint is written. The manager collects it; storage/checkpoint_file.py writes it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from neutral_train.backend.patching import attribute
 from neutral_train.checkpoint.manager import CheckpointManager
 from neutral_train.engine.state import Phase, RunState
-
-
-class PeriodicName(str):
-    """Marks a periodic file on its way through `save_checkpoint`, which a subclass may extend."""
 
 
 class SaveRequest(NamedTuple):
@@ -24,6 +21,7 @@ class Saver:
         self._state, self._manager, self._save_checkpoint = state, manager, save_checkpoint
         self._requests: list[SaveRequest] = []
         self._saved_at: int | None = None
+        self._periodic_name: str | None = None  # While it passes through `save_checkpoint`.
 
     def save(self, name: str, is_best: bool = False) -> None:
         """Write now, or at the loop's next vote if the state is not yet whole."""
@@ -32,7 +30,7 @@ class Saver:
         # The best are the weights that were judged, so they cannot wait for the next update.
         request = SaveRequest(name, is_best, is_mid_update and not is_best)
         # A hook may ask on one rank only, and the file needs the state of all.
-        needs_others = state.strategy.world_size > 1 and not isinstance(name, PeriodicName)
+        needs_others = state.strategy.world_size > 1 and name != self._periodic_name
         will_vote = state.phase not in (Phase.IDLE, Phase.LOADING, Phase.FAILED)
         if request.waits_for_update or (needs_others and will_vote):
             self._requests.append(request)
@@ -48,7 +46,8 @@ class Saver:
         state, unfinished = self._state, self._state.progress.unfinished
         self._requests = [each for each in self._requests if each not in requests]
         if state.phase is Phase.AFTER_UPDATE and state.checkpoint_requested:
-            state.progress.unfinished = state.hooks.cursor_at_end()  # A resume owes that one.
+            # A run that resumes from these files must still write the periodic one.
+            state.progress.unfinished = state.hooks.cursor_at_end()
         try:
             self.gather()
             for request in requests:
@@ -72,20 +71,24 @@ class Saver:
     def is_saved(self) -> bool:
         return self._state.progress.num_iters_completed in (self._saved_at, self._state.start_iter)
 
+    def answer_request(self) -> None:
+        self._state.checkpoint_requested = False  # As the file must record it.
+        try:
+            self.save_periodic()
+        except BaseException:
+            self._state.checkpoint_requested = True  # Calling train() again tries again.
+            raise
+
     def save_periodic(self) -> str:
-        """On every rank. Return the file's name."""
-        state, progress = self._state, self._state.progress
+        """On every rank, through the method that a subclass may extend. Return the file's name."""
+        progress = self._state.progress
         if progress.by_epoch and not progress.num_iters_completed_in_epoch:
             name = f"epoch_{progress.num_epochs_completed - 1}.safetensors"
         else:
             name = f"iter_{progress.num_iters_completed - 1}.safetensors"
-        state.checkpoint_requested = False  # As the file must record it.
-        try:
-            self.gather()
-            self._save_checkpoint(PeriodicName(name))
-        except BaseException:
-            state.checkpoint_requested = True  # Calling train() again tries again.
-            raise
+        self.gather()
+        with attribute(self, "_periodic_name", name):
+            self._save_checkpoint(name)
         self._saved_at = progress.num_iters_completed
         return name
 
@@ -98,7 +101,7 @@ class Saver:
         state.hooks.call("before_checkpoint")
         self._manager.save(
             name,
-            is_periodic=isinstance(name, PeriodicName),
+            is_periodic=name == self._periodic_name,
             is_best=is_best,
             # Inside a window the gradients are not saved, so an earlier file is the better start.
             is_resumable=not state.progress.num_iters_in_window,

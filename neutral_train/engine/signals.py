@@ -1,4 +1,7 @@
-"""Turns a request to terminate into a clean stop."""
+"""Turns a signal into this process's request to stop.
+
+The ranks then agree on it in `DataParallel.vote`, in distributed/data_parallel.py.
+"""
 
 import _thread
 import math

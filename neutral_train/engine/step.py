@@ -5,7 +5,7 @@ batch, forward, scaled backward, (again while accumulating), unscale, average ov
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import Any
@@ -17,7 +17,7 @@ from neutral_train.distributed.strategy import BatchResult
 from neutral_train.engine.guard import fault_in_losses
 from neutral_train.engine.objective import TOTAL_LOSS
 from neutral_train.engine.placement import Placement
-from neutral_train.engine.state import RunState
+from neutral_train.engine.state import Phase, RunState
 from neutral_train.engine.window import SeenBatch, Window
 from neutral_train.errors import UsageError
 
@@ -29,11 +29,13 @@ class TrainStep:
         self._window = self._new_window()
         self._batch_scope: ExitStack | None = None  # Open from a forward pass to its backward.
         self._batch: Any = None
+        self._entries: dict[Any, Any] = {}  # Of a dict batch, which the user's step may empty.
         self._on_host: Any = None  # That batch as the loader gave it, if it cannot have changed.
-        self._can_restore_statistics = self._is_updating = self._is_in_forward_scope = False
-        self._is_customised = self._was_manual = False
+        self._low_precision: ExitStack | None = None  # Set inside `forward_scope`.
+        self._can_restore_statistics = self._is_updating = self._has_had_a_scope = False
+        self._overridden: Collection[str] = ()
         self.has_ever_run = False
-        self.has_had_a_batch = self.has_begun_update = False  # Since the last update.
+        self._has_had_a_batch = self._has_begun_update = False
         self.failed_batches: list[SeenBatch] = []
 
     def _new_window(self) -> Window:
@@ -44,19 +46,26 @@ class TrainStep:
         has_targets = state.objective.loss_fn is not None
         return Placement.for_model(state.backend.arrays, state.model, has_targets)
 
-    def start(self, is_customised: bool) -> None:
-        """A run begins. `is_customised`: the user's code stands between the pieces."""
+    def start(self, overridden: Collection[str]) -> None:
+        """A run begins. `overridden` names the step's methods that are the user's."""
         state = self._state
         self._placement, self._statistics = self._new_placement(), state.model.statistics()
-        self._is_customised, self._was_manual = is_customised, False
+        self._overridden = overridden
         self._may_be_unsplit = may_be_unsharded(state.stream.source, unless_told=True)
         self._clear(state.optimizers)
+
+    def begin_window(self) -> None:
+        self._has_had_a_batch = self._has_begun_update = False
+
+    def may_have_changed_weights(self, trusts_own_step: bool) -> bool:
+        """Since `begin_window`. The user's `train_one_iter` may have, once it has had a batch."""
+        is_unknown = "train_one_iter" in self._overridden and not trusts_own_step
+        return self._has_begun_update or (is_unknown and self._has_had_a_batch)
 
     def run(self, train_one_iter: Callable[[], None]) -> None:
         """Call the Trainer's method, which is made of the pieces below or is wholly manual."""
         state, window, self._batch = self._state, self._window, None
-        if self._was_manual and state.strategy.world_size > 1:
-            self._remember_statistics()  # Another rank's loader may fail during this forward pass.
+        self._remember_statistics()
         with state.strategy.iteration_scope(self._before_native_step):
             train_one_iter()
         self._close_batch_scope()
@@ -65,52 +74,77 @@ class TrainStep:
                 "train_one_iter called self.backward() but not self.update(), which unscales and "
                 "applies the gradients. Call it each time. To add up batches, pass accumulate."
             )
-        self._was_manual = not window.weights
-        if self._was_manual:
-            self._can_restore_statistics, self.has_begun_update = False, True
+        if not window.batch_weights:  # The user's own code has made the update.
+            self._can_restore_statistics, self._has_begun_update = False, True
             state.strategy.after_manual_step(state.progress.cur_iter)
         if state.progress.ends_window:
             self.end_window()
 
     def end_window(self) -> None:
         """Gradients still wait if the last iteration made none, or a stream has just ended."""
-        if self._window.weights and not self._window.updated:
+        if self._window.batch_weights and not self._window.updated:
             self._apply(self._state.optimizers)
         self._window = self._new_window()
 
     def next_batch(self) -> Any:
         state, started = self._state, perf_counter()
-        self._batch = self._placement(on_host := state.stream.next_batch())
+        batch = self.note_batch(self._placement(on_host := state.stream.next_batch()))
         state.seeding.derive_next()
-        self.has_had_a_batch, self._on_host = True, None if self._is_customised else on_host
+        self._on_host = None if self._overridden else on_host
         state.metrics.record("data_time", perf_counter() - started, state.progress.cur_iter)
-        return self._batch
+        return batch
+
+    def note_batch(self, batch: Any) -> Any:
+        """The next backward pass weighs what this batch does."""
+        self._batch, self._has_had_a_batch = batch, True
+        if self._overridden and self._state.phase is Phase.STEP:
+            self._entries = dict(batch) if isinstance(batch, Mapping) else {}
+            self._remember_statistics()
+        return batch
 
     @contextmanager
     def forward_scope(self) -> Iterator[None]:
         precision = self._state.objective.precision
-        with self._open_batch_scope(), precision.training_scope(), ExitStack() as scopes:
-            if precision.low_type is not None:
-                scopes.enter_context(precision.low_precision_scope())
-            scopes.enter_context(attribute(self, "_is_in_forward_scope", True))
-            yield
+        if self._state.phase is not Phase.STEP:
+            raise UsageError("forward_scope() is for training: use it only in train_one_iter.")
+        outer, self._has_had_a_scope = self._low_precision, True
+        with self._open_batch_scope(), precision.training_scope():
+            self._low_precision = outer or self._enter_low_precision()
+            try:
+                yield
+            finally:
+                if outer is None:
+                    self._low_precision.close()
+                    self._low_precision = None
+
+    def _enter_low_precision(self) -> ExitStack:
+        scope, precision = self._low_precision or ExitStack(), self._state.objective.precision
+        if precision.low_type is not None:
+            scope.enter_context(precision.low_precision_scope())
+        return scope
 
     def compute_loss(self, batch: Any) -> Any:
         state, iteration = self._state, self._state.progress.cur_iter
-        self._batch = batch
+        if state.phase is not Phase.STEP:  # Say, in an evaluation.
+            return state.objective.in_full_precision(batch)
+        if self._low_precision is None:
+            raise UsageError("Call self.compute_loss(batch) inside `with self.forward_scope():`.")
+        self.note_batch(batch)
         self._window.batches.append(
             SeenBatch(iteration, batch, state.backend.arrays.random_state())
         )
-        while True:
-            with self._open_batch_scope(), state.objective.precision.training_scope():
-                loss = state.objective(batch)
-            if not state.strategy.share_new_weights(iteration):
-                return loss
-            if not self._window.weights:  # That pass used weights that no longer exist.
+        self._low_precision.close()  # The objective keeps the loss function out of it.
+        loss = state.objective(batch)
+        while state.strategy.share_new_weights(iteration):
+            if not self._window.batch_weights:  # That pass used weights that no longer exist.
                 self._statistics.restore()
+            loss = state.objective(batch)
+        self._enter_low_precision()
+        return loss
 
     def backward(self, loss: Any) -> None:
         state, window = self._state, self._window
+        self._check_forward_pass()
         self.has_ever_run = True
         with self._open_batch_scope():
             with state.objective.precision.training_scope():
@@ -124,16 +158,31 @@ class TrainStep:
                 self._hold_gradients()
             state.optimizers[0].backward(losses[TOTAL_LOSS], factor * state.guard.scale)
         self._close_batch_scope()
-        window.unread += losses.items()
+        window.unread += [(name, loss, bool(factor)) for name, loss in losses.items()]
+
+    def _check_forward_pass(self) -> None:
+        state = self._state
+        if state.phase is not Phase.STEP:
+            raise UsageError("backward() is for training: call it only in train_one_iter.")
+        if state.objective.precision.low_type is not None and not self._has_had_a_scope:
+            raise UsageError(
+                "enable_amp would have no effect. Call the model inside "
+                "`with self.forward_scope():`."
+            )
+        if state.strategy.share_new_weights(state.progress.cur_iter):
+            raise UsageError(
+                "This forward pass has drawn the model's deferred weights, other ones on each "
+                "rank. Call the model once before train(), or use self.compute_loss(batch)."
+            )
 
     def update(self, optimizers: Sequence[Optimizer]) -> None:
         state, window = self._state, self._window
         is_again = any(each in window.updated for each in optimizers)
-        if state.progress.cur_iter not in window.weights or (is_again and not window.unread):
+        if state.progress.cur_iter not in window.batch_weights or (is_again and not window.unread):
             raise UsageError("self.update() needs the gradients of self.backward(loss) before it.")
         if is_again and state.progress.accumulate > 1:
             raise UsageError("With accumulate, an optimizer takes one self.update() an iteration.")
-        if self._is_in_forward_scope:
+        if self._low_precision is not None:
             raise UsageError("Call self.update() after the block of forward_scope(), not in it.")
         if state.progress.ends_window:
             self._apply(optimizers)
@@ -147,8 +196,8 @@ class TrainStep:
         if strategy.world_size == 1 or self._window.unread:
             return
         weights = self._all_weights(self._weight(), "average_gradients()")
-        self.has_begun_update = True
-        # Now, or their decay would differ in the optimizer.
+        self._has_begun_update = True
+        # Before the step, or each rank's weight decay would act on its own first values.
         strategy.share_new_weights(self._state.progress.cur_iter)
         own = weights[strategy.rank]
         strategy.reduce_gradients(own and own * len(weights) / sum(weights))
@@ -171,7 +220,7 @@ class TrainStep:
         """Return the scope for one piece. That of the batch stays open until its backward."""
         strategy, progress = self._state.strategy, self._state.progress
         if self._batch_scope is None:
-            self._remember_statistics()
+            self._remember_statistics()  # Again, after an update in this iteration.
             self._batch_scope = ExitStack()
             self._batch_scope.enter_context(
                 strategy.batch_scope(progress.ends_window, progress.cur_iter)
@@ -191,9 +240,13 @@ class TrainStep:
         state = self._state
         if state.stream.gave_padding:
             return 0
-        if self._batch is None:
+        if (batch := self._batch) is None and state.batch_weight.given is None:
             return 1
-        return state.batch_weight(self._batch, state.objective.num_values, self._on_host)
+        if batch is None:
+            raise UsageError("batch_weight needs the step's batch: take it from self.next_batch().")
+        if isinstance(batch, Mapping) and self._entries.keys() - batch.keys():
+            batch = {**self._entries, **batch}
+        return state.batch_weight(batch, state.objective.num_values, self._on_host)
 
     def _all_weights(self, own: float, place: str) -> list[float]:
         strategy, iteration = self._state.strategy, self._state.progress.cur_iter
@@ -211,15 +264,14 @@ class TrainStep:
     def _apply(self, optimizers: Sequence[Optimizer]) -> None:
         state, window, iteration = self._state, self._window, self._state.progress.cur_iter
         with state.strategy.explaining_waits(iteration):
-            state.strategy.share_new_weights(iteration)  # Those of a forward pass of the user's.
             for optimizer in optimizers:
                 optimizer.settle_gradients(window.correction / state.guard.scale)
             state.strategy.reduce_gradients()
             state.hooks.call("after_backward")
             reading = self._record(self._read(optimizers))
-            if not window.has_weight:
+            if not window.has_labels:
                 state.guard.skip_empty(iteration)
-            is_allowed = window.has_weight and state.guard.allows(window.fault, reading, iteration)
+            is_allowed = window.has_labels and state.guard.allows(window.fault, reading, iteration)
             if is_allowed:
                 self._clip_and_step(optimizers, reading.norm)
             else:
@@ -253,7 +305,7 @@ class TrainStep:
                     optimizer.clip_by_norm(state.clip_grad_norm, norm)
                 if state.clip_grad_value:
                     optimizer.clip_by_value(state.clip_grad_value)
-                self.has_begun_update = True
+                self._has_begun_update = True
                 optimizer.step()
 
     def _record(self, reading: Reading) -> Reading:
@@ -262,7 +314,7 @@ class TrainStep:
         losses, weights = window.take_losses(reading.values), window.rank_weights
         own = BatchResult(losses, fault_in_losses(losses), reading)
         if own.fault and state.strategy.world_size == 1 and not self._weight():
-            window.weights[iteration] = weights[0] = 0  # It is a mean over no labels.
+            window.batch_weights[iteration] = weights[0] = 0  # It is a mean over no labels.
         losses, fault, reading = state.strategy.reduce_losses(own, weights, iteration)
         if any(weights) and fault:  # Not logged: it would spoil every average.
             window.fault = window.fault or fault

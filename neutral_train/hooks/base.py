@@ -29,8 +29,7 @@ class HookBase(Stages):
         priority: From 1 (first) to 10. Ties keep their order of registration.
         trainer: The Trainer that it is registered with. `trainer.run_state` holds the whole run.
 
-    Example::
-
+    Example:
         class StopAtLowLoss(nt.HookBase):
             def after_iter(self):
                 if self.metric_storage["total_loss"].avg < 0.01:

@@ -31,9 +31,8 @@ class EvalHook(PeriodicHook):
         period: In the unit of the run's limit. With 0 it runs at the end only.
         eval_func: Takes no arguments, and returns a dict of numbers or None.
 
-    Example::
-
-        nt.EvalHook(1, lambda: nt.evaluate(model, held_out, "accuracy"))
+    Example:
+        hook = nt.EvalHook(1, lambda: nt.evaluate(model, held_out, "accuracy"))
     """
 
     priority = 1

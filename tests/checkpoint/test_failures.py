@@ -1,11 +1,13 @@
 """Whatever raises, the last update is saved and a rerun goes on exactly from there."""
 
 import random
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import neutral_train as nt
+from neutral_train.checkpoint import resume_rule
 from neutral_train.errors import NonFiniteError
 from support import assert_same_bits, checkpoint_names, full_run, hook
 
@@ -267,3 +269,20 @@ def test_a_loaders_large_state_is_not_copied_for_each_update(kit, trainer_for):
     assert failing.num_states < 15
     resumed, whole = (train(WithALargeState(kit.batches(40)), name) for name in ("parts", "whole"))
     assert_same_bits(resumed, whole)
+
+
+def test_a_hook_that_failed_at_the_very_end_is_called_once_more_only(trainer_for):
+    calls = []
+
+    def upload(trainer):
+        calls.append(trainer.cur_epoch)
+        if calls == [0, 1]:
+            raise Planted
+
+    for _ in range(3):
+        resume_rule._trained_here.clear()  # As in a new process.
+        trainer = trainer_for()
+        trainer.register_hook(hook(after_epoch=upload))
+        with suppress(Planted):
+            trainer.train()
+    assert calls == [0, 1, 1]

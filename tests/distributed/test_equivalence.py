@@ -164,7 +164,10 @@ def train_on_two_batches_an_iteration(kit, updates_each):
     class Own(nt.Trainer):
         def train_one_iter(self):
             for is_last in (False, True):
-                self.backward(self.compute_loss(self.next_batch()))
+                batch = self.next_batch()
+                with self.forward_scope():
+                    loss = self.compute_loss(batch)
+                self.backward(loss)
                 if is_last or updates_each:
                     self.update()
 
@@ -178,6 +181,47 @@ def train_on_two_batches_an_iteration(kit, updates_each):
 @pytest.mark.parametrize("updates_each", [False, True])
 def test_each_batch_of_an_iteration_has_its_own_weight(ranks, updates_each):
     assert_like_one_process(ranks, train_on_two_batches_an_iteration, updates_each)
+
+
+def train_wrapped_on_two_losses(kit):
+    import torch
+
+    class Own(nt.Trainer):
+        def train_one_iter(self):
+            inputs, targets = self.next_batch()
+            with self.forward_scope():
+                losses = [((self.model(inputs) - targets) ** power).mean() for power in (2, 4)]
+            for loss in losses:
+                self.backward(loss)
+            self.update()
+
+    model = kit.mlp(dtype="float64")
+    is_alone = nt.get_world_size() == 1
+    wrapped = model if is_alone else torch.nn.parallel.DistributedDataParallel(model)
+    fit(wrapped, nt.optim.SGD(0.1), loader_of(kit, 48), Own)
+    return kit.weights(model)
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("ranks", [("torch", "torchrun")], indirect=True, ids="-".join)
+def test_two_backward_passes_through_the_users_own_wrapper(ranks):
+    assert_like_one_process(ranks, train_wrapped_on_two_losses)
+
+
+def train_deferred_by_the_pieces(kit):
+    class Own(nt.Trainer):
+        def train_one_iter(self):
+            inputs, targets = self.next_batch()
+            with self.forward_scope():
+                loss = ((self.model(inputs) - targets) ** 2).mean()
+            self.backward(loss)
+
+    fit(kit.sequential(kit.deferred_linear(2)), nt.optim.SGD(0.1), loader_of(kit, 48), Own)
+
+
+def test_gradients_at_each_ranks_own_first_weights_are_refused(ranks):
+    for failure in ranks.outcomes(train_deferred_by_the_pieces):
+        assert "Call the model once before train()" in failure.message
 
 
 def test_a_step_that_lets_the_ranks_drift_is_told_the_fix(ranks):

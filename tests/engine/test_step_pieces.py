@@ -7,7 +7,7 @@ import pytest
 
 import neutral_train as nt
 from neutral_train.errors import NonFiniteError, UsageError
-from support import assert_close, assert_same_bits, stop_after
+from support import assert_close, assert_same_bits, hook, stop_after
 
 
 class Pieces(nt.Trainer):
@@ -99,9 +99,7 @@ def test_a_step_may_pass_over_the_last_batch_of_a_window(kit, trainer_for):
 def test_a_loss_of_ones_own_needs_only_compute_loss_and_is_part_of_the_experiment(kit, trainer_for):
     class Doubled(nt.Trainer):
         def compute_loss(self, batch):
-            loss = super().compute_loss(batch)
-            with self.forward_scope():
-                return 2 * loss
+            return 2 * squared_error(self.model(batch[0]), batch[1])
 
     trainer_for().train()
     doubled, faster = trainer_for(kind=Doubled, max_epochs=3), nt.optim.SGD(0.2)
@@ -118,6 +116,8 @@ def test_a_loss_of_ones_own_needs_only_compute_loss_and_is_part_of_the_experimen
         ("backward", r"but not self.update\(\)"),
         ("update", r"needs the gradients of self.backward"),
         ("backward inside", "not in it"),
+        ("outside", "inside `with self.forward_scope"),
+        ("backward vector", "must weigh alike"),
         ("backward foreign", "not another"),
         ("backward update backward update", "one self.update"),
     ],
@@ -128,7 +128,15 @@ def test_pieces_in_an_order_that_would_train_wrongly_are_refused(kit, trainer_fo
             batch = self.next_batch()
             for call in calls.split():
                 if call == "backward":
-                    self.backward(self.compute_loss(batch))
+                    with self.forward_scope():
+                        loss = self.compute_loss(batch)
+                    self.backward(loss)
+                elif call == "outside":
+                    self.compute_loss(batch)
+                elif call == "vector":
+                    with self.forward_scope():
+                        loss = self.model(batch[0][:3])[:, 0]
+                    self.backward(loss)
                 elif call == "inside":
                     with self.forward_scope():
                         self.update()
@@ -153,3 +161,71 @@ def test_the_optimizers_of_the_list_are_clipped_and_stepped_together(kit, traine
     split.train()
     trainer_for(whole, kit.native_sgd(whole, 0.1), work_dir="whole", **options).train()
     assert_close(kit.weights(model), kit.weights(whole), 1e-6)
+
+
+def test_compute_loss_in_an_evaluation_trains_nothing(kit, trainer_for):
+    batch = kit.batches()[0]
+    trainer = trainer_for(kit.mlp(norm=True, dropout=0.5), enable_amp=True)
+
+    def evaluate():
+        own = trainer.compute_loss([kit.array(part) for part in batch])
+        return {"own": own, **nt.evaluate(trainer.model, [batch], "mse")}
+
+    trainer.register_hook(nt.EvalHook(1, evaluate))
+    trainer.train()
+    scores = trainer.metric_storage
+    assert scores["own"].global_avg == pytest.approx(scores["mse"].global_avg, 1e-6)
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("kit", ["torch"], indirect=True)
+def test_a_forward_pass_without_the_scope_keeps_its_statistics_and_refuses_amp(kit, trainer_for):
+    class Unscoped(nt.Trainer):
+        def train_one_iter(self):
+            inputs, targets = self.next_batch()
+            self.backward(squared_error(self.model(inputs), targets))
+            self.update()
+
+    loader, model = [(np.full((8, 4), np.nan), np.ones((8, 2)))], kit.mlp(norm=True)
+    trainer_for(model, loader=loader, kind=Unscoped, on_nonfinite="skip").train()
+    assert_same_bits(kit.weights(model), kit.weights(kit.mlp(norm=True)))
+    with pytest.raises(UsageError, match="enable_amp would have no effect"):
+        trainer_for(kind=Unscoped, enable_amp=True).train()
+
+
+def test_a_batch_weighs_what_next_batch_returned_whatever_the_step_takes_out(kit, trainer_for):
+    weighed = []
+
+    class Own(nt.Trainer):
+        def next_batch(self):
+            return dict(zip("xy", super().next_batch(), strict=True))
+
+        def train_one_iter(self):
+            batch = self.next_batch()
+            with self.forward_scope():
+                loss = squared_error(self.model(batch["x"]), batch.pop("y"))
+            self.backward(loss)
+            self.update()
+
+    weigh = lambda batch: weighed.append(sorted(batch)) or 1  # noqa: E731
+    trainer_for(kind=Own, accumulate=2, batch_weight=weigh).train()
+    assert weighed == [["x", "y"]] * 6
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_run_resumes_exactly_from_after_update(kit, trainer_for, fails):
+    def act(trainer):
+        if trainer.cur_iter == 2 and not trainer.start_iter and trainer.work_dir == "parts":
+            1 / 0 if fails else trainer.save_checkpoint("mine")
+
+    def train(work_dir, path=None):
+        trainer = trainer_for(scheduler=nt.schedules.Exponential(0.5), work_dir=work_dir)
+        trainer.register_hooks([hook(after_update=act), nt.EMAHook(0.5)])
+        trainer.train(path)
+        return nt.read_checkpoint(work_dir).hooks["EMAHook"]["averages"], trainer.start_iter
+
+    with pytest.raises(ZeroDivisionError) if fails else nullcontext():
+        train("parts")
+    averages, start = train("parts", None if fails else "parts/checkpoints/mine")
+    assert start == 3
+    assert_same_bits(averages, train("whole")[0])

@@ -254,4 +254,4 @@ def test_cleared_metrics_start_again_and_stay_cleared_when_loaded():
     for each in (storage, loaded):
         assert each.values_maybe_smooth == {"a": (1, 3)} and list(each) == ["a"]
         assert each.last_points() == {"a": (1, 3), "b": (0, 5)}
-        assert [each._num_recorded(name) for name in "abc"] == [2, 1, 0]
+        assert [each.num_recorded(name) for name in "abc"] == [2, 1, 0]

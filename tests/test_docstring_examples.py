@@ -10,9 +10,10 @@ import neutral_train as nt
 
 PUBLIC = [
     getattr(module, name)
-    for module in (nt.debug, nt.parity, nt.testing, nt.weights)
+    for module in (nt, nt.debug, nt.parity, nt.testing, nt.weights)
     for name in module.__all__
-]
+    if callable(getattr(module, name))
+] + [nt.Trainer.train_one_iter]
 EXAMPLES = {each.__name__: (inspect.getdoc(each) or "").partition("Example:")[2] for each in PUBLIC}
 
 
