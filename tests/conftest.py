@@ -1,5 +1,6 @@
 import logging
 import os
+from typing import NamedTuple
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,7 +8,7 @@ from hypothesis import HealthCheck, settings
 import neutral_train as nt
 import neutral_train_mxnet  # noqa: F401  # Tests import MXNet plainly.
 from neutral_train.backend.registry import frameworks
-from support import forget_the_seed, kit_for
+from support import forget_the_seed, kit_for, twins
 
 settings.register_profile(
     "quick",
@@ -109,3 +110,28 @@ def trainer_for(kit):
         )
 
     return build
+
+
+class Sides(NamedTuple):
+    a: str
+    b: str
+
+    @property
+    def kits(self):
+        return kit_for(self.a), kit_for(self.b)
+
+    def twins(self, family, mistake=None, seed=0):
+        """The first model, its port, and an input."""
+        first, second = twins.parts_of(self.a), twins.parts_of(self.b)
+        return family(first), family(second, mistake), twins.example_for(family, seed)
+
+
+BOTH = pytest.mark.needs("torch", "mxnet")
+
+
+@pytest.fixture(
+    params=[pytest.param(p, marks=BOTH) for p in (("mxnet", "torch"), ("torch", "mxnet"))],
+    ids="-to-".join,
+)
+def sides(request):
+    return Sides(*request.param)

@@ -137,7 +137,8 @@ class TrainStep:
         loss = state.objective(batch)
         while state.strategy.share_new_weights(iteration):
             if not self._window.batch_weights:  # That pass used weights that no longer exist.
-                self._statistics.restore()
+                with state.backend.arrays.no_gradients():
+                    self._statistics.restore()
             loss = state.objective(batch)
         self._enter_low_precision()
         return loss
