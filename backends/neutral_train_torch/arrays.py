@@ -99,13 +99,14 @@ class TorchArrays(Arrays):
         return torch.initial_seed()
 
     def random_state(self) -> dict[str, NDArray[np.uint8]]:
-        state = {"cpu": torch.get_rng_state()}
+        state = {"cpu": torch.default_generator.get_state().numpy()}
         for prefix, module in (("", torch.cuda), ("xpu:", torch.xpu)):
             if module.is_initialized():
-                state |= {f"{prefix}{n}": each for n, each in enumerate(module.get_rng_state_all())}
+                for n, each in enumerate(module.get_rng_state_all()):
+                    state[f"{prefix}{n}"] = each.numpy()
         if torch.backends.mps.is_available():
-            state["mps:0"] = torch.mps.get_rng_state()
-        return {place: values.numpy() for place, values in state.items()}
+            state["mps:0"] = torch.mps.get_rng_state().numpy()
+        return state
 
     def set_random_state(self, state: dict[str, NDArray[np.uint8]]) -> None:
         for place, values in state.items():

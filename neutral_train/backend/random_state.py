@@ -36,7 +36,9 @@ def _numpy_state() -> Any:
 
 def capture(backends: Iterable[Backend]) -> RandomState:
     state = {"python": random.getstate(), "numpy": _numpy_state()}
-    return state | {backend.name: backend.arrays.random_state() for backend in backends}
+    for backend in backends:
+        state[backend.name] = backend.arrays.random_state()
+    return state
 
 
 def restore(state: RandomState, backends: Iterable[Backend]) -> None:

@@ -6,12 +6,11 @@ batch, forward, scaled backward, (again while accumulating), unscale, average ov
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from time import perf_counter
 from typing import Any
 
 from neutral_train.backend.contracts import Optimizer, Reading
-from neutral_train.backend.patching import attribute
 from neutral_train.data.sharding import cannot_shard_error, is_same_on_all_ranks, may_be_unsharded
 from neutral_train.distributed.strategy import BatchResult
 from neutral_train.engine.guard import fault_in_losses
@@ -27,11 +26,12 @@ class TrainStep:
         self._state = state
         self._placement = self._new_placement()
         self._window = self._new_window()
-        self._batch_scope: ExitStack | None = None  # Open from a forward pass to its backward.
+        self._batch_scope: AbstractContextManager[object] | None = None  # Until its backward pass.
         self._batch: Any = None
         self._entries: dict[Any, Any] = {}  # Of a dict batch, which the user's step may empty.
         self._on_host: Any = None  # That batch as the loader gave it, if it cannot have changed.
-        self._low_precision: ExitStack | None = None  # Set inside `forward_scope`.
+        self._low_precision = ExitStack()  # Holds that scope inside `forward_scope`.
+        self._is_in_forward_scope = False
         self._can_restore_statistics = self._is_updating = self._has_had_a_scope = False
         self._overridden: Collection[str] = ()
         self.has_ever_run = False
@@ -107,40 +107,40 @@ class TrainStep:
         precision = self._state.objective.precision
         if self._state.phase is not Phase.STEP:
             raise UsageError("forward_scope() is for training: use it only in train_one_iter.")
-        outer, self._has_had_a_scope = self._low_precision, True
+        is_nested, self._has_had_a_scope = self._is_in_forward_scope, True
         with self._open_batch_scope(), precision.training_scope():
-            self._low_precision = outer or self._enter_low_precision()
+            self._is_in_forward_scope = True
+            self._set_low_precision(True)
             try:
                 yield
             finally:
-                if outer is None:
-                    self._low_precision.close()
-                    self._low_precision = None
+                self._is_in_forward_scope = is_nested
+                self._set_low_precision(is_nested)
 
-    def _enter_low_precision(self) -> ExitStack:
-        scope, precision = self._low_precision or ExitStack(), self._state.objective.precision
-        if precision.low_type is not None:
-            scope.enter_context(precision.low_precision_scope())
-        return scope
+    def _set_low_precision(self, is_on: bool) -> None:
+        if (precision := self._state.objective.precision).low_type is not None:
+            self._low_precision.close()
+            if is_on:
+                self._low_precision.enter_context(precision.low_precision_scope())
 
     def compute_loss(self, batch: Any) -> Any:
         state, iteration = self._state, self._state.progress.cur_iter
         if state.phase is not Phase.STEP:  # Say, in an evaluation.
             return state.objective.in_full_precision(batch)
-        if self._low_precision is None:
+        if not self._is_in_forward_scope:
             raise UsageError("Call self.compute_loss(batch) inside `with self.forward_scope():`.")
         self.note_batch(batch)
         self._window.batches.append(
             SeenBatch(iteration, batch, state.backend.arrays.random_state())
         )
-        self._low_precision.close()  # The objective keeps the loss function out of it.
+        self._set_low_precision(False)  # The objective keeps the loss function out of it.
         loss = state.objective(batch)
         while state.strategy.share_new_weights(iteration):
             if not self._window.batch_weights:  # That pass used weights that no longer exist.
                 with state.backend.arrays.no_gradients():
                     self._statistics.restore()
             loss = state.objective(batch)
-        self._enter_low_precision()
+        self._set_low_precision(True)
         return loss
 
     def backward(self, loss: Any) -> None:
@@ -178,12 +178,12 @@ class TrainStep:
 
     def update(self, optimizers: Sequence[Optimizer]) -> None:
         state, window = self._state, self._window
-        is_again = any(each in window.updated for each in optimizers)
+        is_again = not set(window.updated).isdisjoint(optimizers)
         if state.progress.cur_iter not in window.batch_weights or (is_again and not window.unread):
             raise UsageError("self.update() needs the gradients of self.backward(loss) before it.")
         if is_again and state.progress.accumulate > 1:
             raise UsageError("With accumulate, an optimizer takes one self.update() an iteration.")
-        if self._low_precision is not None:
+        if self._is_in_forward_scope:
             raise UsageError("Call self.update() after the block of forward_scope(), not in it.")
         if state.progress.ends_window:
             self._apply(optimizers)
@@ -217,21 +217,20 @@ class TrainStep:
             self._statistics.remember()
             self._can_restore_statistics = True
 
-    def _open_batch_scope(self) -> Any:
+    def _open_batch_scope(self) -> AbstractContextManager[object]:
         """Return the scope for one piece. That of the batch stays open until its backward."""
         strategy, progress = self._state.strategy, self._state.progress
         if self._batch_scope is None:
             self._remember_statistics()  # Again, after an update in this iteration.
-            self._batch_scope = ExitStack()
-            self._batch_scope.enter_context(
-                strategy.batch_scope(progress.ends_window, progress.cur_iter)
-            )
+            scope = strategy.batch_scope(progress.ends_window, progress.cur_iter)
+            scope.__enter__()
+            self._batch_scope = scope
         return strategy.explaining_waits(progress.cur_iter)
 
     def _close_batch_scope(self) -> None:
         scope, self._batch_scope = self._batch_scope, None
         if scope is not None:
-            scope.close()
+            scope.__exit__(None, None, None)
 
     def _before_native_step(self) -> None:
         if not self._is_updating:
@@ -288,10 +287,10 @@ class TrainStep:
     def _read(self, optimizers: Sequence[Optimizer]) -> Reading:
         """The step's only transfer to the host. It also bounds a framework's queue of work."""
         arrays, watched = self._window.unread_arrays(), self._statistics.watched()
-        first, *others = (
-            each.read(arrays, watched, self._state.clip_grad_norm > 0) for each in optimizers
-        )
-        for other in others:
+        is_clipping = self._state.clip_grad_norm > 0
+        first = optimizers[0].read(arrays, watched, is_clipping)
+        for optimizer in optimizers[1:]:
+            other = optimizer.read(arrays, {}, is_clipping)
             bad = first.bad_gradients + other.bad_gradients
             first = first._replace(norm=math.hypot(first.norm, other.norm), bad_gradients=bad)
         return first
@@ -300,7 +299,8 @@ class TrainStep:
         state = self._state
         if state.clip_grad_norm:
             state.metrics.record("grad_norm", norm, state.progress.cur_iter)
-        with attribute(self, "_is_updating", True):
+        self._is_updating = True
+        try:
             for optimizer in optimizers:
                 if state.clip_grad_norm:
                     optimizer.clip_by_norm(state.clip_grad_norm, norm)
@@ -308,6 +308,8 @@ class TrainStep:
                     optimizer.clip_by_value(state.clip_grad_value)
                 self._has_begun_update = True
                 optimizer.step()
+        finally:
+            self._is_updating = False
 
     def _record(self, reading: Reading) -> Reading:
         """Log the losses that have been read, and return the reading to judge the update by."""

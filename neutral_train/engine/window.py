@@ -41,8 +41,8 @@ class Window:
                 "self.backward() once."
             )
         first = self.batch_weights[iteration] = earlier or total
-        before = self.rank_weights if self.unread else rank_weights
-        self.rank_weights = [old or new for old, new in zip(before, rank_weights, strict=True)]
+        pairs = zip(self.rank_weights, rank_weights, strict=False)
+        self.rank_weights = [old or new for old, new in pairs] if self.unread else rank_weights
         if not rank_weights[rank]:
             return 0
         factor = rank_weights[rank] * len(rank_weights) / self._expected_weight()
