@@ -1,8 +1,10 @@
 """The Trainer: it checks its arguments, builds a `RunState` and delegates to the engine."""
 
+import math
 import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -81,6 +83,8 @@ class Trainer:
         compile: `torch.compile`, or hybridize with static memory.
         on_nonfinite: "raise" or "skip", when a loss or a gradient is NaN or infinite. Either
             way the weights and statistics stay as they were.
+        max_time: Seconds or a `timedelta`. That long after its call, `train` finishes the update,
+            saves and returns. The next call continues the run.
 
     Attributes:
         run_state: All that the run consists of. See `RunState`.
@@ -149,9 +153,12 @@ class Trainer:
         clip_grad_value: float = 0.0,
         compile: bool = False,
         on_nonfinite: str = "raise",
+        max_time: float | timedelta | None = None,
     ) -> None:
         backend, ranks = backend_of_model(model), world()
         seed = None if seed is None else check_int("seed", seed)
+        if isinstance(max_time, timedelta):
+            max_time = max_time.total_seconds()
         stream = BatchStream(data_loader, shard_loader(data_loader, ranks, must_split=True))
         stream.set_seed(common_seed(seed or 0, data_loader, ranks))
         stream.last_as_long_as(ranks.exchange(stream.length, "building the Trainer"))
@@ -185,6 +192,7 @@ class Trainer:
             clip_grad_value=check_number("clip_grad_value", clip_grad_value),
             seeding=Seeding(seed, [backend, backend_of(data_loader)], ranks.rank),
             frozen=FrozenState(net),
+            max_time=math.inf if max_time is None else check_number("max_time", max_time),
             scheduler=build_scheduler(lr_scheduler, updater.rates, progress, by_epoch, *warmup),
         )
 

@@ -1,4 +1,5 @@
 import threading
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -298,3 +299,24 @@ def test_an_own_step_refuses_settings_that_it_would_ignore(trainer_for, setting)
     with pytest.raises(nt.errors.UsageError, match=f"{next(iter(setting))} would have no effect"):
         trainer_for(kind=Own, **setting).train()
     trainer_for(kind=Later, **setting).train()
+
+
+@pytest.mark.parametrize("max_time", [150, timedelta(seconds=150)], ids=str)
+def test_max_time_ends_each_call_after_an_update(kit, trainer_for, monkeypatch, max_time):
+    minutes, ends = [], []
+    for module in ("run", "loop"):
+        monkeypatch.setattr(f"neutral_train.engine.{module}.monotonic", lambda: 60 * len(minutes))
+    for _ in range(3):
+        trainer = trainer_for(max_iters=10, accumulate=2, max_time=max_time)
+        trainer.register_hook(hook(before_iter=minutes.append))
+        trainer.train()
+        ends.append(nt.read_checkpoint("work_dir").num_iters_completed)
+    (whole := trainer_for(max_iters=10, accumulate=2, work_dir="whole")).train()
+    assert ends == [4, 8, 10]
+    assert_same_bits(kit.weights(trainer.model), kit.weights(whole.model))
+
+
+def test_a_language_models_logits_are_explained(kit, trainer_for):
+    batch = np.ones((2, 5), "int64"), np.ones((2, 5), "int64")
+    with pytest.raises(DataError, match=r"look like \(batch, time, vocabulary\)"):
+        trainer_for(kit.embedding(4, 7), loader=[batch], loss_fn="cross_entropy").train()

@@ -48,6 +48,12 @@ def label_shape(logits: Shape, target: Shape) -> Shape | None:
         return None
     expected = (logits[0], *logits[2:])
     if expected != target and squeezed(expected) != squeezed(target):
+        if len(logits) == 3 and tuple(target) == tuple(logits[:2]):
+            raise DataError(
+                f"cross_entropy got outputs {tuple(logits)}, which look like (batch, time, "
+                "vocabulary), but it takes the classes on axis 1. Let the model swap its last "
+                "two axes. For a language model, also shift the labels by one position."
+            )
         raise DataError(
             f"cross_entropy got outputs {tuple(logits)} and targets {tuple(target)}. Targets must "
             f"be class indices of shape {expected}, or probabilities shaped like the outputs."

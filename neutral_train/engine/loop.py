@@ -8,7 +8,7 @@
 
 import logging
 from collections.abc import Callable, Collection
-from time import perf_counter
+from time import monotonic, perf_counter
 
 from neutral_train.distributed.strategy import Vote
 from neutral_train.engine.hook_list import AFTER_THE_STEP
@@ -30,7 +30,7 @@ class Loop:
         self._is_stopping = False  # As the ranks have agreed.
         state.stream.on_restart = self._on_stream_restart
 
-    def run(self, train_one_iter: Callable[[], None]) -> None:
+    def run(self, train_one_iter: Callable[[], None], deadline: float) -> None:
         state, progress, hooks = self._state, self._state.progress, self._state.hooks
         self.vote("the first iteration")
         try:
@@ -47,6 +47,9 @@ class Loop:
                     hooks.call("before_epoch")
                 hooks.call("before_iter")
                 has_updated = self._train(train_one_iter)
+                if monotonic() >= deadline and not (state.stop_requested or progress.is_finished):
+                    _log.info("max_time is up. Run it again to continue.")
+                    state.stop_requested = True
                 self._end_iteration("after_update" if has_updated else "after_iter")
         except BaseException as error:
             if not self._recovery.save_last_update(error):

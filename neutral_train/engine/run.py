@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 
 from neutral_train.backend.patching import attribute
 from neutral_train.checkpoint import superseded
@@ -46,7 +47,7 @@ class Run:
 
     def __call__(self, checkpoint: StrPath | None, auto_resume: bool) -> None:
         state = self.state
-        state.phase = Phase.LOADING
+        state.phase, self._deadline = Phase.LOADING, monotonic() + state.max_time
         try:
             with self._among_ranks(), self.signals.installed():
                 self._load(checkpoint, auto_resume)
@@ -143,7 +144,7 @@ class Run:
             nested_state.split({"hooks": hooks.state_dict()})  # Better to fail now than hours in.
             loop = Loop(state, self.step, self.saver, self.signals)
             with self._noting_batches():
-                loop.run(self._checked_step())
+                loop.run(self._checked_step(), self._deadline)
             self.signals.raise_if_received()
             hooks.call("after_train")
             hooks.call("on_finish")

@@ -73,6 +73,7 @@ class RunState:
     clip_grad_value: float
     seeding: Seeding
     frozen: FrozenState
+    max_time: float  # In seconds, for each call of `train`.
     declared_settings: dict[str, Any] = field(default_factory=dict)  # By a recipe, for the record.
 
     phase: Phase = Phase.IDLE

@@ -28,8 +28,11 @@ class EvalHook(PeriodicHook):
     hook that only some ranks have. Other results that differ between ranks are averaged.
 
     Args:
-        period: In the unit of the run's limit. With 0 it runs at the end only.
-        eval_func: Takes no arguments, and returns a dict of numbers or None.
+        period: How many of `unit` lie between two calls. With 0 it runs at the end only.
+        eval_func: Takes no arguments, and returns None or a dict of numbers. A vector is logged
+            as name/0, name/1 and so on.
+        unit: "epoch" or "update". None counts as the run's limit does, in epochs or iterations.
+        prefix: Put before each name, such as "test/".
 
     Example:
         hook = nt.EvalHook(1, lambda: nt.evaluate(model, held_out, "accuracy"))
@@ -39,8 +42,18 @@ class EvalHook(PeriodicHook):
     _needs_whole_loaders = False
     has_results = False  # Whether it has logged anything yet.
 
-    def __init__(self, period: int, eval_func: Callable[[], Mapping[str, Any] | None]) -> None:
-        super().__init__(period)
+    def __init__(
+        self,
+        period: int,
+        eval_func: Callable[[], Mapping[str, Any] | None],
+        *,
+        unit: str | None = None,
+        prefix: str = "",
+    ) -> None:
+        super().__init__(period, unit)
+        if not isinstance(prefix, str):
+            raise UsageError(f"prefix must be text, not {type_name(prefix)}.")
+        self._prefix = prefix
         if not callable(eval_func):
             raise UsageError(f"eval_func must be a function, not {type_name(eval_func)}.")
         self._eval_func = eval_func
@@ -82,7 +95,14 @@ class EvalHook(PeriodicHook):
                 "eval_func must return a dict of metrics such as {'accuracy': 0.9}, or None, "
                 f"not {type_name(results)}."
             )
-        return {str(name): to_float(str(name), value) for name, value in results.items()}
+        numbers: dict[str, Any] = {}
+        for key, value in results.items():
+            name, shape = f"{self._prefix}{key}", list(getattr(value, "shape", ()))
+            if isinstance(value, (list, tuple)) or (len(shape) == 1 and shape[0] > 1):
+                numbers |= {f"{name}/{n}": each for n, each in enumerate(value)}
+            else:
+                numbers[name] = value
+        return {name: to_float(name, value) for name, value in numbers.items()}
 
     def _free_name(self, wanted: str) -> str:
         """A name that training or another evaluation logs would join that one's curve."""

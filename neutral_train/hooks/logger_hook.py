@@ -103,17 +103,15 @@ class LoggerHook(HookBase):
         progress, storage = self.trainer.run_state.progress, self.trainer.metric_storage
         if self._bar is not None and self._bar.is_due():
             self._draw(self._bar)
-        if progress.by_epoch:
-            is_due = self._period and (progress.inner_iter + 1) % self._period == 0
-            if is_due and not progress.ends_epoch:
-                self._write(routine=True)
-            return
+        if progress.by_epoch and progress.ends_epoch:
+            return  # `after_epoch` writes.
         evaluated = [
             name
             for name in storage.evaluation_names
             if storage.latest_iter[name] == progress.cur_iter
         ]
-        if self.every_n_iters(self._period) or progress.is_last_iter:
+        every_n = self.every_n_inner_iters if progress.by_epoch else self.every_n_iters
+        if every_n(self._period) or progress.is_last_iter:
             self._write(routine=not evaluated and not progress.is_last_iter)
         elif evaluated:
             self._write_points(evaluated)

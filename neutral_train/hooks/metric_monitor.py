@@ -9,7 +9,10 @@ from neutral_train.utils.checks import check_choice, check_number
 
 
 class MetricMonitor(HookBase):
-    """Judges each new value of `metric`: after an epoch, or with `max_iters` an iteration."""
+    """Judges each new value of `metric`: an evaluation's at once, and any other after an epoch.
+
+    With `max_iters`, all are judged at once.
+    """
 
     priority = 9  # After the hooks that log the metric.
 
@@ -24,7 +27,8 @@ class MetricMonitor(HookBase):
         raise NotImplementedError
 
     def after_iter(self) -> None:
-        if not self.trainer.run_state.progress.by_epoch:
+        is_evaluated = self._reader.metric in self.metric_storage.evaluation_names
+        if is_evaluated or not self.trainer.run_state.progress.by_epoch:
             self._judge()
 
     def after_epoch(self) -> None:

@@ -1,24 +1,39 @@
-"""The base of hooks that act every so many epochs or iterations."""
+"""The base of hooks that act every so many epochs, updates or iterations."""
 
+from neutral_train.errors import UsageError
 from neutral_train.hooks.base import HookBase
-from neutral_train.utils.checks import check_int
+from neutral_train.utils.checks import check_choice, check_int
 
 
 class PeriodicHook(HookBase):
-    """Calls `_on_period` every `period`, in the unit of the run's limit, and once at the end."""
+    """Calls `_on_period` every `period` and once at the end. No `unit` takes the limit's."""
 
-    def __init__(self, period: int) -> None:
+    def __init__(self, period: int, unit: str | None = None) -> None:
         self._period = check_int("period", period)
+        self._unit = None if unit is None else check_choice("unit", unit, ("epoch", "update"))
 
     def _on_period(self) -> None:
         raise NotImplementedError
 
     def after_epoch(self) -> None:
-        if self.every_n_epochs(self._period) or self.is_last_epoch():
+        if self._unit != "update" and (self.every_n_epochs(self._period) or self.is_last_epoch()):
             self._on_period()
 
     def after_iter(self) -> None:
-        if self.trainer.run_state.progress.by_epoch:
+        progress = self.trainer.run_state.progress
+        if self._unit == "update":
+            count = progress.num_updates_completed
+            is_due = progress.ends_window and self._period > 0 and count % self._period == 0
+        elif progress.by_epoch:
             return
-        if self.every_n_iters(self._period) or self.is_last_iter():
+        elif self._unit is None:
+            is_due = self.every_n_iters(self._period)
+        elif progress.epoch_len is None:
+            raise UsageError(
+                f"{self.class_name} cannot count epochs under max_iters, because the data has no "
+                "length. Pass unit='update', or use max_epochs."
+            )
+        else:
+            is_due = progress.ends_epoch and self.every_n_epochs(self._period)
+        if is_due or progress.is_last_iter:
             self._on_period()
