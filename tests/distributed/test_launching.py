@@ -11,9 +11,8 @@ import pytest
 
 import neutral_train as nt
 from neutral_train.utils.launchers import detect
-from neutral_train.utils.ports import free_port
 from support import ROOT, full_run
-from support.ranks import finish, launch, mpiexec, start, torchrun
+from support.ranks import finish, free_port, launch, mpiexec, start, torchrun
 
 SLURM = {"SLURM_PROCID": "3", "SLURM_NTASKS": "8", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "7"}
 PTY = {"SLURM_PTY_PORT": "1", "SLURM_JOB_NAME": "bash"}

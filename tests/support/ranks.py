@@ -3,26 +3,37 @@
 import atexit
 import importlib.util
 import os
+import random
 import runpy
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import traceback
 import venv
+from contextlib import suppress
 from functools import cache
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 from typing import NamedTuple
 
 import neutral_train as nt
-from neutral_train.utils.ports import free_port
 from support import environment, forget_the_seed, kit_for
 
 SECONDS = int(os.environ.get("RANKS_TIMEOUT", 90))
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or "mpiexec"
+
+
+def free_port():
+    """Below the range that outgoing connections take theirs from, so that it stays free."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def torchrun(count=2, *options):
