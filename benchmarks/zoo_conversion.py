@@ -4,6 +4,7 @@ Each model gets a process of its own. Results are added to a file, so a stopped 
 """
 
 import argparse
+import importlib
 import json
 import math
 import multiprocessing
@@ -159,7 +160,7 @@ def main():
     parser.add_argument("--processes", type=int, default=2)
     args = parser.parse_args()
     # Imported once, and forked for each model: nothing has computed yet.
-    get_backend("torch")._converter()
+    importlib.import_module("neutral_train_convert.conversion")
     get_backend("mxnet")
     from gluoncv.model_zoo import get_model_list
 
