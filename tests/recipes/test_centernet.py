@@ -333,3 +333,11 @@ def test_predict_keeps_every_box_above_the_threshold_unless_top_k_is_set(kit):
         return len(entry["objects"])
 
     assert count() == count("model.top_k=10000") > 100 >= count("model.top_k=100")
+
+
+def test_an_earlier_runs_data_report_is_set_aside_with_it(kit):
+    assert train(kit.name) == 0
+    Path("run/data_report.txt").write_text("The first run's.")
+    assert train(kit.name, "--fresh") == 0
+    assert Path("run/superseded/1/data_report.txt").read_text() == "The first run's."
+    assert Path("run/data_report.txt").read_text() != "The first run's."

@@ -57,7 +57,7 @@ class _ReportSaver(nt.HookBase):
         if nt.is_main_process():
             write_text(Path(self.trainer.work_dir, "data_report.txt"), f"{self._text}\n")
 
-    def _files_of_run(self) -> list[Path]:
+    def earlier_run_files(self) -> list[Path]:
         return list(Path(self.trainer.work_dir).glob("data_report.txt"))
 
 
