@@ -9,6 +9,7 @@ from neutral_train.backend.contracts import Backend, Model
 from neutral_train.backend.weight_names import BATCH_COUNTER, common_name
 from neutral_train.errors import CheckpointError, UsageError
 from neutral_train.utils.checks import listing
+from neutral_train.weights.incompatibilities import loses_scale
 from neutral_train.weights.loading import tied_weight_conflict
 from neutral_train.weights.map_application import (
     apply_weight_map,
@@ -93,26 +94,22 @@ class CrossBackendWeights:
                 f"{listing(regrouped)} will train differently: Gluon's GroupNorm has a value for "
                 "each group, and PyTorch's for each channel."
             )
-        for name in self._scales_that_are_ignored():
-            if name in weights and (weights[name] != 1).any():
-                raise CheckpointError(
-                    f"the BatchNorm of {name} has scale=False, and would ignore the file's scale"
-                )
+        if self.changes_backend:
+            self._check_scales(weights)
 
-    def _scales_that_are_ignored(self) -> list[str]:
+    def _check_scales(self, weights: Weights) -> None:
         try:
             inspector = self.backend.inspector(self.model)
         except UsageError:
-            return []
-        paths = {
-            p
-            for p, layer in inspector.layers().items()
-            if inspector.describe(layer).settings.get("ignores_scale")
-        }
-        names = (name for name in self._shapes if name.rpartition(".")[0] in paths)
-        return [
-            name for name in names if common_name(name).endswith("weight") and self.changes_backend
-        ]
+            return
+        layers = inspector.layers()
+        for name, values in weights.items():
+            layer = layers.get(name.rpartition(".")[0])
+            is_weight = layer is not None and common_name(name).endswith("weight")
+            if is_weight and loses_scale(inspector.describe(layer), values):
+                raise CheckpointError(
+                    f"the BatchNorm of {name} has scale=False, and would ignore the file's scale"
+                )
 
     def renamed(self, arrays: Mapping[str, Any]) -> Weights:
         """For any other dict that is keyed like the weights, such as their averages."""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from neutral_train.backend import random_state
 from neutral_train.backend.registry import imported_backends
-from neutral_train.engine.stages import Stages, is_users
+from neutral_train.engine.stages import Stages, is_users_hook
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import listing
 
@@ -74,7 +74,7 @@ class HookList:
             methods = [(hook, getattr(hook, stage)) for hook in self]
             empty, is_redone = getattr(Stages, stage), stage in AFTER_THE_STEP
             self._listeners[stage] = [
-                (hook, _undoing_draws(method) if is_users(hook) and is_redone else method)
+                (hook, _undoing_draws(method) if is_users_hook(hook) and is_redone else method)
                 for hook, method in methods
                 if getattr(method, "__func__", None) is not empty
             ]

@@ -13,7 +13,7 @@ from neutral_train.backend.registry import imported_backends
 from neutral_train.distributed.strategy import Failure
 from neutral_train.engine.saving import Saver
 from neutral_train.engine.signals import StopSignals, StopTimeout
-from neutral_train.engine.stages import is_users
+from neutral_train.engine.stages import is_users_hook
 from neutral_train.engine.state import Phase, RunState
 from neutral_train.engine.step import TrainStep
 from neutral_train.errors import DistributedError
@@ -35,7 +35,7 @@ class Recovery:
         has_windows = state.progress.accumulate > 1
         hooks = state.hooks.listening_to(*_BEFORE_THE_UPDATE, *["after_iter"] * has_windows)
         may_restart = state.progress.epoch_len is None and not state.progress.by_epoch
-        has_users = any(map(is_users, hooks))
+        has_users = any(map(is_users_hook, hooks))
         if has_windows or may_restart or has_users:
             stateful = [hook for hook in hooks if hook.checkpointable]
             self._parts = [state.metrics, *stateful, *[state.frozen] * has_users]
@@ -83,12 +83,8 @@ class Recovery:
 
     def _go_back(self, trusts_own_step: bool) -> bool:
         """Leave a state that `train` can go on from. Return whether it is an update's, exactly."""
-        state, progress, hooks, step = (
-            self._state,
-            self._state.progress,
-            self._state.hooks,
-            self._step,
-        )
+        state, step = self._state, self._step
+        progress, hooks = state.progress, state.hooks
         is_exact = False
         if state.phase in (Phase.BEFORE_UPDATE, Phase.STEP):
             is_exact = not step.may_have_changed_weights(trusts_own_step)

@@ -80,5 +80,5 @@ class Stages:
         return callable(getattr(self, "state_dict", None))
 
 
-def is_users(hook: Stages) -> bool:
+def is_users_hook(hook: Stages) -> bool:
     return not type(hook).__module__.startswith("neutral_train.")

@@ -4,7 +4,7 @@ import logging
 
 from neutral_train.engine.metric_storage import MetricStorage
 from neutral_train.engine.objective import TOTAL_LOSS
-from neutral_train.engine.stages import is_users
+from neutral_train.engine.stages import is_users_hook
 from neutral_train.engine.state import TrainerLike
 from neutral_train.errors import UsageError
 from neutral_train.hooks.eval_hook import EvalHook
@@ -53,7 +53,7 @@ class MetricReader:
 def _may_still_come(trainer: TrainerLike) -> bool:
     """The user's own code may log anything at any time. An evaluation shows what it gives."""
     hooks = trainer.run_state.hooks
-    if trainer.has_own_step or any(map(is_users, hooks)):
+    if trainer.has_own_step or any(map(is_users_hook, hooks)):
         return True
     if TOTAL_LOSS not in trainer.metric_storage.histories:  # Every update so far was skipped.
         return True

@@ -4,10 +4,12 @@ To copy such a weight would give other values, and to skip it would leave it ran
 """
 
 import re
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from neutral_train.backend.contracts import Model
+from neutral_train.backend.contracts import Description, Model
 from neutral_train.backend.loss_shapes import squeezed
 from neutral_train.backend.registry import backend_of_model
 from neutral_train.backend.values import to_numpy
@@ -67,6 +69,11 @@ def _reparametrization_mismatch(keys: KeyMatch) -> str | None:
     return None
 
 
+def loses_scale(layer: Description, scale: NDArray[Any]) -> bool:
+    """Gluon's BatchNorm with `scale=False` holds a scale, but computes with 1."""
+    return bool(layer.settings.get("ignores_scale") and np.any(scale != 1))
+
+
 def _norm_mismatch(model: Model, keys: KeyMatch) -> str | None:
     """Only one framework calls a scale "gamma", so a change of that word is a change of rules."""
     cross_framework = {
@@ -87,8 +94,7 @@ def _norm_mismatch(model: Model, keys: KeyMatch) -> str | None:
                 "Gluon's GroupNorm has a scale for each group, and PyTorch's for each channel, so "
                 f"{name} is not {target}. nt.parity.transfer converts them."
             )
-        is_ignored = layer.settings.get("ignores_scale") and name in keys.loadable
-        if is_ignored and np.any(keys.weights[name] != 1):
+        if name in keys.loadable and loses_scale(layer, keys.weights[name]):
             return (
                 f"The BatchNorm of {target} has scale=False, and would ignore {name}. Build it "
                 f"with scale=True, or leave that out: rename={ {name: None} }."

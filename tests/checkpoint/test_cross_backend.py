@@ -7,7 +7,7 @@ import neutral_train as nt
 from neutral_train.backend.registry import wrap_model
 from neutral_train.backend.values import to_numpy
 from neutral_train.errors import CheckpointError
-from support import assert_close, assert_same_bits, jsonl_points, stop_after, twins
+from support import assert_close, assert_same_bits, jsonl_points, kit_for, stop_after, twins
 
 SPECS = [
     nt.optim.SGD(0.05, momentum=0.9, weight_decay=1e-3),
@@ -206,3 +206,16 @@ def test_native_momentum_is_handed_over_although_the_metrics_were_replaced():
 
     build("torch", 1, "parts", hook(after_epoch=lambda t: t.metric_storage.load_state_dict({})))
     assert_close(build("mxnet", 2, "parts"), build("torch", 2, "whole"), 1e-9)
+
+
+@pytest.mark.needs("torch", "mxnet")
+@pytest.mark.parametrize("kit", ["torch"], indirect=True)
+def test_a_trained_scale_is_not_handed_to_a_norm_that_would_ignore_it(kit, trainer_for):
+    from mxnet.gluon import nn
+
+    gluon = kit_for("mxnet")
+    trainer_for(kit.sequential(kit.linear(4, 2), kit.batch_norm(2))).train()
+    (unscaled := nn.BatchNorm(scale=False, in_channels=2)).initialize()
+    twin = trainer_for(gluon.sequential(gluon.linear(4, 2), unscaled), work_dir="twin")
+    with pytest.raises(CheckpointError, match="gamma has scale=False"):
+        twin.load_checkpoint("work_dir")
