@@ -4,7 +4,7 @@ import contextvars
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -49,6 +49,9 @@ def with_own_rng(work: Callable[[], Result]) -> Result:
         (partial(contextvars.copy_context().run, on_the_callers_device), future)
     )
     try:
+        # Python runs a signal's handler only when the main thread wakes, and none may wake it.
+        while not wait([future], timeout=0.1).done:
+            pass
         return future.result()
     finally:
         if not future.done():  # The wait was cut short, and that thread may never come back.

@@ -169,7 +169,7 @@ def test_a_stop_does_not_wait_for_a_dataset_that_hangs_before_the_first_step(
 ):
     class Hanging(list):
         def __getitem__(self, index):
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)  # With MXNet, not in the main thread.
             threading.Event().wait()
 
     monkeypatch.setattr("neutral_train.engine.signals._SECONDS_OF_PATIENCE", 0.2)
