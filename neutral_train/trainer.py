@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import cached_property
@@ -85,6 +85,11 @@ class Trainer:
             way the weights and statistics stay as they were.
         max_time: Seconds or a `timedelta`. That long after its call, `train` finishes the update,
             saves and returns. The next call continues the run.
+        step_fn: `f(model, batch)` returns the loss, or a dict whose "loss" is trained on and
+            whose other entries are only logged. It takes the place of `loss_fn`.
+        loggers: Loggers from `nt.loggers`, beside the console, metrics.jsonl and TensorBoard.
+        checkpoint_frozen: False leaves the weights that have been frozen since the start out of
+            checkpoints, and keeps their checksum.
 
     Attributes:
         run_state: All that the run consists of. See `RunState`.
@@ -154,7 +159,11 @@ class Trainer:
         compile: bool = False,
         on_nonfinite: str = "raise",
         max_time: float | timedelta | None = None,
+        step_fn: Callable[[Any, Any], Any] | None = None,
+        loggers: Iterable[Any] = (),
+        checkpoint_frozen: bool = True,
     ) -> None:
+        arguments = {name: value for name, value in locals().items() if name != "self"}
         backend, ranks = backend_of_model(model), world()
         seed = None if seed is None else check_int("seed", seed)
         if isinstance(max_time, timedelta):
@@ -185,13 +194,16 @@ class Trainer:
             stream=stream,
             strategy=strategy,
             work_dir=os.fspath(work_dir),
-            objective=Objective(backend, net, precision, loss_fn, unpack_batch_dict),
+            arguments=arguments,
+            objective=Objective(backend, net, precision, loss_fn, unpack_batch_dict, step_fn),
             batch_weight=BatchWeight(backend, net, loss_fn, batch_weight),
             guard=Guard(on_nonfinite, precision.low_type),
             clip_grad_norm=check_number("clip_grad_norm", clip_grad_norm),
             clip_grad_value=check_number("clip_grad_value", clip_grad_value),
             seeding=Seeding(seed, [backend, backend_of(data_loader)], ranks.rank),
             frozen=FrozenState(net),
+            checkpoint_frozen=check_bool("checkpoint_frozen", checkpoint_frozen),
+            loggers=list(loggers),
             max_time=math.inf if max_time is None else check_number("max_time", max_time),
             scheduler=build_scheduler(lr_scheduler, updater.rates, progress, by_epoch, *warmup),
         )
@@ -386,13 +398,9 @@ class Trainer:
             value_range: The values of black and white. None recognises 0..1 and 0..255, and
                 stretches any others from their least to their greatest.
         """
-        pixels, step = (
-            to_pixels(image, layout, value_range),
-            self.cur_iter if iter is None else iter,
-        )
-        if self.run_state.strategy.rank == 0:
-            with self.run_state.hooks.first(LoggerHook).tensorboard() as writer:
-                writer.add_image(tag, pixels, step, dataformats="HWC")
+        pixels = to_pixels(image, layout, value_range)
+        step = self.cur_iter if iter is None else iter
+        self.run_state.hooks.first(LoggerHook).add_image(tag, pixels, step)
 
     @property
     def model_or_module(self) -> Any:

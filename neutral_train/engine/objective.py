@@ -73,7 +73,9 @@ class Objective:
         precision: Precision,
         loss_fn: LossFunction,
         unpack_batch_dict: bool,
+        step_fn: Callable[[Any, Any], Any] | None = None,
     ) -> None:
+        self.step_fn = step_fn
         self.precision = precision
         self.arrays = backend.arrays
         self._model = model

@@ -66,6 +66,9 @@ class RunState:
     start_iter: int = 0
     superseded_dir: Path | None = None
 
+    arguments: dict[str, Any]  # The Trainer's, as they were given.
+    loggers: list[Any]
+    checkpoint_frozen: bool
     objective: Objective
     batch_weight: BatchWeight
     guard: Guard

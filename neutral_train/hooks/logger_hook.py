@@ -175,6 +175,12 @@ class LoggerHook(HookBase):
             writer.add_scalar(tag, value, step)
         self._last_written[tag] = step
 
+    def add_image(self, tag: str, pixels: Any, step: int) -> None:
+        """Write `pixels`, as height, width and channels, for `tag` at `step`."""
+        if self.trainer.run_state.strategy.rank == 0:
+            with self.tensorboard() as writer:
+                writer.add_image(tag, pixels, step, dataformats="HWC")
+
     @property
     def _run_mark(self) -> str:
         """Tells this run's event files from others', which a resume must not touch."""

@@ -26,6 +26,7 @@ _SCHEDULES = {
 }
 # The Trainer's arguments that other parts of the config supply.
 _SUPPLIED = ("model", "optimizer", "lr_scheduler", "data_loader", "work_dir", "loss_fn", "seed")
+_ONLY_IN_PYTHON = ("step_fn", "loggers")
 _NOT_FOR_TRAINING = ("name", "top_k", "nms", "flip_test")
 _LENGTH_KEYS = {"cosine": "t_max", "polynomial": "total_iters"}
 
@@ -77,7 +78,7 @@ def build_trainer(
 ) -> Trainer:
     settings = config.section("trainer")
     parameters = inspect.signature(Trainer).parameters
-    known = [name for name in parameters if name not in _SUPPLIED]
+    known = [name for name in parameters if name not in (*_SUPPLIED, *_ONLY_IN_PYTHON)]
     config.check_keys(("trainer",), settings, [*known, "eval_period"])
     with config.blaming("trainer"):
         eval_period = settings.pop("eval_period", None)
