@@ -4,6 +4,7 @@ from typing import Any
 
 from neutral_train.backend.contracts import Clock
 from neutral_train.errors import UsageError
+from neutral_train.schedules import Schedule
 from neutral_train.scheduling.clocks import GradualClock
 from neutral_train.scheduling.rate_driver import RateDriver, clock_for, rates_of
 from neutral_train.utils.checks import (
@@ -48,6 +49,7 @@ class LRWarmupScheduler(RateDriver):
     """
 
     chooses_unit = False  # The Trainer was given no `by_epoch`.
+    _run_length: tuple[int | None, int | None] = (None, None)  # In epochs and in updates.
 
     def __init__(
         self,
@@ -93,7 +95,18 @@ class LRWarmupScheduler(RateDriver):
         self._look_past_warmup(clock)
         return clock
 
+    def _fit_to_run(self, epochs: int | None, updates: int | None) -> None:
+        was, self._run_length = self._run_length, (epochs, updates)
+        schedule = getattr(self.torch_scheduler, "after_scheduler", self.torch_scheduler)
+        if was != self._run_length and isinstance(schedule, Schedule) and schedule.takes_run_length:
+            self._clock.rewind()
+            self._look_past_warmup(self._clock)
+            for _ in range(self._num_steps):
+                self._clock.advance(None)
+            self._write()
+
     def _look_past_warmup(self, clock: Clock) -> None:
+        clock.fit_to_run(self._run_length[0 if self.by_epoch else 1])
         self._rates_after_warmup = None
         if self.warmup_t and self.warmup_mode == "auto" and not clock.needs_metric:
             for _ in range(self._warmup_in_schedule_steps()):

@@ -8,8 +8,9 @@ a metric instead.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from neutral_train.errors import UsageError
 from neutral_train.utils.checks import BadArgument, check_choice, check_int, check_number
 
 __all__ = [
@@ -46,6 +47,25 @@ class Schedule(ABC):
         Returns:
             The learning rate for the next epoch or update.
         """
+
+    def for_run(self, length: int) -> "Schedule":
+        """Return the schedule for a run. One that has no length of its own takes the run's.
+
+        Args:
+            length: The run's epochs or updates, whichever the schedule counts.
+        """
+        return self
+
+    @property
+    def takes_run_length(self) -> bool:
+        """Whether `for_run` gives another schedule."""
+        return self.for_run(1) is not self
+
+
+def _known(length: int | None, name: str) -> int:
+    if length is None:
+        raise UsageError(f"This schedule has no length, and no run to take it from. Give {name}.")
+    return length
 
 
 @dataclass(frozen=True)
@@ -119,7 +139,8 @@ class Cosine(Schedule):
         lr = eta_min + (base - eta_min) * (1 + cos(pi * t / t_max)) / 2
 
     Args:
-        t_max: The number of epochs or updates until the rate reaches `eta_min`.
+        t_max: The number of epochs or updates until the rate reaches `eta_min`. None takes the
+            run's.
         eta_min: The learning rate at `t_max`.
 
     Example:
@@ -127,15 +148,20 @@ class Cosine(Schedule):
         [1.0, 0.85, 0.5, 0.15, 0.0]
     """
 
-    t_max: int
+    t_max: int | None = None
     eta_min: float = 0.0
 
     def __post_init__(self) -> None:
-        check_int("t_max", self.t_max, 1)
+        if self.t_max is not None:
+            check_int("t_max", self.t_max, 1)
         check_number("eta_min", self.eta_min)
 
     def rate(self, base: float, t: int) -> float:
-        return self.eta_min + (base - self.eta_min) * (1 + math.cos(math.pi * t / self.t_max)) / 2
+        angle = math.pi * t / _known(self.t_max, "t_max")
+        return self.eta_min + (base - self.eta_min) * (1 + math.cos(angle)) / 2
+
+    def for_run(self, length: int) -> Schedule:
+        return self if self.t_max else replace(self, t_max=length)
 
 
 @dataclass(frozen=True)
@@ -145,7 +171,7 @@ class Polynomial(Schedule):
         lr = eta_min + (base - eta_min) * (1 - min(t, total_iters) / total_iters) ** power
 
     Args:
-        total_iters: The number of epochs or updates that the decay takes.
+        total_iters: The number of epochs or updates that the decay takes. None takes the run's.
         power: The exponent. 1 is a linear decay.
         eta_min: The learning rate from `total_iters` on.
 
@@ -154,18 +180,23 @@ class Polynomial(Schedule):
         [1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
     """
 
-    total_iters: int
+    total_iters: int | None = None
     power: float = 1.0
     eta_min: float = 0.0
 
     def __post_init__(self) -> None:
-        check_int("total_iters", self.total_iters, 1)
+        if self.total_iters is not None:
+            check_int("total_iters", self.total_iters, 1)
         check_number("power", self.power)
         check_number("eta_min", self.eta_min)
 
     def rate(self, base: float, t: int) -> float:
-        remaining = 1 - min(t, self.total_iters) / self.total_iters
+        length = _known(self.total_iters, "total_iters")
+        remaining = 1 - min(t, length) / length
         return self.eta_min + (base - self.eta_min) * math.pow(remaining, self.power)
+
+    def for_run(self, length: int) -> Schedule:
+        return self if self.total_iters else replace(self, total_iters=length)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -23,11 +24,12 @@ from neutral_train.engine.metric_storage import MetricStorage
 from neutral_train.engine.mixed_precision import precision_for
 from neutral_train.engine.named_states import named_states
 from neutral_train.engine.objective import LossFunction, Objective
+from neutral_train.engine.optimizer_setup import build_optimizers, is_list
 from neutral_train.engine.progress import Progress
 from neutral_train.engine.resume import Resumer
 from neutral_train.engine.run import Run
 from neutral_train.engine.saving import Saver
-from neutral_train.engine.scheduler_setup import build_scheduler
+from neutral_train.engine.scheduler_setup import build_schedulers, fit_to_run
 from neutral_train.engine.seeding import Seeding
 from neutral_train.engine.state import Phase, RunState, TrainerLike
 from neutral_train.engine.state_attribute import StateAttribute
@@ -38,7 +40,6 @@ from neutral_train.errors import UsageError
 from neutral_train.hooks import CheckpointHook, DistributedHook, HookBase, LoggerHook, LRUpdateHook
 from neutral_train.hooks.base import check_hook
 from neutral_train.loggers.images import to_pixels
-from neutral_train.lr_scheduler import LRWarmupScheduler
 from neutral_train.utils.checks import check_bool, check_int, check_number, type_name
 from neutral_train.utils.files import StrPath
 
@@ -47,20 +48,30 @@ __all__ = ["MetricStorage", "RunState", "Trainer"]
 _STEP = ("train_one_iter", "next_batch", "forward_scope", "compute_loss", "backward", "update")
 
 
+def _as_given(state: RunState, items: list[Any]) -> Any:
+    return items if is_list(state.arguments["optimizer"]) else items[0]
+
+
+def _setter(name: str) -> Callable[[RunState, Any], None]:
+    return lambda state, value: setattr(state, name, value)
+
+
 class Trainer:
     """Trains a PyTorch or Gluon model. The backend follows from the model's class.
 
     Args:
         model: A `torch.nn.Module` or a Gluon block.
-        optimizer: The framework's own, left to its own rule, or a spec from `nt.optim`.
-        lr_scheduler: None, the framework's own, or one from `nt.schedules`.
+        optimizer: The framework's own, left to its own rule, or a spec from `nt.optim`. Or a list
+            of the framework's own, over different parameters.
+        lr_scheduler: None, the framework's own, or one from `nt.schedules`. Or a list with one for
+            each optimizer.
         data_loader: Any iterable of batches. Arrays may be nested in any container.
         unpack_batch_dict: Call `model(**batch)` rather than `model(batch)`.
-        max_epochs, max_iters: Exactly one is positive. Periods count in that unit.
+        max_epochs, max_iters, max_updates: Exactly one is positive. Periods count in that unit.
         work_dir: Where checkpoints, logs and metrics go.
         max_num_checkpoints: How many periodic checkpoints to keep. None keeps all.
-        checkpoint_period: None saves each epoch, or with `max_iters` every ten minutes. 0 saves
-            only at the end, on a stop and on a failure.
+        checkpoint_period: None saves each epoch, or under another limit every ten minutes. 0
+            saves only at the end, on a stop and on a failure.
         log_period: In iterations. 0 logs at the end of each epoch and of the run only.
         clip_grad_norm, clip_grad_value: Limits on the gradients, applied in that order. 0 is off.
         by_epoch: Whether the schedule counts epochs or updates. None takes epochs, unless the
@@ -94,7 +105,7 @@ class Trainer:
     Attributes:
         run_state: All that the run consists of. See `RunState`.
         model, optimizer, data_loader: As they were given. A spec has become a real optimizer.
-        lr_scheduler: The schedule, inside an `LRWarmupScheduler`.
+        lr_scheduler: The schedule, inside an `LRWarmupScheduler`. For a list of optimizers, a list.
         metric_storage: What has been logged.
         cur_iter, cur_epoch, inner_iter: The iteration under way, its epoch, and its number within
             the epoch. All count from zero.
@@ -113,14 +124,19 @@ class Trainer:
     """
 
     model = StateAttribute[Any](lambda state: state.model.native)
-    optimizer = StateAttribute[Any](lambda state: state.optimizers[0].native)
+    optimizer = StateAttribute[Any](
+        lambda state: _as_given(state, [each.native for each in state.optimizers])
+    )
     data_loader = StateAttribute[Any](lambda state: state.stream.loader)
     metric_storage = StateAttribute[MetricStorage](
         lambda state: state.metrics, fix="Change it in place, with `clear` or `load_state_dict`."
     )
-    lr_scheduler = StateAttribute[LRWarmupScheduler](lambda state: state.scheduler, "scheduler")
-    work_dir = StateAttribute[str](lambda state: state.work_dir, "work_dir")
-    start_iter = StateAttribute[int](lambda state: state.start_iter, "start_iter")
+    lr_scheduler = StateAttribute[Any](
+        lambda state: _as_given(state, state.schedulers),
+        lambda state, new: setattr(state, "schedulers", list(new) if is_list(new) else [new]),
+    )
+    work_dir = StateAttribute[str](lambda state: state.work_dir, _setter("work_dir"))
+    start_iter = StateAttribute[int](lambda state: state.start_iter, _setter("start_iter"))
     cur_iter = StateAttribute[int](lambda state: state.progress.cur_iter)
     cur_epoch = StateAttribute[int](lambda state: state.progress.cur_epoch)
     inner_iter = StateAttribute[int](lambda state: state.progress.inner_iter)
@@ -158,6 +174,7 @@ class Trainer:
         clip_grad_value: float = 0.0,
         compile: bool = False,
         on_nonfinite: str = "raise",
+        max_updates: int = 0,
         max_time: float | timedelta | None = None,
         step_fn: Callable[[Any, Any], Any] | None = None,
         loggers: Iterable[Any] = (),
@@ -171,25 +188,25 @@ class Trainer:
         stream = BatchStream(data_loader, shard_loader(data_loader, ranks, must_split=True))
         stream.set_seed(common_seed(seed or 0, data_loader, ranks))
         stream.last_as_long_as(ranks.exchange(stream.length, "building the Trainer"))
-        progress = Progress(max_epochs, max_iters, stream.length, accumulate)
+        progress = Progress(max_epochs, max_iters, max_updates, stream.length, accumulate)
 
         net = backend.model(model)
         if device is not None:
             net.move_to(device := backend.arrays.resolve_device(device))
             if backend.is_model(loss_fn):  # It may hold class weights.
                 backend.model(loss_fn).move_to(device)
-        updater = backend.optimizer(optimizer, net)
+        optimizers = build_optimizers(backend, net, optimizer)
         precision = precision_for(backend, net, enable_amp, amp_dtype)
         if check_bool("compile", compile):
             net.compile()
         strategy: Strategy = SingleProcess()
         if ranks.world_size > 1:
-            strategy = DataParallel(ranks, backend, net, updater)
+            strategy = DataParallel(ranks, backend, net, optimizers)
         warmup = (warmup_t, warmup_by_epoch, warmup_mode, warmup_init_lr, warmup_factor)
         self.run_state = state = RunState(
             backend=backend,
             model=net,
-            optimizers=[updater],
+            optimizers=optimizers,
             progress=progress,
             stream=stream,
             strategy=strategy,
@@ -205,15 +222,22 @@ class Trainer:
             checkpoint_frozen=check_bool("checkpoint_frozen", checkpoint_frozen),
             loggers=list(loggers),
             max_time=math.inf if max_time is None else check_number("max_time", max_time),
-            scheduler=build_scheduler(lr_scheduler, updater.rates, progress, by_epoch, *warmup),
+            schedulers=build_schedulers(lr_scheduler, optimizers, progress, by_epoch, *warmup),
         )
+        fit_to_run(state)
 
+        # No part holds the Trainer itself, so dropping it frees the model at once.
+        this = self.__weak = cast(Any, weakref.ref(self))
         # Two underscores, so that no name in a subclass can collide with these.
         self.__step, launch = TrainStep(state), place()
-        self.__experiment = Experiment(state, optimizer, self.__own_methods)
+        self.__experiment = Experiment(
+            state,
+            list(optimizer) if is_list(optimizer) else [optimizer],
+            lambda: this().__own_methods(),
+        )
         states = named_states(state, self.__experiment, launch)
-        self.__manager = CheckpointManager(states, lambda: Path(self.ckpt_dir), strategy)
-        self.__saver = Saver(state, self.__manager, lambda name: self.save_checkpoint(name))
+        self.__manager = CheckpointManager(states, lambda: Path(this().ckpt_dir), strategy)
+        self.__saver = Saver(state, self.__manager, lambda name: this().save_checkpoint(name))
         self.__resumer = Resumer(state, self.__manager, self.__experiment, launch)
         self.__run: Run | None = None
 
@@ -227,8 +251,16 @@ class Trainer:
             CheckpointHook(checkpoint_period, max_num_checkpoints),
             LoggerHook(check_int("log_period", log_period), tb_log_dir=None),
         ):
-            hook.trainer = cast(TrainerLike, self)
+            hook.trainer = this
             state.hooks.add(hook, is_default=True)
+
+    def __del__(self) -> None:
+        """A hook that outlives the Trainer keeps it, as `EMAHook.averaged` needs."""
+        if (state := vars(self).get("run_state")) is not None:
+            for hook in state.hooks.remove_all():
+                is_attribute = any(hook is value for value in vars(self).values())
+                if vars(hook).get("trainer") is self.__weak and not is_attribute:
+                    vars(hook)["trainer"] = self
 
     def train(
         self, resume_from_checkpoint: StrPath | None = None, auto_resume: bool = True
@@ -236,7 +268,8 @@ class Trainer:
         """Train to the limit.
 
         SIGTERM, SIGUSR1, SIGHUP and the first Ctrl-C finish the update, save, and raise
-        `TrainingInterrupted`, which exits with 128 plus the signal's number.
+        `TrainingInterrupted`, which exits with 128 plus the signal's number. In a notebook, an
+        interrupt saves and returns.
 
         Args:
             resume_from_checkpoint: A checkpoint or a run's folder, to continue under the present
@@ -271,10 +304,14 @@ class Trainer:
                 self.update()
         """
         batch = self.next_batch()
-        with self.forward_scope():
-            loss = self.compute_loss(batch)
-        self.backward(loss)
-        self.update()
+
+        def closure() -> None:
+            with self.forward_scope():
+                loss = self.compute_loss(batch)
+            self.backward(loss)
+
+        closure()
+        self.update(closure=closure)
 
     def next_batch(self) -> Any:
         """Return the next batch, on the model's device."""
@@ -297,17 +334,25 @@ class Trainer:
         """
         self.__step.backward(loss)
 
-    def update(self, optimizer: Any = None) -> None:
+    def update(self, optimizer: Any = None, closure: Callable[[], object] | None = None) -> None:
         """Check, clip, apply and clear the gradients. With `accumulate`, wait for the last batch.
 
         Args:
-            optimizer: One of the Trainer's optimizers. None is all of them.
+            optimizer: One of the Trainer's optimizers, or a list. None is all of them. It takes
+                the backward passes since the last update. The next pass drops what they have left
+                in other optimizers, so a GAN's critic does not learn from the generator's loss.
+            closure: Repeats the forward pass and `backward`, for optimizers such as LBFGS and SAM.
         """
-        known = self.run_state.optimizers
-        chosen = known if optimizer is None else [o for o in known if o.native is optimizer]
-        if not chosen:
-            raise UsageError(f"update takes self.optimizer, not another {type_name(optimizer)}.")
-        self.__step.update(chosen)
+        chosen = known = self.run_state.optimizers
+        if optimizer is not None:
+            natives = list(optimizer) if is_list(optimizer) else [optimizer]
+            chosen = [each for each in known if any(each.native is n for n in natives)]
+            if not natives or len(chosen) < len(natives):
+                raise UsageError(
+                    f"update takes the Trainer's optimizers, not another {type_name(optimizer)}. "
+                    "Give the Trainer a list of all of them."
+                )
+        self.__step.update(chosen, closure)
 
     def average_gradients(self) -> None:
         """In a step without `update`, average the gradients over the ranks."""
@@ -360,7 +405,7 @@ class Trainer:
     def register_hook(self, hook: HookBase) -> None:
         """Add `hook`. One of a default hook's class replaces that default."""
         check_hook(hook)
-        hook.trainer = cast(TrainerLike, self)
+        hook.trainer = self.__weak
         self.run_state.hooks.add(hook)
 
     def register_hooks(self, hooks: Iterable[HookBase | None]) -> None:
@@ -424,7 +469,7 @@ class Trainer:
 
     @max_epochs.setter
     def max_epochs(self, value: int) -> None:
-        self.run_state.progress.set_limits(value, 0)
+        self.__set_limit(max_epochs=value)
 
     @property
     def max_iters(self) -> int:
@@ -433,7 +478,20 @@ class Trainer:
 
     @max_iters.setter
     def max_iters(self, value: int) -> None:
-        self.run_state.progress.set_limits(0, value)
+        self.__set_limit(max_iters=value)
+
+    @property
+    def max_updates(self) -> int:
+        """The length of the run in updates. 0 for epochs of a stream with no length."""
+        return self.run_state.progress.total_updates or 0
+
+    @max_updates.setter
+    def max_updates(self, value: int) -> None:
+        self.__set_limit(max_updates=value)
+
+    def __set_limit(self, **limit: int) -> None:
+        self.run_state.progress.set_limits(**limit)
+        fit_to_run(self.run_state)
 
     @property
     def ckpt_dir(self) -> str:

@@ -98,7 +98,7 @@ def trainer_for(kit):
     """Builds a Trainer for a small regression; any argument can be replaced."""
 
     def build(model=None, optimizer=None, scheduler=None, loader=None, kind=nt.Trainer, **options):
-        if "max_iters" not in options:
+        if not {"max_iters", "max_updates"} & options.keys():
             options.setdefault("max_epochs", 2)
         options.setdefault("loss_fn", "mse")
         return kind(

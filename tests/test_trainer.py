@@ -207,8 +207,8 @@ def test_two_trainers_keep_their_own_logs(trainer_for):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_epochs": 0}, "exactly one of max_epochs and max_iters"),
-        ({"max_epochs": 1, "max_iters": 1}, "exactly one of max_epochs and max_iters"),
+        ({"max_epochs": 0}, "exactly one of max_epochs, max_iters and"),
+        ({"max_epochs": 1, "max_iters": 1}, "exactly one of max_epochs, max_iters and"),
         ({"max_epochs": 1.5}, "max_epochs must be a whole number"),
         ({"loss_fn": "crossentropy"}, "Did you mean 'cross_entropy'"),
         ({"warmup_mode": "fixed"}, "Did you mean 'fix'"),

@@ -26,6 +26,7 @@ from neutral_train_mxnet.model import MXNetModel
 from neutral_train_mxnet.native_optimizer import NativeOptimizer
 from neutral_train_mxnet.optimizer import MXNetOptimizer
 from neutral_train_mxnet.precision import MXNetPrecision
+from neutral_train_mxnet.profiler import profiled
 from neutral_train_mxnet.rates import MXNetClock, MXNetRates
 from neutral_train_mxnet.recipes import centernet, classification
 from neutral_train_mxnet.spec_optimizer import SpecOptimizer
@@ -35,6 +36,7 @@ class MXNetBackend(Backend):
     name = "mxnet"
     arrays = MXNetArrays()
 
+    profiled = staticmethod(profiled)
     loader_parts = staticmethod(loaders.loader_parts)
     with_batch_sampler = staticmethod(loaders.with_batch_sampler)
     dataset_arrays = staticmethod(loaders.dataset_arrays)
@@ -59,8 +61,8 @@ class MXNetBackend(Backend):
     def precision(self, model: Model, low_type: str | None) -> MXNetPrecision:
         return MXNetPrecision(model, low_type)
 
-    def grad_sync(self, model: Model, optimizer: Any, ranks: Communicator) -> GradSync:
-        return MXNetGradSync(model, optimizer, ranks)
+    def grad_sync(self, model: Model, optimizers: Any, ranks: Communicator) -> GradSync:
+        return MXNetGradSync(model, optimizers, ranks)
 
     def inspector(self, model: Model) -> MXNetInspector:
         return MXNetInspector(model)

@@ -18,6 +18,8 @@ from neutral_train_mxnet_entry.entry_point import DISTUTILS_FIX, NUMPY_FIX
 
 _HAS_NUMPY_1 = np.__version__.startswith("1.")
 
+is_profiling = os.environ.get("MXNET_PROFILER_AUTOSTART") == "1"
+
 
 def install() -> None:
     if _HAS_NUMPY_1:
@@ -27,6 +29,7 @@ def install() -> None:
     around_import("mxnet", _importing_mxnet)
     around_import("gluoncv", _importing_gluoncv)
     when_imported("mxnet.io", _let_iterators_be_made_again)
+    when_imported("mxnet.profiler", _follow_the_profiler)
     when_imported("gluoncv.check", _hide_torch_from_gluoncv)
 
 
@@ -86,3 +89,16 @@ def _let_iterators_be_made_again(io: ModuleType) -> None:
     for name, member in list(vars(io).items()):
         if "_make_io_iterator.<locals>" in getattr(member, "__qualname__", ""):
             setattr(io, name, remembering(member))
+
+
+def _follow_the_profiler(profiler: ModuleType) -> None:
+    """MXNet has no call that tells whether its profiler is running."""
+    set_state = profiler.set_state
+
+    @functools.wraps(set_state)
+    def set_and_remember(state: str = "stop", profile_process: str = "worker") -> None:
+        global is_profiling
+        set_state(state, profile_process)
+        is_profiling = state == "run"
+
+    vars(profiler)["set_state"] = set_and_remember

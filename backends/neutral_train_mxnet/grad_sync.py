@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from mxnet import autograd, nd
 
-from neutral_train.backend.contracts import Array, Communicator, GradSync, Model
+from neutral_train.backend.contracts import Array, Communicator, GradSync, Model, Optimizer
 from neutral_train.backend.helpers import attribute, in_buckets
 from neutral_train_mxnet.arrays import dense
 from neutral_train_mxnet.blocks import distinct_parameters, has_fresh_gradient
@@ -57,14 +58,18 @@ class _Bucket:
 
 
 class MXNetGradSync(GradSync):
-    def __init__(self, model: Model, optimizer: MXNetOptimizer, ranks: Communicator) -> None:
-        self._model, self._optimizer, self._ranks = model, optimizer, ranks
+    def __init__(
+        self, model: Model, optimizers: Sequence[MXNetOptimizer], ranks: Communicator
+    ) -> None:
+        self._model, self._optimizers, self._ranks = model, optimizers, ranks
         self.start()
 
     def start(self) -> None:
         named = distinct_parameters(self._model.native)
         self._statistics = {name: p for name, p in named.items() if is_statistic(name)}
-        self._parameters = {**named, **self._optimizer._parameters}
+        held = (p for optimizer in self._optimizers for p in optimizer.parameters())
+        distinct = dict.fromkeys([*named.values(), *held])
+        self._parameters = {str(number): p for number, p in enumerate(distinct)}
         self._layouts: dict[str, tuple[list[str], list[tuple[_Bucket, list[str]]]]] = {}
 
     def _buckets(self, use: str, arrays: dict[str, Array]) -> list[tuple[_Bucket, list[str]]]:
@@ -74,8 +79,9 @@ class MXNetGradSync(GradSync):
             self._layouts[use] = (list(arrays), buckets)
         return self._layouts[use][1]
 
-    def average(self, weight: float = 1.0) -> None:
-        own = list(map(has_fresh_gradient, self._parameters.values()))
+    def average(self, weight: float = 1.0, without: Sequence[Optimizer] = ()) -> None:
+        left_out = {p for optimizer in without for p in optimizer.parameters()}
+        own = [has_fresh_gradient(p) and p not in left_out for p in self._parameters.values()]
         nd.waitall()  # A failure in backward must surface before the others wait in a sum.
         masks = self._ranks.exchange(np.packbits(own).tobytes(), _AVERAGING)
         anywhere = np.unpackbits(np.bitwise_or.reduce([np.frombuffer(m, np.uint8) for m in masks]))
@@ -86,7 +92,7 @@ class MXNetGradSync(GradSync):
             if reached
         }
         with autograd.pause():
-            for bucket, names in self._buckets("gradients", gradients):
+            for bucket, names in self._buckets(f"gradients {[*map(id, without)]}", gradients):
                 bucket.fill([gradients[name] if is_fresh[name] else None for name in names])
                 if weight != 1:
                     bucket.flat *= weight
@@ -95,7 +101,8 @@ class MXNetGradSync(GradSync):
                 bucket.empty_into([gradients[name] for name in names])
         for name in gradients:
             self._parameters[name]._data[0]._fresh_grad = True
-        self._optimizer.collect_gradients()
+        for optimizer in self._optimizers:
+            optimizer.collect_gradients()
 
     def _sum(self, bucket: _Bucket) -> None:
         on_gpu = bucket.flat.context.device_type == "gpu"
@@ -118,12 +125,13 @@ class MXNetGradSync(GradSync):
 
     @contextmanager
     def before_each_step(self, callback: Callable[[], None]) -> Iterator[None]:
-        native = self._optimizer.native
-        step = native.step
-
-        def step_after_callback(*args: Any, **kwargs: Any) -> Any:
+        def after_callback(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             callback()
             return step(*args, **kwargs)
 
-        with attribute(native, "step", step_after_callback):
+        with ExitStack() as patches:
+            for native in (optimizer.native for optimizer in self._optimizers):
+                patches.enter_context(
+                    attribute(native, "step", partial(after_callback, native.step))
+                )
             yield

@@ -65,6 +65,19 @@ class MXNetOptimizer(Optimizer):
             total.wait_to_read()
         return values
 
+    def parameters(self) -> list[Parameter]:
+        return list(self._parameters.values())
+
+    def take_gradients(self) -> dict[str, Array]:
+        self.hold_gradients([])
+        gradients, self._accumulated = self._accumulated, {}
+        return gradients
+
+    def add_gradients(self, gradients: Mapping[str, Array]) -> None:
+        for name, gradient in gradients.items():
+            held = self._accumulated.get(name)
+            self._accumulated[name] = gradient if held is None else gradient + held
+
     def settle_gradients(self, factor: float) -> None:
         self.collect_gradients()
         if self._accumulated:

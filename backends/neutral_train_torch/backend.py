@@ -13,7 +13,6 @@ from neutral_train.backend.contracts import (
     Communicator,
     GradSync,
     Model,
-    Optimizer,
     Rates,
 )
 from neutral_train.optim import OptimizerSpec
@@ -26,6 +25,7 @@ from neutral_train_torch.metrics import TorchMetric, has_state
 from neutral_train_torch.model import TorchModel
 from neutral_train_torch.optimizer import TorchOptimizer
 from neutral_train_torch.precision import TorchPrecision
+from neutral_train_torch.profiler import profiled
 from neutral_train_torch.rates import TorchClock, TorchRates
 from neutral_train_torch.recipes import centernet, classification
 from neutral_train_torch.reductions import reduction_of
@@ -38,6 +38,7 @@ class TorchBackend(Backend):
 
     reduction = staticmethod(reduction_of)
     without_padding = staticmethod(loaders.without_padding)
+    profiled = staticmethod(profiled)
     loader_parts = staticmethod(loaders.loader_parts)
     with_batch_sampler = staticmethod(loaders.with_batch_sampler)
     dataset_arrays = staticmethod(loaders.dataset_arrays)
@@ -64,8 +65,8 @@ class TorchBackend(Backend):
     def precision(self, model: Any, low_type: str | None) -> TorchPrecision:
         return TorchPrecision(model, low_type)
 
-    def grad_sync(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> GradSync:
-        return TorchGradSync(model, optimizer, ranks)
+    def grad_sync(self, model: Model, optimizers: Any, ranks: Communicator) -> GradSync:
+        return TorchGradSync(model, optimizers, ranks)
 
     def inspector(self, model: Model) -> TorchInspector:
         return TorchInspector(model)

@@ -40,13 +40,13 @@ class _Loss(nn.Module):
 
 
 class TorchGradSync(GradSync):
-    def __init__(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> None:
+    def __init__(self, model: Model, optimizers: Sequence[Optimizer], ranks: Communicator) -> None:
         if not dist.is_initialized():
             raise UsageError("PyTorch models need torch.distributed: unset NEUTRAL_TRAIN_ENGINE.")
         layers = list(model.native.modules())
         if any("fsdp" in kind.__module__ for layer in layers for kind in type(layer).__mro__):
             raise UsageError("Sharded models (FSDP) are not supported: pass the plain model.")
-        self._model, self._optimizer, self._ranks = model, optimizer, ranks
+        self._model, self._optimizers, self._ranks = model, optimizers, ranks
         self._user_ddps = [layer for layer in layers if isinstance(layer, DistributedDataParallel)]
         self._can_wrap = not self._user_ddps
         self.start()
@@ -67,7 +67,7 @@ class TorchGradSync(GradSync):
         }
 
     def _trainable(self) -> list[torch.Tensor]:
-        held = (p for group in self._optimizer.native.param_groups for p in group["params"])
+        held = (p for optimizer in self._optimizers for p in optimizer.parameters())
         parameters = dict.fromkeys([*self._model.native.parameters(), *held])
         return [p for p in parameters if p.requires_grad and not is_lazy(p)]
 
@@ -104,8 +104,8 @@ class TorchGradSync(GradSync):
         self._has_seen_the_graph, self._num_passes = True, self._num_passes + self._reduces
         return losses if self._ddp is None else cast(Value, self._ddp(losses))
 
-    def average(self, weight: float = 1.0) -> None:
-        done: set[torch.Tensor] = set()
+    def average(self, weight: float = 1.0, without: Sequence[Optimizer] = ()) -> None:
+        done = {p for optimizer in without for p in optimizer.parameters()}
         if self._reduces:
             if self._num_passes <= 1:  # The user's wrapper reduces once for each forward pass.
                 done.update(p for ddp in self._user_ddps for p in ddp.parameters())
@@ -153,7 +153,9 @@ class TorchGradSync(GradSync):
     @contextmanager
     def before_each_step(self, callback: Callable[[], None]) -> Iterator[None]:
         self._skip_user_buffer_sync()
-        with self._optimizer.native.register_step_pre_hook(lambda *_: callback()):
+        with ExitStack() as hooks:
+            for optimizer in self._optimizers:
+                hooks.enter_context(optimizer.native.register_step_pre_hook(lambda *_: callback()))
             yield
 
 

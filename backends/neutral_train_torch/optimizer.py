@@ -1,8 +1,7 @@
 """Gradients and the update."""
 
-import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,9 +13,9 @@ from neutral_train.backend.contracts import Optimizer, Reading
 from neutral_train.backend.helpers import name_extra_parameters
 from neutral_train.errors import UsageError
 from neutral_train_torch.arrays import as_tensors
+from neutral_train_torch.closures import ClosureSteps, takes_closure
+from neutral_train_torch.optimizer_state import OptimizerState
 from neutral_train_torch.rates import TorchRates
-
-_NOT_STATE = ("params", "param_names", "lr", "initial_lr")
 
 
 class TorchOptimizer(Optimizer):
@@ -31,7 +30,8 @@ class TorchOptimizer(Optimizer):
         for group in native.param_groups:
             if group.get("fused") and not all(map(_fills_its_memory, group["params"])):
                 group["fused"] = False
-        self._first_settings = copy.deepcopy(self._group_settings())
+        self._state = OptimizerState(native)
+        self.takes_closure, self._closure_steps = takes_closure(native), ClosureSteps()
         self._index_parameters()
         if len(self._outside) == len(self._named):
             raise UsageError(
@@ -57,6 +57,9 @@ class TorchOptimizer(Optimizer):
             self._index_parameters()
         return self._named
 
+    def parameters(self) -> list[torch.Tensor]:
+        return list(self._parameters().values())
+
     def _gradients(self) -> list[torch.Tensor]:
         gradients = [parameter.grad for parameter in self._parameters().values()]
         return [_values(g) if g.is_sparse else g for g in gradients if g is not None]
@@ -71,13 +74,23 @@ class TorchOptimizer(Optimizer):
             loss.backward(None if factor == 1 else torch.full_like(loss, factor))
             return
         with ExitStack() as hooks:  # DistributedDataParallel needs the pass all the same.
-            for parameter in self._parameters().values():
+            for parameter in {*self._module.parameters(), *self.parameters()}:
                 if parameter.requires_grad and not is_lazy(parameter):
                     hooks.enter_context(parameter.register_hook(torch.zeros_like))
-            loss.backward()
+            loss.backward(torch.zeros_like(loss))
 
     def hold_gradients(self, scalars: Sequence[torch.Tensor]) -> list[float]:
         return _numbers(scalars)
+
+    def take_gradients(self) -> dict[str, torch.Tensor]:
+        gradients = {name: p.grad for name, p in self._parameters().items() if p.grad is not None}
+        self.zero_gradients()
+        return gradients
+
+    def add_gradients(self, gradients: Mapping[str, torch.Tensor]) -> None:
+        for name, gradient in gradients.items():
+            parameter = self._named[name]
+            parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
 
     def settle_gradients(self, factor: float) -> None:
         if factor != 1 and (gradients := self._gradients()):
@@ -112,12 +125,10 @@ class TorchOptimizer(Optimizer):
     def step(self) -> None:
         if self.kind == "SGD" and len(self.native.state) < len(self._named):
             self._start_momentum()
-        elif self.kind == "LBFGS":
-            raise UsageError(
-                "LBFGS evaluates the loss several times a step. Override train_one_iter, and call "
-                "self.optimizer.step(closure) there."
-            )
         self.native.step()
+
+    def step_with_closure(self, loss: float, evaluate: Callable[[], float]) -> None:
+        self._closure_steps.step(self, loss, evaluate)
 
     def _start_momentum(self) -> None:
         """Fused SGD refuses a parameter whose first gradient comes later than the others'."""
@@ -132,25 +143,8 @@ class TorchOptimizer(Optimizer):
         for parameter in self._parameters().values():
             parameter.grad = None
 
-    def _group_settings(self) -> list[dict[str, Any]]:
-        return [
-            {key: value for key, value in group.items() if key not in _NOT_STATE}
-            for group in self.native.param_groups
-        ]
-
     def state(self) -> dict[str, Any]:
-        state, named = self.native.state, self._parameters()
-        # Some optimizers keep counters in their groups. What has changed there is state.
-        changed = [
-            {key: value for key, value in now.items() if not _same(first.get(key), value)}
-            for first, now in zip(self._first_settings, self._group_settings(), strict=False)
-        ]
-        return {
-            "parameters": {name: dict(state[p]) for name, p in named.items() if state.get(p)},
-            "shared": {key: value for key, value in state.items() if isinstance(key, str)},
-            "groups": changed,
-            "outside": self._outside,
-        }
+        return self._state.read(self._parameters()) | {"outside": self._outside}
 
     def adam_betas(self) -> Sequence[float] | None:
         return self.native.defaults.get("betas")
@@ -166,24 +160,8 @@ class TorchOptimizer(Optimizer):
         return set(self._parameters())
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        named = self._parameters()
-        packed = self.native.state_dict()
-        position = {
-            parameter: index
-            for group, packed_group in zip(
-                self.native.param_groups, packed["param_groups"], strict=True
-            )
-            for parameter, index in zip(group["params"], packed_group["params"], strict=True)
-        }
-        state = as_tensors(dict(state))
-        packed["state"] = dict(state["shared"])
-        for name, slots in state["parameters"].items():
-            packed["state"][position[named[name]]] = slots
-        for group, changed in zip(packed["param_groups"], state["groups"], strict=False):
-            group.update(changed)
-        self.native.load_state_dict(packed)
-        for parameter in named.values():
-            _match_layout(parameter, self.native.state.get(parameter, {}))
+        named, state = self._parameters(), as_tensors(dict(state))
+        self._state.load(named, state)
         with torch.no_grad():
             for name, values in state["outside"].items():
                 named[name].copy_(values)
@@ -197,14 +175,6 @@ def _fills_its_memory(parameter: torch.Tensor) -> bool:
     return parameter.detach().permute(by_stride).is_contiguous()
 
 
-def _match_layout(parameter: torch.Tensor, slots: dict[str, Any]) -> None:
-    """Fused kernels walk memory directly, so a channels-last weight needs state laid out alike."""
-    for key, value in slots.items():
-        same_shape = isinstance(value, torch.Tensor) and value.shape == parameter.shape
-        if same_shape and value.stride() != parameter.stride():
-            slots[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
 def _values(sparse: torch.Tensor) -> torch.Tensor:
     """Return a sparse gradient's values, merged in place so that each entry appears once."""
     if not sparse.is_coalesced():
@@ -214,7 +184,7 @@ def _values(sparse: torch.Tensor) -> torch.Tensor:
 
 def _numbers(scalars: Sequence[torch.Tensor]) -> list[float]:
     """A device is read once. On the host, reading each is cheaper than joining them."""
-    if scalars[-1].is_cpu:
+    if not scalars or scalars[-1].is_cpu:
         return [scalar.item() for scalar in scalars]
     return _stack(scalars).tolist()
 
@@ -224,12 +194,3 @@ def _stack(scalars: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.stack(list(scalars))
     except RuntimeError:  # The model is split over several devices.
         return torch.stack([scalar.to(scalars[0].device) for scalar in scalars])
-
-
-def _same(first: object, now: object) -> bool:
-    if isinstance(first, torch.Tensor) and isinstance(now, torch.Tensor):
-        return torch.equal(first, now)
-    try:
-        return bool(first == now)
-    except (RuntimeError, ValueError):  # Arrays have no single truth value.
-        return False

@@ -1,24 +1,29 @@
 """Turns the named states of one model's run into those of its twin, on either backend."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from neutral_train.backend.contracts import Backend, Model, Optimizer
 from neutral_train.backend.values import to_numpy
 from neutral_train.checkpoint.cross_backend import CrossBackendWeights
 from neutral_train.checkpoint.cross_backend_optimizer import optimizer_state
-from neutral_train.checkpoint.layout import States
+from neutral_train.checkpoint.layout import States, numbered
 from neutral_train.weights.sources import holds_averages
 from neutral_train.weights.weight_map import as_weight_map
 
 
 def adapt(
-    states: States, backend: Backend, model: Model, optimizer: Optimizer, weight_map: Any
+    states: States, backend: Backend, model: Model, optimizers: Sequence[Optimizer], weight_map: Any
 ) -> tuple[States, list[str]]:
     """Return the twin's states, and what the user should know. What cannot be carried raises."""
     weights = CrossBackendWeights(states, backend, model, as_weight_map(weight_map))
     adapted = states | {
         "model": weights.weights(),
-        "optimizer": optimizer_state(states, weights, optimizer),
+        **{
+            name: optimizer_state(states, weights, optimizer, number)
+            for number, optimizer in enumerate(optimizers)
+            if (name := numbered("optimizer", number)) in states
+        },
         "training_flags": weights.renamed_flags(states["training_flags"]),
         "hooks": {key: _hook_state(state, weights) for key, state in states["hooks"].items()},
     }

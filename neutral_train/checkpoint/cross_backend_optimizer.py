@@ -8,6 +8,7 @@ import numpy as np
 from neutral_train.backend.contracts import Optimizer
 from neutral_train.backend.registry import frameworks
 from neutral_train.checkpoint.cross_backend import CrossBackendWeights
+from neutral_train.checkpoint.layout import numbered
 from neutral_train.errors import CheckpointError
 from neutral_train.utils.checks import listing
 from neutral_train.weights.map_application import unsliced_name
@@ -21,13 +22,14 @@ _SLOTS = {
 
 
 def optimizer_state(
-    states: Mapping[str, Any], weights: CrossBackendWeights, optimizer: Optimizer
+    states: Mapping[str, Any], weights: CrossBackendWeights, optimizer: Optimizer, number: int
 ) -> dict[str, Any]:
-    saved = states["optimizer"]
+    saved = states[numbered("optimizer", number)]
     if not weights.changes_backend:
         return {**saved, "parameters": _renamed_slots(weights, saved["parameters"], optimizer)}
-    rate = states["progress"].get("last_rate")
-    if rate is None:  # The first release's files have it only among the metrics.
+    if rates := states["progress"].get("last_rates"):
+        rate = rates[number]
+    else:  # The first release's files have it only among the metrics.
         logged = states["metrics"].get("lr", {}).get("window")
         rate = logged[-1] if logged else optimizer.rates.get_rates()[0]
     source = frameworks().get(states["backend"])
@@ -85,12 +87,12 @@ def _renamed_slots(
         }
         for name, value in {**others, **weights.renamed(arrays)}.items():
             renamed.setdefault(first_names.get(id(state.get(name)), name), {})[key] = value
-    _note_who_trains(weights, renamed)
+    _note_who_trains(weights, renamed, held)
     return renamed
 
 
-def _note_who_trains(weights: CrossBackendWeights, slots: dict[str, Any]) -> None:
-    parameters = weights.model.parameters()
+def _note_who_trains(weights: CrossBackendWeights, slots: dict[str, Any], held: set[str]) -> None:
+    parameters = {name: p for name, p in weights.model.parameters().items() if name in held}
     if frozen := [name for name, p in parameters.items() if name in slots and not p.is_trainable]:
         weights.notices.append(f"{listing(frozen)} was trained in that run, and is frozen here.")
     fresh = [name for name, p in parameters.items() if p.is_trainable and name not in slots]

@@ -3,6 +3,7 @@
 The top level is rank 0's. "processes" has an entry for each rank, with what is that rank's own.
 """
 
+import itertools
 import json
 from collections.abc import Mapping
 from dataclasses import replace
@@ -80,3 +81,13 @@ def from_rank_0(checkpoint: Checkpoint | None, strategy: Strategy) -> Checkpoint
 def _digest(state: Any) -> str:
     tree, arrays = nested_state.split_at("", state)
     return checkpoint_file.checksum({"state": json.dumps(tree)}, arrays)
+
+
+def numbered(name: str, number: int) -> str:
+    """The name of what each optimizer has one of: "optimizer", "optimizer#2" and so on."""
+    return f"{name}#{number + 1}" if number else name
+
+
+def optimizer_entries(states: Mapping[str, Any]) -> list[Any]:
+    names = (numbered("optimizer", number) for number in itertools.count())
+    return [states[name] for name in itertools.takewhile(states.__contains__, names)]

@@ -1,6 +1,6 @@
 """Checks that a checkpoint fits a run, before anything is changed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from neutral_train.backend.contracts import Model, Optimizer
@@ -29,7 +29,13 @@ def shape_problems(model: Model, saved: Mapping[str, Any]) -> list[str]:
     return [f"shapes differ for {listing(wrong)}"] if wrong else []
 
 
-def optimizer_problems(optimizer: Optimizer, saved: Mapping[str, Any]) -> list[str]:
+def optimizer_problems(optimizers: Sequence[Optimizer], saved: Sequence[Any]) -> list[str]:
+    if len(saved) != len(optimizers):
+        return [f"its number of optimizers is {len(saved)}, and this run's is {len(optimizers)}"]
+    return [problem for pair in zip(optimizers, saved, strict=True) for problem in _problems(*pair)]
+
+
+def _problems(optimizer: Optimizer, saved: Mapping[str, Any]) -> list[str]:
     if saved["kind"] != optimizer.kind:
         return [f"it holds the state of {saved['kind']}, and this optimizer is {optimizer.kind}"]
     known = optimizer.state_names()

@@ -15,12 +15,16 @@ from neutral_train.utils.checks import listing
 
 class DataParallel(Strategy):
     def __init__(
-        self, communicator: LocalCommunicator, backend: Backend, model: Model, optimizer: Optimizer
+        self,
+        communicator: LocalCommunicator,
+        backend: Backend,
+        model: Model,
+        optimizers: Sequence[Optimizer],
     ) -> None:
         super().__init__(communicator)
-        self._arrays, self._model, self._rates = backend.arrays, model, optimizer.rates
-        self._sync = backend.grad_sync(model, optimizer, communicator)
-        self._replicas = Replicas(communicator, backend.arrays, model, optimizer)
+        self._arrays, self._model, self._optimizers = backend.arrays, model, optimizers
+        self._sync = backend.grad_sync(model, optimizers, communicator)
+        self._replicas = Replicas(communicator, backend.arrays, model, optimizers)
 
     def start(self) -> None:
         self._sync.start()
@@ -30,10 +34,11 @@ class DataParallel(Strategy):
         self._num_manual_steps = 0
 
     def vote(self, own: Vote, purpose: str) -> Vote:
-        rates = self._rates.get_rates()
+        rates = [optimizer.rates.get_rates() for optimizer in self._optimizers]
         votes, all_rates = zip(*self.all_gather((own, rates), purpose), strict=True)
         if rates != all_rates[0]:  # A plateau schedule may have had its metric on rank 0 only.
-            self._rates.set_rates(all_rates[0])
+            for optimizer, first in zip(self._optimizers, all_rates[0], strict=True):
+                optimizer.rates.set_rates(first)
         return Vote(
             stop=any(vote.stop for vote in votes),
             signal=next((vote.signal for vote in votes if vote.signal), None),
@@ -80,8 +85,8 @@ class DataParallel(Strategy):
     def prepare_backward(self, losses: Value) -> Value:
         return self._sync.prepare_backward(losses)
 
-    def reduce_gradients(self, weight: float = 1.0) -> None:
-        self._sync.average(weight)
+    def reduce_gradients(self, weight: float = 1.0, without: Sequence[Optimizer] = ()) -> None:
+        self._sync.average(weight, without)
 
     def reduce_losses(
         self, own: BatchResult, weights: Sequence[float], iteration: int
@@ -109,6 +114,7 @@ class DataParallel(Strategy):
         # Ever more seldom: another optimizer may begin late.
         if self._num_manual_steps.bit_count() == 1 and (names := self._replicas.differing()):
             raise UsageError(
-                f"After your train_one_iter, {listing(names)} differ between the ranks. Call "
-                "self.average_gradients() before each step of another optimizer."
+                f"After your train_one_iter, {listing(names)} differ between the ranks. Give the "
+                "Trainer all optimizers, as a list, or call self.average_gradients() before each "
+                "step of another one."
             )

@@ -13,10 +13,10 @@ from neutral_train.utils.checks import listing
 
 class Replicas:
     def __init__(
-        self, ranks: Communicator, arrays: Arrays, model: Model, optimizer: Optimizer
+        self, ranks: Communicator, arrays: Arrays, model: Model, optimizers: Sequence[Optimizer]
     ) -> None:
         self.wrapped_by_user: set[str] = set()
-        self._ranks, self._arrays, self._model, self._optimizer = ranks, arrays, model, optimizer
+        self._ranks, self._arrays, self._model, self._optimizers = ranks, arrays, model, optimizers
 
     def _state(self) -> dict[str, Any]:
         state = self._model.state().items()
@@ -39,7 +39,7 @@ class Replicas:
                     "must build the same model."
                 )
         self.share([list(layout) for layout in layouts])
-        outside = list(self._optimizer.state().get("outside", {}).values())
+        outside = [a for each in self._optimizers for a in each.state().get("outside", {}).values()]
         values = [self._arrays.to_numpy(array) for array in outside]
         first = self._ranks.exchange(None if self._ranks.rank else values, "sharing the weights")[0]
         device = self._model.device

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
-from neutral_train.backend.contracts import Reading
+from neutral_train.backend.contracts import Optimizer, Reading
 from neutral_train.distributed.communicator import LocalCommunicator
 
 Value = TypeVar("Value")
@@ -79,8 +79,8 @@ class Strategy:
         """Return the losses to differentiate in place of these."""
         return losses
 
-    def reduce_gradients(self, weight: float = 1.0) -> None:
-        """Average the gradients, with this rank's times `weight`."""
+    def reduce_gradients(self, weight: float = 1.0, without: Sequence[Optimizer] = ()) -> None:
+        """Average the gradients, but for those of `without`, with this rank's times `weight`."""
 
     def reduce_losses(
         self, own: BatchResult, weights: Sequence[float], iteration: int

@@ -17,6 +17,7 @@ from neutral_train.checkpoint.experiment.changes import ANY, BATCH, Record
 from neutral_train.checkpoint.experiment.code import digest_of
 from neutral_train.checkpoint.experiment.schedule import describe_schedule
 from neutral_train.checkpoint.experiment.settings import Describer
+from neutral_train.checkpoint.layout import numbered
 from neutral_train.data.collate import stack_samples
 from neutral_train.data.description import (
     class_names,
@@ -43,7 +44,7 @@ _changed_by_training: dict[int, list[Difference]] = {}
 @dataclass
 class Experiment:
     state: RunState
-    optimizer: Any  # As it was given.
+    optimizers: list[Any]  # As they were given.
     own_methods: Callable[[], Mapping[str, Any]]  # Those of the step that the user has overridden.
 
     def __post_init__(self) -> None:
@@ -66,8 +67,11 @@ class Experiment:
     def record(self) -> Record:
         progress = self.state.progress
         limit = [progress.max_epochs, progress.total_iters or 0, progress.total_updates or 0]
-        unit = "epochs" if self.state.scheduler.by_epoch else "updates"
-        return self._first | {"limit": limit, "schedule's unit": unit}
+        units = {
+            numbered("schedule's unit", n): "epochs" if each.by_epoch else "updates"
+            for n, each in enumerate(self.state.schedulers)
+        }
+        return self._first | {"limit": limit} | units
 
     @contextmanager
     def watching_for_changes(self) -> Iterator[None]:
@@ -76,11 +80,14 @@ class Experiment:
             yield
         finally:
             if "_first" in vars(self):
-                model, rates = self.state.model.native, self.state.optimizers[0].rates.get_rates()
+                model = self.state.model.native
                 if id(model) not in _changed_by_training:
                     weakref.finalize(model, _changed_by_training.pop, id(model), None)
                 last = self._settings()
-                moved = {"learning rate": self._rates(rates)}
+                moved = {
+                    numbered("learning rate", n): self._rates(each.rates.get_rates())
+                    for n, each in enumerate(self.state.optimizers)
+                }
                 changes = differences(self._first, last) + differences(self._first, moved)
                 _changed_by_training[id(model)] = changes
 
@@ -90,8 +97,8 @@ class Experiment:
 
     def _settings(self) -> Record:
         state, describer = self.state, Describer([self.state.model.native, self.state])
-        name, scheduler = state.backend.name, state.scheduler
-        record = {"model": self._model(describer), "seed": self._seeds}
+        name = state.backend.name
+        record: Record = {"model": self._model(describer), "seed": self._seeds}
         loss = state.objective.loss_fn
         if loss is None or isinstance(loss, str):
             record["loss"] = {name: {"type": str(loss)}} | ({ANY: loss} if loss else {})
@@ -103,17 +110,23 @@ class Experiment:
             record["collate function"] = {name: describer.call(parts.collate or stack_samples)}
         own = {key: describer.call(method) for key, method in self.own_methods().items()}
         record["step"] = {name: own | {"type": "your own" if own else "the Trainer's"}}
-        native = state.backend.optimizer_settings(state.optimizers[0].native)
+        record["number of optimizers"] = len(state.optimizers)
+        for n in range(len(state.optimizers)):
+            record |= {numbered(key, n): part for key, part in self._optimizer(n).items()}
+        return copy.deepcopy(record)
+
+    def _optimizer(self, number: int) -> Record:
+        state, given, record = self.state, self.optimizers[number], dict[str, Any]()
+        name, scheduler = state.backend.name, state.schedulers[number]
+        native = state.backend.optimizer_settings(state.optimizers[number].native)
         record["optimizer"] = {
             name: Describer().whole(native),
             "clip_grad_norm": state.clip_grad_norm,
             "clip_grad_value": state.clip_grad_value,
         }
-        if isinstance(self.optimizer, OptimizerSpec):
-            groups = digest_of([(k, sorted(v.items())) for k, v in self.optimizer.groups.items()])
-            record["optimizer"][ANY] = Describer().whole(self.optimizer, ["lr"]) | {
-                "groups": groups
-            }
+        if isinstance(given, OptimizerSpec):
+            groups = digest_of([(k, sorted(v.items())) for k, v in given.groups.items()])
+            record["optimizer"][ANY] = Describer().whole(given, ["lr"]) | {"groups": groups}
         record["learning rate"] = self._rates(scheduler._clock.base_rates)
         schedule = scheduler._wrapped_schedule()
         is_neutral = backend_of(getattr(schedule, "after_scheduler", schedule)) is None
@@ -122,7 +135,7 @@ class Experiment:
         warmup = ("warmup_t", "warmup_by_epoch", "warmup_mode", "warmup_init_lr", "warmup_factor")
         used = warmup if getattr(scheduler, "warmup_t", 0) else warmup[:1]
         record["warmup"] = {key: getattr(scheduler, key, 0) for key in used}
-        return copy.deepcopy(record)
+        return record
 
     def _model(self, describer: Describer) -> Record:
         backend, model = self.state.backend, self.state.model

@@ -2,12 +2,14 @@
 
 import logging
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from neutral_train.backend.contracts import Reading
 from neutral_train.engine.mixed_precision import LossScale
 from neutral_train.engine.objective import TOTAL_LOSS
+from neutral_train.engine.window import Turn
 from neutral_train.errors import NonFiniteError
 from neutral_train.utils.checks import check_choice, listing, non_finite
 
@@ -15,6 +17,30 @@ _log = logging.getLogger("neutral_train")
 
 MOST_SKIPS_IN_A_ROW = 25
 _MOST_WARNINGS = 10
+
+
+class Cause(Enum):
+    NO_LABELS = auto()
+    GRADIENTS = auto()  # They alone, so a loss scale may be to blame.
+    VALUES = auto()
+
+
+class Fault(NamedTuple):
+    """Why an update is not made."""
+
+    cause: Cause
+    text: str
+
+
+def find_fault(turns: Sequence[Turn], reading: Reading) -> Fault | None:
+    if not any(turn.weight for turn in turns):
+        return Fault(Cause.NO_LABELS, "the update has no label that counts")
+    for turn in turns:
+        if turn.fault:
+            return Fault(Cause.VALUES, turn.fault)
+    if (text := _fault_in_reading(reading)) is None:
+        return None
+    return Fault(Cause.VALUES if reading.bad_watched else Cause.GRADIENTS, text)
 
 
 def fault_in_losses(losses: Mapping[str, float]) -> str | None:
@@ -45,6 +71,7 @@ class Guard:
         self.num_skipped = 0
         self._num_in_a_row = 0
         self._num_warnings = 0
+        self.forget_window()
 
     @property
     def scale(self) -> float:
@@ -56,28 +83,34 @@ class Guard:
         if fault and not self._skips:
             raise _error(fault, iteration)
 
-    def allows(self, loss_fault: str | None, reading: Reading, iteration: int) -> bool:
-        """Return whether to update, or raise NonFiniteError."""
-        fault = loss_fault or _fault_in_reading(reading)
-        if fault is None:
+    def reject(self, fault: Fault, iteration: int) -> None:
+        """Count an update as skipped, or raise NonFiniteError."""
+        if fault.cause is Cause.GRADIENTS and self.scale > 1:
+            self._has_overflowed = True
+        else:
+            if fault.cause is not Cause.NO_LABELS:
+                self.check_part(fault.text, iteration)
+            self._count_skip(fault.text, iteration)
+        self.num_skipped += 1
+
+    def end_window(self) -> None:
+        """The scale changes only here, as several optimizers may hold gradients that carry it."""
+        if self._has_skipped:
+            self._num_in_a_row += 1
+        if self.loss_scale is not None and self._has_overflowed:
+            self.loss_scale.lower()
+        elif not self._has_skipped:
             self._num_in_a_row = 0
             if self.loss_scale is not None:
                 self.loss_scale.note_success()
-            return True
-        only_gradients = not loss_fault and not reading.bad_watched
-        if not (only_gradients and self.loss_scale is not None and self.loss_scale.lower()):
-            self.check_part(fault, iteration)
-            self._count_skip(fault, iteration)
-        self.num_skipped += 1
-        return False
+        self.forget_window()
 
-    def skip_empty(self, iteration: int) -> None:
-        self._count_skip("the update has no label that counts", iteration)
-        self.num_skipped += 1
+    def forget_window(self) -> None:
+        self._has_skipped = self._has_overflowed = False
 
     def _count_skip(self, fault: str, iteration: int) -> None:
-        self._num_in_a_row += 1
-        if self._num_in_a_row >= MOST_SKIPS_IN_A_ROW:
+        self._has_skipped = True
+        if self._num_in_a_row + 1 >= MOST_SKIPS_IN_A_ROW:
             self._num_in_a_row = 0
             raise NonFiniteError(
                 f"At iteration {iteration}, {fault}. That makes {MOST_SKIPS_IN_A_ROW} skipped "

@@ -56,6 +56,11 @@ class HookList:
             if key in self._unclaimed:
                 hook.load_state_dict(self._unclaimed[key])  # type: ignore[attr-defined]
 
+    def remove_all(self) -> list[Stages]:
+        hooks = self._registered
+        self._registered, self._replaceable, self._listeners = [], [], {}
+        return hooks
+
     def start(self) -> None:
         """Settle the list for a run, and report loaded state that found no hook."""
         self._listeners, self.running = {}, None

@@ -10,8 +10,10 @@ import logging
 from collections.abc import Callable, Collection
 from time import monotonic, perf_counter
 
+from neutral_train.backend.patching import attribute
 from neutral_train.distributed.strategy import Vote
 from neutral_train.engine.hook_list import AFTER_THE_STEP
+from neutral_train.engine.optimizer_setup import named_rates
 from neutral_train.engine.recovery import Recovery
 from neutral_train.engine.saving import Saver
 from neutral_train.engine.signals import StopSignals
@@ -28,9 +30,12 @@ class Loop:
         self._state, self._step, self._saver, self._signals = state, step, saver, signals
         self._recovery = Recovery(state, step, saver, signals)
         self._is_stopping = False  # As the ranks have agreed.
-        state.stream.on_restart = self._on_stream_restart
 
     def run(self, train_one_iter: Callable[[], None], deadline: float) -> None:
+        with attribute(self._state.stream, "on_restart", self._on_stream_restart):
+            self._run(train_one_iter, deadline)
+
+    def _run(self, train_one_iter: Callable[[], None], deadline: float) -> None:
         state, progress, hooks = self._state, self._state.progress, self._state.hooks
         self.vote("the first iteration")
         try:
@@ -65,17 +70,17 @@ class Loop:
     def _train(self, train_one_iter: Callable[[], None]) -> bool:
         """Run the step and count it. Return whether it has changed the weights."""
         state, progress = self._state, self._state.progress
-        state.phase, started, num_skipped = Phase.STEP, perf_counter(), state.guard.num_skipped
+        state.phase, started = Phase.STEP, perf_counter()
         self._step.run(train_one_iter)
         state.seeding.end_step()
         self._look_for_end_of_pass()
-        rate = state.optimizers[0].rates.get_rates()[0]
-        state.metrics.record("lr", rate, progress.cur_iter, smooth=False)
+        for name, rate in named_rates(state.optimizers):
+            state.metrics.record(name, rate, progress.cur_iter, smooth=False)
         state.metrics.record("iter_time", perf_counter() - started, progress.cur_iter)
         progress.complete_iter()
         state.phase = Phase.AFTER_UPDATE if progress.ends_window else Phase.BEFORE_UPDATE
-        if has_updated := progress.ends_window and state.guard.num_skipped == num_skipped:
-            progress.last_rate = rate
+        if has_updated := progress.ends_window and self._step.has_changed_weights:
+            progress.last_rates = [each.rates.get_rates()[0] for each in state.optimizers]
         return has_updated
 
     def _end_iteration(self, first_stage: str, hooks_done: Collection[str] = ()) -> None:

@@ -40,12 +40,8 @@ class LossScale:
         if self._num_good == _UPDATES_BEFORE_GROWTH:
             self.value, self._num_good = min(2 * self.value, _LARGEST_SCALE), 0
 
-    def lower(self) -> bool:
-        """Halve the scale. At 1 return False: then the scale is not what overflowed."""
-        if self.value <= 1:
-            return False
+    def lower(self) -> None:
         self.value, self._num_good = self.value / 2, 0
-        return True
 
     def state_dict(self) -> dict[str, Any]:
         return {"value": self.value, "num_good": self._num_good}

@@ -3,7 +3,9 @@
 from typing import Any
 
 from neutral_train.backend import random_state
+from neutral_train.backend.contracts import Optimizer
 from neutral_train.backend.registry import imported_backends
+from neutral_train.checkpoint.layout import numbered
 from neutral_train.checkpoint.manager import NamedState
 from neutral_train.engine.experiment import Experiment
 from neutral_train.engine.state import RunState
@@ -11,7 +13,7 @@ from neutral_train.utils.launchers import Launch
 
 
 def named_states(state: RunState, experiment: Experiment, launch: Launch) -> dict[str, NamedState]:
-    progress, hooks, (optimizer,) = state.progress, state.hooks, state.optimizers
+    progress, hooks, numbers = state.progress, state.hooks, range(len(state.optimizers))
 
     def progress_with_cursor() -> dict[str, Any]:
         cursor = hooks.cursor(running_hook_is_done=True)  # A hook may be the one that saves.
@@ -35,16 +37,10 @@ def named_states(state: RunState, experiment: Experiment, launch: Launch) -> dic
         "launch": NamedState(lambda: job),
         "experiment": NamedState(experiment.record),
         "hooks": NamedState.of(hooks, per_rank=True, may_refuse=True),
-        "scheduler": NamedState(  # Looked up each time, as the user may replace it.
-            lambda: state.scheduler.state_dict(),
-            lambda saved: state.scheduler.load_state_dict(saved),
-            may_refuse=True,
-        ),
+        **{numbered("scheduler", n): _scheduler(state, n) for n in numbers},
         "data": NamedState.of(state.stream, per_rank=True, may_refuse=True),
         "model": NamedState(training_weights, state.model.load_state),
-        "optimizer": NamedState(
-            lambda: {"kind": optimizer.kind, **optimizer.state()}, optimizer.load_state
-        ),
+        **{numbered("optimizer", n): _optimizer(state.optimizers[n]) for n in numbers},
         "step": NamedState.of(state.guard),  # The loss scale and the skipped updates.
         "metrics": NamedState.of(state.metrics, per_rank=True),
         "progress": NamedState(progress_with_cursor, progress.load_state_dict, per_rank=True),
@@ -58,3 +54,15 @@ def named_states(state: RunState, experiment: Experiment, launch: Launch) -> dic
             lambda saved: setattr(hooks, "evaluation_owners", saved),
         ),
     }
+
+
+def _scheduler(state: RunState, number: int) -> NamedState:
+    return NamedState(  # Looked up each time, as the user may replace it.
+        lambda: state.schedulers[number].state_dict(),
+        lambda saved: state.schedulers[number].load_state_dict(saved),
+        may_refuse=True,
+    )
+
+
+def _optimizer(optimizer: Optimizer) -> NamedState:
+    return NamedState(lambda: {"kind": optimizer.kind, **optimizer.state()}, optimizer.load_state)

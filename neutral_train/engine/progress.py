@@ -26,27 +26,41 @@ class Progress(Counters):
     """The counters, and the limits that they run to. An epoch is one pass over the loader."""
 
     def __init__(
-        self, max_epochs: int, max_iters: int, epoch_len: int | None, accumulate: int
+        self,
+        max_epochs: int,
+        max_iters: int,
+        max_updates: int,
+        epoch_len: int | None,
+        accumulate: int,
     ) -> None:
         super().__init__()
         self.accumulate = check_int("accumulate", accumulate, 1)
         self.num_iters_in_window = 0  # Completed, and waiting for their update.
-        self.set_limits(max_epochs, max_iters)
+        self.set_limits(max_epochs, max_iters, max_updates)
         self.epoch_len = epoch_len  # None for a stream with no length.
-        self.last_rate: float | None = None  # Of the last update.
+        self.last_rates: list[float] = []  # Of each optimizer's first group, in the last update.
         self.caveat: str | None = None  # Why going on from here would not be exact.
         # If the last iteration's hooks have not all run: the stage, and those that have.
         self.unfinished: dict[str, Any] | None = None
 
-    def set_limits(self, max_epochs: int, max_iters: int) -> None:
-        max_epochs = check_int("max_epochs", max_epochs)
-        max_iters = check_int("max_iters", max_iters)
-        if (max_epochs > 0) == (max_iters > 0):
+    def set_limits(self, max_epochs: int = 0, max_iters: int = 0, max_updates: int = 0) -> None:
+        given = {"max_epochs": max_epochs, "max_iters": max_iters, "max_updates": max_updates}
+        limits = {name: check_int(name, value) for name, value in given.items()}
+        if sum(map(bool, limits.values())) != 1:
+            found = " and ".join(f"{name}={value}" for name, value in limits.items() if value)
             raise UsageError(
-                "Set exactly one of max_epochs and max_iters, not "
-                f"max_epochs={max_epochs} and max_iters={max_iters}."
+                f"Set exactly one of max_epochs, max_iters and max_updates, not {found or 'none'}."
             )
-        self.max_epochs, self.max_iters, self.by_epoch = max_epochs, max_iters, max_epochs > 0
+        self.max_epochs, self._max_iters, self.max_updates = limits.values()
+        self.by_epoch = self.max_epochs > 0
+
+    @property
+    def max_iters(self) -> int:
+        """Also under `max_updates`, where earlier updates may have had fewer batches."""
+        if not self.max_updates:
+            return self._max_iters
+        at_last_update = self.num_iters_completed - self.num_iters_in_window
+        return at_last_update + (self.max_updates - self.num_updates_completed) * self.accumulate
 
     @property
     def total_iters(self) -> int | None:
@@ -61,8 +75,14 @@ class Progress(Counters):
     @property
     def total_updates(self) -> int | None:
         if not self.by_epoch:
-            return math.ceil(self.max_iters / self.accumulate)
+            return self.max_updates or math.ceil(self.max_iters / self.accumulate)
         return self.epoch_len and self.max_epochs * math.ceil(self.epoch_len / self.accumulate)
+
+    @property
+    def total_epochs(self) -> int | None:
+        if self.by_epoch:
+            return self.max_epochs
+        return self.epoch_len and math.ceil(self.max_iters / self.epoch_len)
 
     @property
     def position(self) -> tuple[int, int, int]:
@@ -123,8 +143,8 @@ class Progress(Counters):
         caveat = self.caveat
         if self.num_iters_in_window:
             caveat = "the file was saved inside an accumulation window, without its gradients."
-        notes = {"unfinished": self.unfinished, "caveat": caveat, "last_rate": self.last_rate}
+        notes = {"unfinished": self.unfinished, "caveat": caveat, "last_rates": self.last_rates}
         return asdict(self) | notes
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, num_iters_in_window=0, last_rate=state.get("last_rate"))
+        vars(self).update(state, num_iters_in_window=0, last_rates=state.get("last_rates", []))

@@ -48,7 +48,7 @@ class Recovery:
         self._counts = state.progress.counts()
         self._random = random_state.capture(self._backends)
         self._place = state.stream.state_dict(cheaply=True)
-        parts = [state.scheduler, *self._parts] if self._parts else ()
+        parts = [*state.schedulers, *self._parts] if self._parts else ()
         self._states = [(part, _detached(part.state_dict())) for part in parts]
 
     def save_last_update(self, error: BaseException) -> bool:

@@ -83,8 +83,9 @@ class Resumer:
         """Return the checkpoint that is named, or else the newest, if it is to be continued."""
         state, manager = self._state, self._manager
         record = self._experiment.record() if state.strategy.rank == 0 else {}  # Before loading.
-        if state.scheduler.chooses_unit:  # Then it takes the run's.
-            record.pop("schedule's unit", None)
+        for number, scheduler in enumerate(state.schedulers):
+            if scheduler.chooses_unit:  # Then it takes the run's.
+                record.pop(layout.numbered("schedule's unit", number), None)
         if path is not None:
             named = read_file_or_run(Path(path))
             resume_rule.check_classes(named, record)
@@ -116,14 +117,17 @@ class Resumer:
         state = self._state
         if checkpoint.tree["backend"] != state.backend.name:  # Only the adapter can tell.
             return []
-        optimizer = {"kind": checkpoint.tree["optimizer"]["kind"], "parameters": {}}
+        entries = layout.optimizer_entries(checkpoint.tree)
+        kinds = [{"kind": entry["kind"], "parameters": {}} for entry in entries]
         problems = model_problems(state.model, checkpoint.section("model"))
-        return problems + optimizer_problems(state.optimizers[0], optimizer)
+        return problems + optimizer_problems(state.optimizers, kinds)
 
     def _has_work_left(self, checkpoint: Checkpoint) -> bool:
         saved, progress = checkpoint.tree["progress"], self._state.progress
         done, limit = saved["num_iters_completed"], progress.max_iters
-        if progress.by_epoch:
+        if progress.max_updates:
+            done, limit = saved["num_updates_completed"], progress.max_updates
+        elif progress.by_epoch:
             done, limit = saved["num_epochs_completed"], progress.max_epochs
         if done == limit and saved["unfinished"] is not None:  # Say, its last evaluation.
             return True
@@ -158,16 +162,16 @@ class Resumer:
         self, states: layout.States, weight_map: Any, path: Path
     ) -> tuple[layout.States, list[str]]:
         """Return states that fit the model and the optimizer, and notices. Or refuse them."""
-        state, optimizer, notices = self._state, self._state.optimizers[0], list[str]()
+        state, optimizers, notices = self._state, self._state.optimizers, list[str]()
         if weight_map is None and states["backend"] == state.backend.name:
             problems = model_problems(state.model, states["model"])
         else:
             try:
-                states, notices = adapt(states, state.backend, state.model, optimizer, weight_map)
+                states, notices = adapt(states, state.backend, state.model, optimizers, weight_map)
                 problems = shape_problems(state.model, states["model"])
             except (CheckpointError, PairingError) as error:
                 problems = [str(error).removesuffix(".")]
-        if problems := problems or optimizer_problems(optimizer, states["optimizer"]):
+        if problems := problems or optimizer_problems(optimizers, layout.optimizer_entries(states)):
             raise IncompatibleCheckpoint(
                 f"{path} does not fit this run: {'; '.join(problems)}. Nothing was changed. For a "
                 "new run, choose another work_dir; to take only the weights, use nt.load_weights."

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import monotonic
 
@@ -17,8 +18,8 @@ from neutral_train.engine.experiment import Experiment
 from neutral_train.engine.loop import Loop
 from neutral_train.engine.resume import Resumer
 from neutral_train.engine.saving import Saver
-from neutral_train.engine.scheduler_setup import start_schedule
-from neutral_train.engine.signals import StopSignals, StopTimeout
+from neutral_train.engine.scheduler_setup import start_schedules
+from neutral_train.engine.signals import StopSignals, StopTimeout, is_notebook_interrupt
 from neutral_train.engine.state import Phase, RunState, TrainerLike
 from neutral_train.engine.step import TrainStep
 from neutral_train.engine.window import SeenBatch
@@ -43,7 +44,9 @@ class Run:
     explain: Callable[[RunState, Exception, list[SeenBatch]], None]
 
     def __post_init__(self) -> None:
-        self.signals = StopSignals(self.trainer.request_stop, self._can_be_cut_short)
+        self.signals = StopSignals(
+            self.trainer.request_stop, partial(_can_be_cut_short, self.state)
+        )
 
     def __call__(self, checkpoint: StrPath | None, auto_resume: bool) -> None:
         state = self.state
@@ -54,18 +57,15 @@ class Run:
                 with self.experiment.watching_for_changes(), state.model.run_scope():
                     self._prepare()
                     self._train()
+        except TrainingInterrupted as stop:
+            if not is_notebook_interrupt(stop.signal_number):
+                raise
         finally:
             state.phase, state.stop_requested, state.hooks.running = Phase.IDLE, False, None
             state.stream.release()
             state.seeding.end_run()
             for optimizer in state.optimizers:
                 optimizer.rates.hand_back()
-
-    def _can_be_cut_short(self, by_signal: bool) -> bool:
-        """Whether the run is in work that a resume would simply do again."""
-        state = self.state
-        is_repeatable = state.is_evaluating or state.phase is Phase.LOADING
-        return state.stream.is_fetching or (by_signal and is_repeatable)
 
     @contextmanager
     def _among_ranks(self) -> Iterator[None]:
@@ -99,7 +99,7 @@ class Run:
         state = self.state
         if state.start_iter == 0:
             state.seeding.start_run()
-        start_schedule(state)
+        start_schedules(state)
         state.frozen.start_training()
         state.strategy.start()
         self.step.start(self.experiment.own_methods().keys())
@@ -204,10 +204,17 @@ class Run:
         return checked
 
 
+def _can_be_cut_short(state: RunState, by_signal: bool) -> bool:
+    """Whether the run is in work that a resume would simply do again."""
+    is_repeatable = state.is_evaluating or state.phase is Phase.LOADING
+    return state.stream.is_fetching or (by_signal and is_repeatable)
+
+
 def _check_ranks_agree(state: RunState) -> None:
     progress = state.progress
     own = {
         "max_epochs": progress.max_epochs,
+        "max_updates": progress.max_updates,
         "max_iters": progress.max_iters,
         "accumulate": progress.accumulate,
         "the iteration to start from": progress.num_iters_completed,

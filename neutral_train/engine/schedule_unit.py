@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from neutral_train.checkpoint.experiment.schedule import describe_schedule
 from neutral_train.engine.progress import Progress
 from neutral_train.errors import UsageError
+from neutral_train.schedules import Schedule
 
 # The names that PyTorch, transformers, MXNet, GluonCV and nt.schedules give to a schedule's length.
 _LENGTHS = ("t_max", "total_iters", "total_steps", "num_training_steps", "max_update", "niters")
@@ -91,6 +92,8 @@ def counts_epochs(schedule: Any, progress: Progress) -> bool:
         return progress.by_epoch
     if epochs == 0:
         return False
+    if isinstance(schedule, Schedule) and schedule.takes_run_length:
+        return progress.by_epoch and (progress.max_epochs > 1 or not updates)
     onset, length, is_for_updates, warmup = _shape_of(schedule, updates)
     if length and epochs and updates and _log_distance(length, min(epochs, updates)) < math.log(2):
         return _log_distance(length, epochs) <= _log_distance(length, updates)

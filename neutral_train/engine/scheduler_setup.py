@@ -1,22 +1,48 @@
-"""Builds a Trainer's scheduler from its arguments, and checks it against the run's length."""
+"""Builds a Trainer's schedulers from its arguments, and checks them against the run's length."""
 
 import logging
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from neutral_train.backend.contracts import Rates
+from neutral_train.backend.contracts import Optimizer, Rates
+from neutral_train.engine.optimizer_setup import is_list
 from neutral_train.engine.progress import Progress
 from neutral_train.engine.schedule_unit import check_length, counts_epochs
 from neutral_train.engine.state import RunState
 from neutral_train.engine.stream import length_of
 from neutral_train.errors import UsageError
 from neutral_train.lr_scheduler import LRWarmupScheduler
-from neutral_train.schedules import Constant
+from neutral_train.schedules import Constant, Plateau, Schedule
+from neutral_train.utils.checks import BadArgument
 
 _log = logging.getLogger("neutral_train")
 
 
-def build_scheduler(
+def build_schedulers(
+    given: Any, optimizers: Sequence[Optimizer], progress: Progress, *options: Any
+) -> list[LRWarmupScheduler]:
+    is_for_any = given is None or isinstance(given, (Schedule, Plateau))
+    schedules = given if is_list(given) else [given] * (len(optimizers) if is_for_any else 1)
+    if len(schedules) != len(optimizers):
+        raise BadArgument(
+            f"There are {len(optimizers)} optimizers and {len(schedules)} schedulers. Give a list "
+            "with one for each optimizer, in their order, and None for a constant rate.",
+            "lr_scheduler",
+        )
+    pairs = zip(schedules, optimizers, strict=True)
+    return [
+        _build_scheduler(each, optimizer.rates, progress, *options) for each, optimizer in pairs
+    ]
+
+
+def fit_to_run(state: RunState) -> None:
+    """Tell the schedules that have no length of their own how long the run is."""
+    for scheduler in state.schedulers:
+        scheduler._fit_to_run(state.progress.total_epochs, state.progress.total_updates)
+
+
+def _build_scheduler(
     schedule: Any, rates: Rates, progress: Progress, by_epoch: bool | None, *warmup: Any
 ) -> LRWarmupScheduler:
     if isinstance(schedule, LRWarmupScheduler):
@@ -37,14 +63,21 @@ def build_scheduler(
     return scheduler
 
 
-def start_schedule(state: RunState) -> None:
-    scheduler, progress, schedule = state.scheduler, state.progress, state.scheduler.torch_scheduler
+def start_schedules(state: RunState) -> None:
+    fit_to_run(state)
+    for scheduler, optimizer in zip(state.schedulers, state.optimizers, strict=True):
+        _start_schedule(state, scheduler, optimizer.rates)
+
+
+def _start_schedule(state: RunState, scheduler: LRWarmupScheduler, rates: Rates) -> None:
+    progress, schedule = state.progress, scheduler.torch_scheduler
     if state.start_iter == 0:
         if scheduler.chooses_unit:  # The limit may have been changed since.
             scheduler._start_in_unit(counts_epochs(schedule, progress))
         whole_len = length_of(state.stream.loader)
         check_length(schedule, scheduler.by_epoch, scheduler.chooses_unit, progress, whole_len)
-    scheduler._write(force=state.optimizers[0].rates.attached_scheduler() is not None)
+    scheduler._check_length()
+    scheduler._write(force=rates.attached_scheduler() is not None)
     if scheduler.chooses_unit and not isinstance(schedule, Constant | None):
         unit = "epoch" if scheduler.by_epoch else "update"
         _log.info("The schedule moves after each %s. To choose, pass by_epoch.", unit)

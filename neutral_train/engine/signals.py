@@ -26,6 +26,12 @@ class StopTimeout(BaseException):
     """Ends a wait that holds up a stop. No `except Exception` in a dataset may swallow it."""
 
 
+def is_notebook_interrupt(number: int) -> bool:
+    """A kernel outlives the run, so there is no exit status to give, and the cell can go on."""
+    kernel = getattr(sys.modules.get("ipykernel.kernelbase"), "Kernel", None)
+    return number == signal.SIGINT and kernel is not None and bool(kernel.initialized())
+
+
 class StopSignals:
     """`can_be_cut_short(by_signal)` says whether `StopTimeout` may be raised right now."""
 

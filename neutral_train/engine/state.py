@@ -40,7 +40,7 @@ class RunState:
         backend: Its `arrays` copy, convert and update the arrays of the model's framework.
         model: The model behind an interface that is the same on every backend. `native` is yours.
         optimizers: The same for the optimizers.
-        scheduler: The schedule with its warmup.
+        schedulers: Each optimizer's schedule, with its warmup.
         progress: The counters and limits.
         stream: The data loader, and the place in it.
         metrics: What has been logged.
@@ -56,7 +56,7 @@ class RunState:
     backend: Backend
     model: Model
     optimizers: list[Optimizer]
-    scheduler: LRWarmupScheduler
+    schedulers: list[LRWarmupScheduler]
     progress: Progress
     stream: BatchStream
     metrics: MetricStorage = field(default_factory=MetricStorage)

@@ -9,15 +9,18 @@ T = TypeVar("T")
 
 
 class StateAttribute(Generic[T]):
-    """`change` is the field to write to, or else `fix` says what to do in place of replacing it.
+    """`write` changes it, or else `fix` says what to do in place of replacing it.
 
     Subclasses often repeat `self.model = model`, also before the base's `__init__`. They may.
     """
 
     def __init__(
-        self, read: Callable[[Any], T], change: str = "", fix: str = "Build a new Trainer instead."
+        self,
+        read: Callable[[Any], T],
+        write: Callable[[Any, T], None] | None = None,
+        fix: str = "Build a new Trainer instead.",
     ) -> None:
-        self._read, self._change, self._fix = read, change, fix
+        self._read, self._write, self._fix = read, write, fix
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -36,7 +39,13 @@ class StateAttribute(Generic[T]):
     def __set__(self, instance: Any, value: T) -> None:
         if "run_state" not in vars(instance):
             vars(instance)[self._name] = value
-        elif self._change:
-            setattr(instance.run_state, self._change, value)
-        elif value is not self._read(instance.run_state):
+        elif self._write is not None:
+            self._write(instance.run_state, value)
+        elif not _is_same(value, self._read(instance.run_state)):
             raise UsageError(f"A Trainer's {self._name} cannot be replaced. {self._fix}")
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    if isinstance(old, list) and isinstance(new, (list, tuple)):
+        return list(map(id, new)) == list(map(id, old))
+    return new is old

@@ -1,29 +1,23 @@
-"""The pieces of a training step, in the order that every backend follows:
+"""The pieces of a training step: batch, forward and backward. engine/update.py does the rest."""
 
-batch, forward, scaled backward, (again while accumulating), unscale, average over the ranks,
-`after_backward`, read the losses and the gradient norm, check them, clip, update, zero.
-"""
-
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from time import perf_counter
 from typing import Any
 
-from neutral_train.backend.contracts import Optimizer, Reading
+from neutral_train.backend.contracts import Optimizer
 from neutral_train.data.sharding import cannot_shard_error, is_same_on_all_ranks, may_be_unsharded
-from neutral_train.distributed.strategy import BatchResult
-from neutral_train.engine.guard import fault_in_losses
 from neutral_train.engine.objective import TOTAL_LOSS
 from neutral_train.engine.placement import Placement
 from neutral_train.engine.state import Phase, RunState
-from neutral_train.engine.window import SeenBatch, Window
+from neutral_train.engine.update import Updater
+from neutral_train.engine.window import SeenBatch, Turn, Window
 from neutral_train.errors import UsageError
 
 
 class TrainStep:
     def __init__(self, state: RunState) -> None:
-        self._state = state
+        self._state, self._updater = state, Updater(state)
         self._placement = self._new_placement()
         self._window = self._new_window()
         self._batch_scope: AbstractContextManager[object] | None = None  # Until its backward pass.
@@ -31,11 +25,12 @@ class TrainStep:
         self._entries: dict[Any, Any] = {}  # Of a dict batch, which the user's step may empty.
         self._on_host: Any = None  # That batch as the loader gave it, if it cannot have changed.
         self._low_precision = ExitStack()  # Holds that scope inside `forward_scope`.
-        self._is_in_forward_scope = False
-        self._can_restore_statistics = self._is_updating = self._has_had_a_scope = False
+        self._is_in_forward_scope = self._has_had_a_scope = self._has_had_a_batch = False
         self._overridden: Collection[str] = ()
+        self._takes_turns = False  # The user's step may update each optimizer by itself.
+        self._is_last_batch = True  # Of its update.
+        self._known_weights: list[float] | None = None  # Of the passes that a closure repeats.
         self.has_ever_run = False
-        self._has_had_a_batch = self._has_begun_update = False
         self.failed_batches: list[SeenBatch] = []
 
     def _new_window(self) -> Window:
@@ -49,46 +44,64 @@ class TrainStep:
     def start(self, overridden: Collection[str]) -> None:
         """A run begins. `overridden` names the step's methods that are the user's."""
         state = self._state
-        self._placement, self._statistics = self._new_placement(), state.model.statistics()
-        self._overridden = overridden
+        self._placement, self._overridden = self._new_placement(), overridden
+        is_own = "train_one_iter" in overridden or "update" in overridden
+        self._takes_turns = is_own and len(state.optimizers) > 1
         self._may_be_unsplit = may_be_unsharded(state.stream.source, unless_told=True)
-        self._clear(state.optimizers)
+        self._updater.start()
 
     def begin_window(self) -> None:
-        self._has_had_a_batch = self._has_begun_update = False
+        self._has_had_a_batch = self._updater.has_changed_weights = False
+
+    @property
+    def has_changed_weights(self) -> bool:
+        """Since `begin_window`."""
+        return self._updater.has_changed_weights
 
     def may_have_changed_weights(self, trusts_own_step: bool) -> bool:
-        """Since `begin_window`. The user's `train_one_iter` may have, once it has had a batch."""
+        """The user's `train_one_iter` may have, once it has had a batch."""
         is_unknown = "train_one_iter" in self._overridden and not trusts_own_step
-        return self._has_begun_update or (is_unknown and self._has_had_a_batch)
+        return self.has_changed_weights or (is_unknown and self._has_had_a_batch)
 
     def run(self, train_one_iter: Callable[[], None]) -> None:
         """Call the Trainer's method, which is made of the pieces below or is wholly manual."""
-        state, window, self._batch = self._state, self._window, None
-        self._remember_statistics()
+        state, window, updater = self._state, self._window, self._updater
+        self._batch, self._is_last_batch = None, state.progress.ends_window
+        updater.remember_statistics()
         with state.strategy.iteration_scope(self._before_native_step):
             train_one_iter()
         self._close_batch_scope()
-        if window.unread:
+        if window.is_turn_open:
             raise UsageError(
                 "train_one_iter called self.backward() but not self.update(), which unscales and "
                 "applies the gradients. Call it each time. To add up batches, pass accumulate."
             )
-        if not window.batch_weights:  # The user's own code has made the update.
-            self._can_restore_statistics, self._has_begun_update = False, True
+        if window.turn is None:  # The user's own code has made the update.
+            updater.can_restore_statistics, updater.has_changed_weights = False, True
             state.strategy.after_manual_step(state.progress.cur_iter)
+        updater.log_total_loss()
         if state.progress.ends_window:
             self.end_window()
 
     def end_window(self) -> None:
         """Gradients still wait if the last iteration made none, or a stream has just ended."""
-        if self._window.batch_weights and not self._window.updated:
-            self._apply(self._state.optimizers)
+        state, window = self._state, self._window
+        if window.turn is not None:
+            self._drop_untaken_gradients()
+            for together in window.together if window.waiting else ():
+                if optimizers := [each for each in together if each in window.waiting]:
+                    self._updater.apply(window, optimizers, self._run_closures)
+            state.guard.end_window()
+            if state.guard.loss_scale is not None:
+                state.metrics.record(
+                    "loss_scale", state.guard.scale, state.progress.cur_iter, False
+                )
         self._window = self._new_window()
 
     def next_batch(self) -> Any:
         state, started = self._state, perf_counter()
-        batch = self.note_batch(self._placement(on_host := state.stream.next_batch()))
+        with state.backend.profiled("data"):
+            batch = self.note_batch(self._placement(on_host := state.stream.next_batch()))
         state.seeding.derive_next()
         self._on_host = None if self._overridden else on_host
         state.metrics.record("data_time", perf_counter() - started, state.progress.cur_iter)
@@ -99,16 +112,16 @@ class TrainStep:
         self._batch, self._has_had_a_batch = batch, True
         if self._overridden and self._state.phase is Phase.STEP:
             self._entries = dict(batch) if isinstance(batch, Mapping) else {}
-            self._remember_statistics()
+            self._updater.remember_statistics()
         return batch
 
     @contextmanager
     def forward_scope(self) -> Iterator[None]:
-        precision = self._state.objective.precision
+        backend, precision = self._state.backend, self._state.objective.precision
         if self._state.phase is not Phase.STEP:
             raise UsageError("forward_scope() is for training: use it only in train_one_iter.")
         is_nested, self._has_had_a_scope = self._is_in_forward_scope, True
-        with self._open_batch_scope(), precision.training_scope():
+        with self._open_batch_scope(), backend.profiled("forward"), precision.training_scope():
             self._is_in_forward_scope = True
             self._set_low_precision(True)
             try:
@@ -136,9 +149,9 @@ class TrainStep:
         self._set_low_precision(False)  # The objective keeps the loss function out of it.
         loss = state.objective(batch)
         while state.strategy.share_new_weights(iteration):
-            if not self._window.batch_weights:  # That pass used weights that no longer exist.
+            if self._window.turn is None:  # That pass used weights that no longer exist.
                 with state.backend.arrays.no_gradients():
-                    self._statistics.restore()
+                    self._updater.statistics.restore()
             loss = state.objective(batch)
         self._set_low_precision(True)
         return loss
@@ -147,19 +160,22 @@ class TrainStep:
         state, window = self._state, self._window
         self._check_forward_pass()
         self.has_ever_run = True
-        with self._open_batch_scope():
+        with self._open_batch_scope(), state.backend.profiled("backward"):
             with state.objective.precision.training_scope():
                 losses = state.strategy.prepare_backward(state.objective.reduce(loss))
             is_alone = state.progress.accumulate == state.strategy.world_size == 1
             # Before backward, where a rank that has failed would leave the others waiting.
             weights = self._all_weights(1 if is_alone else self._weight(), "the forward pass")
-            factor = window.add(state.progress.cur_iter, weights, state.strategy.rank)
+            if window.turn is not None and window.turn.taken_by:
+                self._drop_untaken_gradients()
+            turn, factor = window.add(state.progress.cur_iter, weights, state.strategy.rank)
+            turn.is_empty = self._is_batch_empty if is_alone else None
             window.has_real_batch |= not state.stream.gave_padding
-            if window.unread:  # Or a framework that overwrites gradients would lose the first pass.
-                self._hold_gradients()
+            if turn.unread:  # Or a framework that overwrites gradients would lose the first pass.
+                self._updater.hold_gradients(turn)
             state.optimizers[0].backward(losses[TOTAL_LOSS], factor * state.guard.scale)
         self._close_batch_scope()
-        window.unread += [(name, loss, bool(factor)) for name, loss in losses.items()]
+        turn.unread += [(name, loss, bool(factor)) for name, loss in losses.items()]
 
     def _check_forward_pass(self) -> None:
         state = self._state
@@ -176,28 +192,63 @@ class TrainStep:
                 "rank. Call the model once before train(), or use self.compute_loss(batch)."
             )
 
-    def update(self, optimizers: Sequence[Optimizer]) -> None:
-        state, window = self._state, self._window
-        is_again = not set(window.updated).isdisjoint(optimizers)
-        if state.progress.cur_iter not in window.batch_weights or (is_again and not window.unread):
+    def update(self, optimizers: Sequence[Optimizer], closure: Callable[[], object] | None) -> None:
+        state, window, turn = self._state, self._window, self._window.turn
+        if self._updater.is_stepping:
+            raise UsageError("A closure ends with self.backward(loss): leave self.update() out.")
+        is_new = turn is not None and turn.iteration == state.progress.cur_iter
+        if turn is None or not is_new or any(each in turn.taken_by for each in optimizers):
             raise UsageError("self.update() needs the gradients of self.backward(loss) before it.")
-        if is_again and state.progress.accumulate > 1:
-            raise UsageError("With accumulate, an optimizer takes one self.update() an iteration.")
         if self._is_in_forward_scope:
             raise UsageError("Call self.update() after the block of forward_scope(), not in it.")
-        if state.progress.ends_window:
-            self._apply(optimizers)
-        elif window.unread:
-            self._record(Reading(self._hold_gradients(), 0.0, [], []))
-            state.guard.check_part(window.fault, state.progress.cur_iter)
+        if state.progress.accumulate > 1:
+            window.refuse_second_update(optimizers, turn.iteration)
+        turn.closure = closure or turn.closure
+        window.take(turn, optimizers)
+        with state.backend.profiled("update"):
+            if state.progress.ends_window:
+                self._updater.apply(window, optimizers, self._run_closures)
+                return
+            self._updater.hold(turn)
+            state.guard.check_part(turn.fault, turn.iteration)
+            for optimizer in optimizers if self._takes_turns else ():
+                optimizer.add_gradients(window.set_aside.get(optimizer, {}))
+                window.set_aside[optimizer] = optimizer.take_gradients()
+
+    def _drop_untaken_gradients(self) -> None:
+        """A generator's loss also reaches the critic, which must not learn from it."""
+        for optimizer in self._state.optimizers if self._takes_turns else ():
+            optimizer.zero_gradients()
+
+    def _run_closures(self, optimizer: Optimizer, turns: list[Turn]) -> Window:
+        kept, self._window = self._window, (window := self._new_window())
+        optimizer.zero_gradients()
+        try:
+            for turn in turns:
+                if turn.closure is None:
+                    raise UsageError(
+                        f"{optimizer.kind} evaluates the loss again within its step. Put your "
+                        "forward pass and self.backward(loss) in a function, call it, and pass it "
+                        "on: self.update(closure=function)."
+                    )
+                self._known_weights, self._is_last_batch = [*turn.own_weights], turn is turns[-1]
+                turn.closure()
+                if window.turn is None or window.turn.taken_by:
+                    raise UsageError("A closure must call self.backward(loss).")
+                window.take(window.turn, [optimizer])
+                if turn is not turns[-1]:
+                    self._updater.hold(window.turn, is_logged=False)
+        finally:
+            self._window, self._known_weights, self._is_last_batch = kept, None, True
+        return window
 
     def average_gradients(self) -> None:
         """For a manual step. The pieces do this themselves."""
         strategy = self._state.strategy
-        if strategy.world_size == 1 or self._window.unread:
+        if strategy.world_size == 1 or self._window.is_turn_open:
             return
         weights = self._all_weights(self._weight(), "average_gradients()")
-        self._has_begun_update = True
+        self._updater.has_changed_weights = True
         # Before the step, or each rank's weight decay would act on its own first values.
         strategy.share_new_weights(self._state.progress.cur_iter)
         own = weights[strategy.rank]
@@ -207,25 +258,22 @@ class TrainStep:
         """After a failure, undo what the batches since the last update have changed."""
         self._close_batch_scope()
         window, self._window = self._window, self._new_window()
-        if self._can_restore_statistics:
+        self._state.guard.forget_window()
+        if self._updater.can_restore_statistics:
             self.failed_batches = window.batches
-            self._statistics.restore()
-            self._clear(self._state.optimizers)
-
-    def _remember_statistics(self) -> None:
-        if not self._can_restore_statistics:
-            self._statistics.remember()
-            self._can_restore_statistics = True
+            self._updater.statistics.restore()
+            self._updater.clear(self._state.optimizers)
 
     def _open_batch_scope(self) -> AbstractContextManager[object]:
         """Return the scope for one piece. That of the batch stays open until its backward."""
-        strategy, progress = self._state.strategy, self._state.progress
+        strategy, iteration = self._state.strategy, self._state.progress.cur_iter
         if self._batch_scope is None:
-            self._remember_statistics()  # Again, after an update in this iteration.
-            scope = strategy.batch_scope(progress.ends_window, progress.cur_iter)
+            self._updater.remember_statistics()  # Again, after an update in this iteration.
+            # In turns, which gradients to reduce is not known before `update` names the optimizer.
+            scope = strategy.batch_scope(self._is_last_batch and not self._takes_turns, iteration)
             scope.__enter__()
             self._batch_scope = scope
-        return strategy.explaining_waits(progress.cur_iter)
+        return strategy.explaining_waits(iteration)
 
     def _close_batch_scope(self) -> None:
         scope, self._batch_scope = self._batch_scope, None
@@ -233,11 +281,16 @@ class TrainStep:
             scope.__exit__(None, None, None)
 
     def _before_native_step(self) -> None:
-        if not self._is_updating:
+        if not self._updater.is_stepping:
             self.average_gradients()
+
+    def _is_batch_empty(self) -> bool:
+        return not self._weight()
 
     def _weight(self) -> float:
         state = self._state
+        if self._known_weights:
+            return self._known_weights.pop(0)
         if state.stream.gave_padding:
             return 0
         if (batch := self._batch) is None and state.batch_weight.given is None:
@@ -255,80 +308,3 @@ class TrainStep:
         if must_compare and is_same_on_all_ranks(self._batch, strategy.communicator, "training"):
             raise cannot_shard_error("Every rank got the same batch")
         return weights
-
-    def _hold_gradients(self) -> list[float]:
-        for optimizer in self._state.optimizers:
-            values = optimizer.hold_gradients(self._window.unread_arrays())
-        return values
-
-    def _apply(self, optimizers: Sequence[Optimizer]) -> None:
-        state, window, iteration = self._state, self._window, self._state.progress.cur_iter
-        with state.strategy.explaining_waits(iteration):
-            for optimizer in optimizers:
-                optimizer.settle_gradients(window.correction / state.guard.scale)
-            state.strategy.reduce_gradients()
-            state.hooks.call("after_backward")
-            reading = self._record(self._read(optimizers))
-            if not window.has_labels:
-                state.guard.skip_empty(iteration)
-            is_allowed = window.has_labels and state.guard.allows(window.fault, reading, iteration)
-            if is_allowed:
-                self._clip_and_step(optimizers, reading.norm)
-            else:
-                state.metrics.record("skipped_updates", state.guard.num_skipped, iteration, False)
-            if self._can_restore_statistics and not (is_allowed and window.has_real_batch):
-                self._statistics.restore()  # Padding, seen again and again, would skew them.
-            if state.guard.loss_scale is not None:
-                state.metrics.record("loss_scale", state.guard.scale, iteration, False)
-            self._clear(optimizers)
-            window.updated, window.fault = [*window.updated, *optimizers], None
-            state.strategy.share_statistics()
-
-    def _read(self, optimizers: Sequence[Optimizer]) -> Reading:
-        """The step's only transfer to the host. It also bounds a framework's queue of work."""
-        arrays, watched = self._window.unread_arrays(), self._statistics.watched()
-        is_clipping = self._state.clip_grad_norm > 0
-        first = optimizers[0].read(arrays, watched, is_clipping)
-        for optimizer in optimizers[1:]:
-            other = optimizer.read(arrays, {}, is_clipping)
-            bad = first.bad_gradients + other.bad_gradients
-            first = first._replace(norm=math.hypot(first.norm, other.norm), bad_gradients=bad)
-        return first
-
-    def _clip_and_step(self, optimizers: Sequence[Optimizer], norm: float) -> None:
-        state = self._state
-        if state.clip_grad_norm:
-            state.metrics.record("grad_norm", norm, state.progress.cur_iter)
-        self._is_updating = True
-        try:
-            for optimizer in optimizers:
-                if state.clip_grad_norm:
-                    optimizer.clip_by_norm(state.clip_grad_norm, norm)
-                if state.clip_grad_value:
-                    optimizer.clip_by_value(state.clip_grad_value)
-                self._has_begun_update = True
-                optimizer.step()
-        finally:
-            self._is_updating = False
-
-    def _record(self, reading: Reading) -> Reading:
-        """Log the losses that have been read, and return the reading to judge the update by."""
-        state, window, iteration = self._state, self._window, self._state.progress.cur_iter
-        losses, weights = window.take_losses(reading.values), window.rank_weights
-        own = BatchResult(losses, fault_in_losses(losses), reading)
-        if own.fault and state.strategy.world_size == 1 and not self._weight():
-            window.batch_weights[iteration] = weights[0] = 0  # It is a mean over no labels.
-        losses, fault, reading = state.strategy.reduce_losses(own, weights, iteration)
-        if any(weights) and fault:  # Not logged: it would spoil every average.
-            window.fault = window.fault or fault
-        elif any(weights):
-            factor = sum(weights) if state.batch_weight.is_summed else 1
-            for name, value in losses.items():
-                state.metrics.record(name, value * factor, iteration)
-                state.metrics.loss_names[name] = None
-        return reading
-
-    def _clear(self, optimizers: Sequence[Optimizer]) -> None:
-        for optimizer in optimizers:
-            optimizer.zero_gradients()
-        self._can_restore_statistics = False

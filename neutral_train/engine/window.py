@@ -5,7 +5,7 @@ not known before the last batch, so each is scaled as if all were like the first
 `correction` mends that at the update.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from neutral_train.backend.contracts import Array, Optimizer
@@ -20,48 +20,19 @@ class SeenBatch(NamedTuple):
     random_state: Any
 
 
-class Window:
-    def __init__(self, size: int, is_summed: bool) -> None:
-        self._size, self._is_summed = size, is_summed
-        self.batch_weights: dict[int, float] = {}  # Of each iteration's first, over all ranks.
-        self.rank_weights: list[float] = []  # Of this iteration.
-        self.has_real_batch = False  # Not only padding, for a rank whose data has run out.
-        self.batches: list[SeenBatch] = []
+class Turn:
+    """The backward passes that a call of `update` takes. A GAN has two turns in an iteration."""
+
+    def __init__(self, iteration: int, rank_weights: list[float]) -> None:
+        self.iteration, self.rank_weights = iteration, rank_weights
+        self.weight = 0.0  # Of the first pass that has any, over all ranks.
+        self.own_weights: list[float] = []  # This rank's, in each pass.
         self.unread: list[tuple[str, Array | float, bool]] = []  # Losses, and whether they count.
-        self.fault: str | None = None  # The first loss that was not finite.
-        self.updated: list[Optimizer] = []
-
-    def add(self, iteration: int, rank_weights: list[float], rank: int) -> float:
-        """Count a backward pass, and return the factor on this rank's loss in it."""
-        total, earlier = sum(rank_weights), self.batch_weights.get(iteration)
-        if self._size > 1 and earlier not in (None, total):
-            raise UsageError(
-                f"With accumulate, the backward passes of an iteration must weigh alike, but one "
-                f"weighs {earlier:g} and another {total:g}. Add the losses up, and call "
-                "self.backward() once."
-            )
-        first = self.batch_weights[iteration] = earlier or total
-        pairs = zip(self.rank_weights, rank_weights, strict=False)
-        self.rank_weights = [old or new for old, new in pairs] if self.unread else rank_weights
-        if not rank_weights[rank]:
-            return 0
-        factor = rank_weights[rank] * len(rank_weights) / self._expected_weight()
-        return factor if self._is_summed else factor * (first / total)
-
-    @property
-    def has_labels(self) -> bool:
-        return any(self.batch_weights.values())
-
-    @property
-    def correction(self) -> float:
-        if self._is_summed or not self.has_labels:
-            return 1
-        return self._expected_weight() / sum(self.batch_weights.values())
-
-    def _expected_weight(self) -> float:
-        return (
-            1 if self._is_summed else next(filter(None, self.batch_weights.values())) * self._size
-        )
+        self.loss = 0.0
+        self.fault: str | None = None  # Which loss was not finite.
+        self.is_empty: Callable[[], bool] | None = None  # Where the weight has not been counted.
+        self.closure: Callable[[], object] | None = None
+        self.taken_by: list[Optimizer] = []
 
     def unread_arrays(self) -> list[Array]:
         return [loss for _, loss, _ in self.unread if not isinstance(loss, float)]
@@ -74,3 +45,67 @@ class Window:
             losses[name] = losses.get(name, 0) + (value if counts else 0)
         self.unread = []
         return losses
+
+
+class Window:
+    def __init__(self, size: int, is_summed: bool) -> None:
+        self._size, self._is_summed = size, is_summed
+        self._expected_weight = 0.0
+        self._last_taken: dict[Optimizer, int] = {}
+        self.turn: Turn | None = None  # The newest.
+        self.waiting: dict[Optimizer, list[Turn]] = {}  # Taken, and not yet applied.
+        self.together: dict[tuple[Optimizer, ...], None] = {}  # As `update` has named them.
+        self.set_aside: dict[Optimizer, Any] = {}  # Gradients that other turns must not reach.
+        self.has_real_batch = False  # Not only padding, for a rank whose data has run out.
+        self.batches: list[SeenBatch] = []
+
+    @property
+    def is_turn_open(self) -> bool:
+        """Whether there has been a backward pass since the last call of `update`."""
+        return self.turn is not None and not self.turn.taken_by
+
+    def add(self, iteration: int, rank_weights: list[float], rank: int) -> tuple[Turn, float]:
+        """Count a backward pass. Return its turn, and the factor on this rank's loss in it."""
+        turn, total = self.turn, sum(rank_weights)
+        if turn is None or turn.taken_by:
+            turn = self.turn = Turn(iteration, rank_weights)
+            if self._size == 1:
+                self._expected_weight = 0
+        elif self._size > 1 and turn.weight != total:
+            raise UsageError(
+                f"With accumulate, the backward passes of an update must weigh alike, but one "
+                f"weighs {turn.weight:g} and another {total:g}. Add the losses up, and call "
+                "self.backward() once."
+            )
+        else:
+            pairs = zip(turn.rank_weights, rank_weights, strict=True)
+            turn.rank_weights = [old or new for old, new in pairs]
+        turn.weight = turn.weight or total
+        turn.own_weights.append(own := rank_weights[rank])
+        self._expected_weight = self._expected_weight or total * self._size
+        if not own or self._is_summed:
+            return turn, own * len(rank_weights)
+        return turn, own * len(rank_weights) / self._expected_weight * (turn.weight / total)
+
+    def refuse_second_update(self, optimizers: Sequence[Optimizer], iteration: int) -> None:
+        if any(self._last_taken.get(optimizer) == iteration for optimizer in optimizers):
+            raise UsageError("With accumulate, an optimizer takes one self.update() an iteration.")
+        self._last_taken.update(dict.fromkeys(optimizers, iteration))
+
+    def take(self, turn: Turn, optimizers: Sequence[Optimizer]) -> None:
+        turn.taken_by += optimizers
+        self.together[tuple(optimizers)] = None
+        for optimizer in optimizers:
+            self.waiting.setdefault(optimizer, []).append(turn)
+
+    def correction(self, optimizer: Optimizer) -> float:
+        weight = sum(turn.weight for turn in self.waiting[optimizer])
+        return 1 if self._is_summed or not weight else self._expected_weight / weight
+
+    def loss(self, optimizer: Optimizer) -> float:
+        """The loss that the optimizer's gradients are those of."""
+        turns = self.waiting[optimizer]
+        if self._is_summed:
+            return sum(turn.loss for turn in turns)
+        weight = sum(turn.weight for turn in turns)
+        return sum(turn.loss * (turn.weight / weight) for turn in turns)

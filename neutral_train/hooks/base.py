@@ -1,6 +1,7 @@
 """The base of all hooks."""
 
-from typing import Any
+import weakref
+from typing import Any, cast
 
 from neutral_train.engine.metric_storage import MetricStorage
 from neutral_train.engine.stages import Stages
@@ -27,7 +28,6 @@ class HookBase(Stages):
 
     Attributes:
         priority: From 1 (first) to 10. Ties keep their order of registration.
-        trainer: The Trainer that it is registered with. `trainer.run_state` holds the whole run.
 
     Example:
         class StopAtLowLoss(nt.HookBase):
@@ -36,7 +36,18 @@ class HookBase(Stages):
                     self.trainer.request_stop()
     """
 
-    trainer: TrainerLike
+    @property
+    def trainer(self) -> TrainerLike:
+        """The Trainer that it is registered with. `trainer.run_state` holds the whole run."""
+        try:
+            held = vars(self)["trainer"]
+        except KeyError:
+            raise AttributeError(f"This {self.class_name} is not registered yet.") from None
+        return cast(TrainerLike, held() if type(held) is weakref.ref else held)
+
+    @trainer.setter
+    def trainer(self, trainer: TrainerLike) -> None:
+        vars(self)["trainer"] = trainer
 
     @property
     def metric_storage(self) -> MetricStorage:

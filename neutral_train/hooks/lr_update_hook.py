@@ -7,7 +7,7 @@ __all__ = ["LRUpdateHook"]
 
 
 class LRUpdateHook(HookBase):
-    """Steps the schedule after each update and each pass.
+    """Steps the schedules after each update and each pass.
 
     Args:
         metric: The logged value that a plateau schedule reads.
@@ -19,10 +19,12 @@ class LRUpdateHook(HookBase):
         self._reader = MetricReader(metric, "The plateau schedule", "register LRUpdateHook(name)")
 
     def after_iter(self) -> None:
-        progress, scheduler = self.trainer.run_state.progress, self.trainer.lr_scheduler
-        if progress.ends_window:
-            scheduler.iter_update(None if scheduler.by_epoch else self._new_reading())
-        if progress.ends_epoch and not progress.by_epoch:
+        state = self.trainer.run_state
+        if state.progress.ends_window:
+            reading = self._new_reading(by_epoch=False)
+            for scheduler in state.schedulers:
+                scheduler.iter_update(reading)
+        if state.progress.ends_epoch and not state.progress.by_epoch:
             self._epoch_update()
 
     def after_epoch(self) -> None:
@@ -32,17 +34,20 @@ class LRUpdateHook(HookBase):
         self._epoch_update()
 
     def after_train(self) -> None:
-        if self.trainer.run_state.progress.is_finished and self.trainer.lr_scheduler.needs_metric:
+        state = self.trainer.run_state
+        if state.progress.is_finished and any(each.needs_metric for each in state.schedulers):
             self._reader.warn_if_never_logged(self.metric_storage)
 
     def _epoch_update(self) -> None:
-        scheduler = self.trainer.lr_scheduler
-        scheduler.epoch_update(self._new_reading() if scheduler.by_epoch else None)
+        reading = self._new_reading(by_epoch=True)
+        for scheduler in self.trainer.run_state.schedulers:
+            scheduler.epoch_update(reading)
 
-    def _new_reading(self) -> float | None:
-        if not self.trainer.lr_scheduler.needs_metric:
-            return None
-        return self._reader.take(self.trainer)
+    def _new_reading(self, by_epoch: bool) -> float | None:
+        for scheduler in self.trainer.run_state.schedulers:
+            if scheduler.needs_metric and scheduler.by_epoch == by_epoch:
+                return self._reader.take(self.trainer)
+        return None
 
     def state_dict(self) -> dict[str, int]:
         """Return how many values of the metric have been read."""

@@ -1,6 +1,7 @@
 """Clocks for the neutral schedules. A backend supplies the clocks of native schedulers."""
 
 import math
+import sys
 from collections.abc import Sequence
 
 from neutral_train.backend.contracts import Clock
@@ -9,9 +10,13 @@ from neutral_train.schedules import Plateau, Schedule
 
 class ScheduleClock(Clock):
     def __init__(self, schedule: Schedule, base_rates: Sequence[float]) -> None:
-        self._schedule = schedule
-        self.base_rates = list(base_rates)
-        self._count = 0
+        self._given, self.base_rates, self._count = schedule, list(base_rates), 0
+        self.fit_to_run(None)
+
+    def fit_to_run(self, length: int | None) -> None:
+        self.lacks_length = length is None and self._given.takes_run_length
+        # Until a Trainer says how long its run is, the rate stays at its start.
+        self._schedule = self._given.for_run(sys.maxsize if length is None else max(length, 1))
 
     def rates(self) -> list[float]:
         return [self._schedule.rate(base, self._count) for base in self.base_rates]
@@ -75,7 +80,12 @@ class GradualClock(Clock):
         self._after = after
         self.base_rates = after.base_rates
         self.needs_metric = after.needs_metric
+        self.lacks_length = after.lacks_length
         self.count = 0
+
+    def fit_to_run(self, length: int | None) -> None:
+        self._after.fit_to_run(None if length is None else length - self._length)
+        self.lacks_length = self._after.lacks_length
 
     def rates(self) -> list[float]:
         if self.count >= self._length:

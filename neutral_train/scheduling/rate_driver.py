@@ -103,7 +103,15 @@ class RateDriver(ABC):
     def _rates_to_hand_over(self) -> list[float]:
         return self._clock.rates()
 
+    def _check_length(self) -> None:
+        if self._clock.lacks_length:
+            raise UsageError(
+                "The schedule has no length, and cannot take the run's: it is outside a Trainer, "
+                "or the data has no length. Give it one, or set the limit in its unit."
+            )
+
     def _advance(self, metric: object) -> None:
+        self._check_length()
         if metric is not None and self._clock.needs_metric:
             self._metrics[self._num_steps] = to_float("metric", metric)
         self._clock.advance(self._metrics.get(self._num_steps))

@@ -26,6 +26,8 @@ def rebuild(node: Any, pairs: list[tuple[Any, Any]]) -> Any:
     """Return a container of `node`'s type that holds `pairs`. `node` is left as it was."""
     if isinstance(node, (list, tuple, deque)):
         values = [value for _, value in pairs]
+        if isinstance(node, deque):
+            return deque(values, node.maxlen)
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
     if isinstance(node, MutableMapping):
         # Copying keeps what a constructor would lose, such as a defaultdict's factory.

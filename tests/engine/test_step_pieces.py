@@ -147,22 +147,6 @@ def test_pieces_in_an_order_that_would_train_wrongly_are_refused(kit, trainer_fo
         trainer_for(kind=Own, accumulate=2).train()
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_the_optimizers_of_the_list_are_clipped_and_stepped_together(kit, trainer_for, accumulate):
-    class Unsaved(nt.Trainer):
-        def save_checkpoint(self, file_name):
-            pass
-
-    options = {"clip_grad_norm": 0.1, "accumulate": accumulate}
-    model, whole = kit.mlp(), kit.mlp()
-    split = trainer_for(model, kit.native_sgd(model[0], 0.1), kind=Unsaved, **options)
-    state = split.run_state
-    state.optimizers.append(state.backend.optimizer(kit.native_sgd(model[2], 0.1), state.model))
-    split.train()
-    trainer_for(whole, kit.native_sgd(whole, 0.1), work_dir="whole", **options).train()
-    assert_close(kit.weights(model), kit.weights(whole), 1e-6)
-
-
 def test_compute_loss_in_an_evaluation_trains_nothing(kit, trainer_for):
     batch = kit.batches()[0]
     trainer = trainer_for(kit.mlp(norm=True, dropout=0.5), enable_amp=True)

@@ -2,7 +2,7 @@
 
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -87,15 +87,25 @@ class Backend(ABC):
         """
         return None
 
-    def grad_sync(self, model: Model, optimizer: Optimizer, ranks: Communicator) -> GradSync:
+    def grad_sync(
+        self, model: Model, optimizers: Sequence[Optimizer], ranks: Communicator
+    ) -> GradSync:
         """Return what averages the gradients. Asked for only where there are several ranks.
 
         Args:
             model: The wrapped model.
-            optimizer: Its wrapped optimizer.
+            optimizers: Its wrapped optimizers.
             ranks: The job's collectives.
         """
         raise UsageError(f"The {self.name} backend cannot train in several processes.")
+
+    def profiled(self, phase: str) -> AbstractContextManager[object]:
+        """Return a context that names its work in the framework's profiler, if that is running.
+
+        Args:
+            phase: "data", "forward", "backward" or "update".
+        """
+        return nullcontext()
 
     def inspector(self, model: Model) -> Inspector:
         """Return what looks inside a model.

@@ -2,10 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from neutral_train.backend.contracts.arrays import Array
+from neutral_train.errors import UsageError
 
 
 class Rates(ABC):
@@ -87,11 +88,13 @@ class Optimizer(ABC):
         native: What the user sees as `trainer.optimizer`.
         rates: Its learning rates.
         kind: The update rule's name. State is only loaded into the same kind.
+        takes_closure: Whether the core should call `step_with_closure` in place of `step`.
     """
 
     native: Any
     rates: Rates
     kind: str
+    takes_closure = False
 
     @abstractmethod
     def backward(self, loss: Array, factor: float) -> None:
@@ -151,6 +154,32 @@ class Optimizer(ABC):
     def step(self) -> None:
         """Update the weights, by calling the `step` of `native` if it has one."""
 
+    def step_with_closure(self, loss: float, evaluate: Callable[[], float]) -> None:
+        """Update the weights by a rule that may need the gradients at other weights too.
+
+        Args:
+            loss: The loss at the present weights, whose gradients are in place.
+            evaluate: Puts new gradients in place, and returns their loss. If it raises, the
+                weights and the state must go back to what they were.
+        """
+        self.step()
+
+    def parameters(self) -> list[Any]:
+        """Return the native parameters that it updates. Needed for several optimizers."""
+        raise UsageError("This backend trains with one optimizer.")
+
+    def take_gradients(self) -> dict[str, Array]:
+        """Remove the gradients, and return them. Needed for several optimizers."""
+        raise UsageError("This backend trains with one optimizer.")
+
+    def add_gradients(self, gradients: Mapping[str, Array]) -> None:
+        """Add to the gradients, as an earlier `backward` would have.
+
+        Args:
+            gradients: What `take_gradients` returned.
+        """
+        raise UsageError("This backend trains with one optimizer.")
+
     @abstractmethod
     def zero_gradients(self) -> None:
         """Forget all gradients, also the accumulated ones."""
@@ -201,11 +230,20 @@ class Clock(ABC):
         base_rates: The rate of each group before any schedule.
         needs_metric: True for a plateau schedule.
         total_steps: The length of a schedule that is built for the whole of a run, else 0.
+        lacks_length: True while it needs a length from `fit_to_run`.
     """
 
     base_rates: list[float]
     needs_metric = False
     total_steps = 0
+    lacks_length = False
+
+    def fit_to_run(self, length: int | None) -> None:  # noqa: B027
+        """Take the run's length, if the schedule has none of its own.
+
+        Args:
+            length: The steps that the run will make, if that is known.
+        """
 
     @abstractmethod
     def rates(self) -> list[float]:

@@ -1,11 +1,13 @@
 """The roles of training in several processes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
+
+from neutral_train.backend.contracts.optimizer import Optimizer
 
 Value = TypeVar("Value")
 
@@ -91,11 +93,12 @@ class GradSync(ABC):
         return losses
 
     @abstractmethod
-    def average(self, weight: float = 1.0) -> None:
+    def average(self, weight: float = 1.0, without: Sequence[Optimizer] = ()) -> None:
         """Average the gradients that backward has not. One that no rank has stays absent.
 
         Args:
             weight: A factor on this rank's gradients.
+            without: Optimizers whose parameters are left out.
         """
 
     @abstractmethod
@@ -104,7 +107,7 @@ class GradSync(ABC):
 
     @abstractmethod
     def before_each_step(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
-        """Inside, the native optimizer calls `callback` before it updates.
+        """Inside, each native optimizer calls `callback` before it updates.
 
         Args:
             callback: It takes no argument.

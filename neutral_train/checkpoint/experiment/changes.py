@@ -44,7 +44,11 @@ def _follows_the_limit(change: Difference, before: Sequence[int], now: Sequence[
     """A length such as `epochs`, `epochs - warmup` or `0.8 * updates`."""
     path, old, new = change
     is_count = all(type(n) is int or (type(n) is float and "step" in path[-1]) for n in (old, new))
-    if path[0] not in ("schedule", "warmup") or path[-1] == "patience" or not is_count:
+    if (
+        path[0].partition("#")[0] not in ("schedule", "warmup")
+        or path[-1] == "patience"
+        or not is_count
+    ):
         return False
     return any(
         new - old == b - a or abs(new - old * b / a) < max(1, b / a) + (type(new) is float)
