@@ -96,6 +96,7 @@ class MXNetInspector(Inspector):
                     undo.enter_context(attribute(block, "act", None))
                 if block not in hidden:
                     wrapped = partial(call, path, block.forward, then)
+                    vars(wrapped)["__wrapped__"] = block.forward  # For `inspect.signature`.
                     undo.enter_context(attribute(block, "forward", wrapped))
             yield
 

@@ -113,14 +113,28 @@ class MXNetModel(Model):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.native(*args, *self._in_order(len(args), kwargs) if kwargs else ())
 
-    def _in_order(self, num_given: int, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """Gluon blocks take no keywords, so match them to the forward method's signature."""
+    def signature(self) -> inspect.Signature:
         block = self.native
-        if type(block).forward is gluon.HybridBlock.forward:
-            arguments = list(inspect.signature(block.hybrid_forward).parameters.values())[1:]
-            arguments = [a for a in arguments if a.name not in block._reg_params]
+        if isinstance(block, gluon.SymbolBlock):
+            names = [symbol.name for symbol in block._cached_graph[0]]
+            names = [name if name.isidentifier() else f"data{n}" for n, name in enumerate(names)]
+            arguments = [
+                inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names
+            ]
+        elif type(block).forward is gluon.HybridBlock.forward:  # Without F and the parameters.
+            arguments = list(inspect.signature(block.hybrid_forward).parameters.values())
+            arguments = [
+                a
+                for n, a in enumerate(arguments)
+                if (n or a.kind is a.VAR_POSITIONAL) and a.name not in block._reg_params
+            ]
         else:
             arguments = list(inspect.signature(block.forward).parameters.values())
+        return inspect.Signature([a for a in arguments if a.kind < a.KEYWORD_ONLY])
+
+    def _in_order(self, num_given: int, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Gluon blocks take no keywords, so match them to the forward method's signature."""
+        block, arguments = self.native, list(self.signature().parameters.values())
         arguments = [a for a in arguments[num_given:] if a.kind is a.POSITIONAL_OR_KEYWORD]
         try:
             bound = inspect.Signature(arguments).bind(**kwargs)

@@ -61,7 +61,9 @@ class TorchInspector(Inspector):
             mha.set_fastpath_enabled(False)
             for path, layer in self.layers().items():
                 if (forward := getattr(layer, "forward", None)) is not None:
-                    undo.enter_context(attribute(layer, "forward", partial(call, path, forward)))
+                    wrapped = partial(call, path, forward)
+                    vars(wrapped)["__wrapped__"] = forward  # For `inspect.signature`.
+                    undo.enter_context(attribute(layer, "forward", wrapped))
             yield
 
     def _tensors(self) -> Iterator[tuple[str, dict[str, Any], str]]:

@@ -26,6 +26,8 @@ class TorchMetric(StatefulMetric):
         def place(leaf: Any) -> Any:
             return leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf
 
+        if type(self._native).__name__ == "Perplexity" and output.ndim == 2:
+            output, targets = output[None], [targets[0][None]]  # It takes only sequences.
         self._native.update(*map_leaves(place, [output, *targets]))
 
     def result(self) -> Any:

@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from inspect import Signature
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from neutral_train.backend.contracts import Model, Parameter, Shape
 from neutral_train_torch.arrays import as_tensors
-from neutral_train_torch.reductions import LabelCounter
+from neutral_train_torch.labels import Labels
 from neutral_train_torch.statistics import (
     TorchStatistics,
     has_frozen_statistics,
@@ -20,8 +21,12 @@ from neutral_train_torch.statistics import (
     layers_with_statistics,
     set_statistics_frozen,
 )
-
-_PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+from neutral_train_torch.wrappers import (
+    as_one_forward_pass,
+    outside_in,
+    passing_through,
+    signature_of,
+)
 
 
 def _is_lazy(value: object) -> bool:
@@ -53,10 +58,7 @@ class TorchModel(Model):
 
     @property
     def unwrapped(self) -> nn.Module:
-        module = self.native
-        while isinstance(module, _PARALLEL_WRAPPERS) or "_orig_mod" in module._modules:
-            module = next(module.children())
-        return module
+        return outside_in(self.native)[-1]
 
     @property
     def device(self) -> torch.device:
@@ -113,12 +115,30 @@ class TorchModel(Model):
             return self.native.module(*args, **kwargs)  # The wrapper would wait for every rank.
         return self._call(*args, **kwargs)
 
+    def signature(self) -> Signature | None:
+        return signature_of(self.native)
+
+    def call_step(self, step_fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        for ddp in outside_in(self.native):
+            if isinstance(ddp, nn.parallel.DistributedDataParallel):
+                if torch.is_grad_enabled():
+                    return as_one_forward_pass(ddp, lambda: step_fn(self._call, batch), batch)
+                with passing_through([ddp]):  # It would wait for every rank.
+                    return step_fn(self._call, batch)
+        return step_fn(self._call, batch)
+
+    def without_wrappers(self) -> AbstractContextManager[object]:
+        return passing_through(outside_in(self.native)[:-1])
+
     @cached_property
-    def _label_counter(self) -> LabelCounter:
-        return LabelCounter(self.native)
+    def _labels(self) -> Labels:
+        return Labels(self.native)
+
+    def aligned_labels(self, batch: Mapping[str, Any]) -> torch.Tensor:
+        return self._labels.aligned(batch)
 
     def count_labels(self, batch: Mapping[str, Any]) -> int | None:
-        return self._label_counter(batch)
+        return self._labels.count(batch)
 
     def compile(self) -> None:
         self._call = torch.compile(self.native)

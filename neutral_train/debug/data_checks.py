@@ -28,9 +28,9 @@ def check_data(context: DiagnosisContext) -> Iterator[Finding]:
                 break
     if not by_path:
         return
-    # The largest array is taken for the input: the others may be masks, ids or targets.
+    # The largest and most varied array is taken for the input. Others may be masks or targets.
     fed = [path for path in by_path if context.loss_fn is None or path.startswith("batch[0]")]
-    path = max(fed or by_path, key=lambda path: by_path[path][0].size)
+    path = max(fed or by_path, key=lambda at: (by_path[at][0].size, np.unique(by_path[at][0]).size))
     inputs = by_path[path]
     probe = context.probe
     takes_indices = any(

@@ -79,7 +79,9 @@ def diagnose(trainer: TrainerLike, *, num_batches: int = 20, overfit_steps: int 
     with random_state.preserved(imported_backends()):
         batches = probe.arrays.with_own_rng(read_batches)
     objective = trainer.run_state.objective
-    context = DiagnosisContext(probe, objective.loss_fn, objective.unpack, batches)
+    context = DiagnosisContext(
+        probe, objective.loss_fn, objective.unpack, batches, objective.step_fn
+    )
     report.findings += data_checks.check_data(context)
     if trainer.has_own_step:
         report.findings += parameter_checks.check_initialisation(context, probe.weights())

@@ -17,7 +17,8 @@ from neutral_train.backend.loss_shapes import IGNORED_LABEL
 from neutral_train.debug.diagnosis_context import DiagnosisContext
 from neutral_train.debug.finding import ERROR, WARNING, Finding
 from neutral_train.debug.model_probe import tree_to_numpy
-from neutral_train.engine.objective import TOTAL_LOSS, call_model, split_batch
+from neutral_train.engine.model_call import ModelCall
+from neutral_train.engine.objective import TOTAL_LOSS, split_batch
 from neutral_train.utils.nested import leaves, map_leaves
 
 LOGITS, LOG_PROBABILITIES, PROBABILITIES = "logits", "log-probabilities", "probabilities"
@@ -60,7 +61,7 @@ def _loss_calls(context: DiagnosisContext) -> list[_LossCall]:
         return _calls_of_loss_layer(context)
     probe = context.probe
     inputs, targets = split_batch(context.batches[0])
-    outputs = tree_to_numpy(call_model(probe.model, probe.place(inputs), context.unpack))
+    outputs = tree_to_numpy(ModelCall(probe.model, context.unpack)(probe.place(inputs)))
     objective = probe.objective(context.loss_fn)
 
     def function(place: Any, values: Any, targets: Any) -> Any:

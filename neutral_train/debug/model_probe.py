@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from neutral_train.backend import random_state
 from neutral_train.backend.contracts import Description, Precision
 from neutral_train.backend.registry import backend_of_array, backend_of_model, imported_backends
 from neutral_train.backend.values import to_numpy
-from neutral_train.engine.objective import LossFunction, Objective
+from neutral_train.engine.objective import LossFunction, Objective, StepFunction
 from neutral_train.engine.placement import Placement
 from neutral_train.utils.nested import children, leaves, map_leaves, rebuild
 
@@ -41,8 +42,9 @@ class ModelProbe:
     def __init__(self, model: Any) -> None:
         self.backend = backend_of_model(model)
         self.arrays = self.backend.arrays
-        self.model = self.backend.model(self.backend.model(model).unwrapped)
-        self.inspector = self.backend.inspector(self.backend.model(model))
+        self._as_given = self.backend.model(model)
+        self.model = self.backend.model(self._as_given.unwrapped)
+        self.inspector = self.backend.inspector(self._as_given)
         self.layers = self.inspector.layers()
         self.float_type: str | None = None  # What the copies are cast to by default.
 
@@ -69,10 +71,20 @@ class ModelProbe:
         return Placement.for_model(self.arrays, self.model)(batch)
 
     def objective(
-        self, loss_fn: LossFunction, unpack: bool = False, precision: Precision | None = None
+        self,
+        loss_fn: LossFunction,
+        unpack: bool = False,
+        precision: Precision | None = None,
+        step_fn: StepFunction = None,
     ) -> Objective:
         precision = precision or self.backend.precision(self.model, None)
-        return Objective(self.backend, self.model, precision, loss_fn, unpack)
+        step = partial(self._call_step, step_fn) if callable(step_fn) else step_fn
+        return Objective(self.backend, self.model, precision, loss_fn, unpack, step)
+
+    def _call_step(self, step_fn: Callable[[Any, Any], Any], _: Any, batch: Any) -> Any:
+        """The function gets what it does in training, since it may reach for `model.module`."""
+        with self._as_given.without_wrappers():
+            return step_fn(self._as_given.native, batch)
 
     def weights(self) -> dict[str, NDArray[Any]]:
         return {

@@ -80,7 +80,8 @@ def summary(model: Any, *inputs: Any, mode: str = "eval", depth: int | None = No
 
     Args:
         model: A model of either framework, or any part of one. It does not change.
-        *inputs: For each argument of `forward`, an array or a shape with the batch axis.
+        *inputs: For each argument of `forward`, an array or a shape with the batch axis. Or one
+            dict batch, as the Trainer takes it.
         mode: "eval" or "train".
         depth: Layers that are nested deeper than this join their block's row. None shows all.
 

@@ -9,13 +9,18 @@ from neutral_train.backend.contracts import Around, Precision
 from neutral_train.debug.model_probe import ModelProbe, tree_to_numpy
 from neutral_train.debug.nonfinite_counts import NonFiniteCounts, count_nonfinite
 from neutral_train.debug.trace import Trace, describe_span
-from neutral_train.engine.objective import TOTAL_LOSS, LossFunction
+from neutral_train.engine.objective import TOTAL_LOSS, LossFunction, StepFunction
 from neutral_train.utils.checks import listing
 from neutral_train.utils.nested import leaves_with_paths
 
 
 def find_nonfinite(
-    model: Any, batch: Any, loss_fn: LossFunction = None, *, unpack_batch_dict: bool = False
+    model: Any,
+    batch: Any,
+    loss_fn: LossFunction = None,
+    *,
+    unpack_batch_dict: bool = False,
+    step_fn: StepFunction = None,
 ) -> str | None:
     """Find where a training step first gives NaN or infinity.
 
@@ -28,6 +33,7 @@ def find_nonfinite(
         loss_fn: The name of a loss, a function `f(output, *targets)`, or None if the model returns
             its loss.
         unpack_batch_dict: Pass a dict of inputs to the model as keyword arguments.
+        step_fn: `f(model, batch)` returns the loss, in place of `loss_fn`.
 
     Returns:
         The place and its likely cause, in words. None if the step is sound.
@@ -36,7 +42,8 @@ def find_nonfinite(
         batch = np.full((2, 4), np.nan), np.zeros((2, 1))
         assert "in the input" in nt.debug.find_nonfinite(nn.Linear(4, 1), batch, "mse")
     """
-    return StepReplay(ModelProbe(model), loss_fn, unpack_batch_dict).locate_nonfinite(batch)
+    replay = StepReplay(ModelProbe(model), loss_fn, unpack_batch_dict, step_fn=step_fn)
+    return replay.locate_nonfinite(batch)
 
 
 class StepReplay:
@@ -48,10 +55,11 @@ class StepReplay:
         loss_fn: LossFunction,
         unpack: bool,
         precision: Precision | None = None,
+        step_fn: StepFunction = None,
     ) -> None:
-        self.probe, self.loss_fn = probe, loss_fn
+        self.probe, self.loss_fn, self._step_fn = probe, loss_fn, step_fn
         self._precision = precision or probe.backend.precision(probe.model, None)
-        self._objective = probe.objective(loss_fn, unpack, self._precision)
+        self._objective = probe.objective(loss_fn, unpack, self._precision, step_fn)
 
     def run(
         self, batch: Any, random_state: Any, around: Around, on_losses: Callable[[Any], Any]
@@ -65,7 +73,9 @@ class StepReplay:
             with probe.inspector.intercepting(around), self._precision.training_scope():
                 return on_losses(self._objective.losses(probe.place(batch)))
 
-        return probe.run_on_copies(work, also=self.loss_fn)
+        return probe.run_on_copies(
+            work, also=self.loss_fn if self._step_fn is None else self._step_fn
+        )
 
     def locate_nonfinite(self, batch: Any, random_state: Any = None) -> str | None:
         return (
@@ -97,10 +107,14 @@ class StepReplay:
         terms = [name for name, loss in losses.items() if not np.isfinite(loss).all()]
         events = trace.events
         first = next((n for n, e in enumerate(events) if e.values.has_nan_or_posinf), len(events))
-        if first == len(events) and not terms:
+        if first == len(events) and TOTAL_LOSS not in terms:  # Others may be only logged.
             return None
         while first and not events[first - 1].values.is_finite:  # This -inf was no mask.
             first -= 1
+        if first == 0:
+            in_batch = self._in_batch(batch, lambda counts: not counts.is_finite)
+            before = "It begins in step_fn, before any layer is called. Look at what it computes."
+            return in_batch or (before if self._step_fn is not None else None)
         if first == len(events):
             named = [repr(name) for name in terms if name != TOTAL_LOSS]
             return (
@@ -108,8 +122,6 @@ class StepReplay:
                 f"outputs are finite, up to {events[-1].values.largest:.3g}. Look there for "
                 "log(0), 0/0, or a mean over nothing."
             )
-        if first == 0:
-            return self._in_batch(batch, lambda counts: not counts.is_finite)
         largest = events[first - 1].values.largest
         advice = (
             "Values this large come from too high a learning rate, or a missing normalisation."

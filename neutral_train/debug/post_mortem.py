@@ -48,7 +48,9 @@ def _cause(state: RunState, error: Exception, window: list[SeenBatch]) -> str | 
     if not (is_nonfinite or (is_foreign and (is_about_devices(error) or is_about_shapes(error)))):
         return None
     probe, objective = ModelProbe(state.model.native), state.objective
-    replay = StepReplay(probe, objective.loss_fn, objective.unpack, objective.precision)
+    replay = StepReplay(
+        probe, objective.loss_fn, objective.unpack, objective.precision, objective.step_fn
+    )
     if is_nonfinite:
         return _nonfinite(state, replay, window)
     if state.strategy.world_size > 1 and any(

@@ -12,6 +12,7 @@ from neutral_train.debug.devices import device_mismatch, is_about_devices
 from neutral_train.debug.model_probe import ModelProbe
 from neutral_train.debug.shape_errors import explain_failure, is_about_shapes, shapes_and_dtypes
 from neutral_train.debug.trace import Trace
+from neutral_train.engine.model_call import ModelCall
 from neutral_train.errors import NeutralTrainError, ShapeError, UsageError
 from neutral_train.utils.checks import check_choice, check_int, type_name
 from neutral_train.utils.nested import leaves
@@ -145,4 +146,5 @@ class _ShapeRun:
     def _forward(self, inputs: list[Any]) -> Any:
         inspector = self._probe.inspector
         with inspector.mode(self._training, False), inspector.intercepting(self._trace.around):
-            return self._probe.model.forward(*inputs)
+            model = self._probe.model
+            return ModelCall(model)(inputs[0]) if len(inputs) == 1 else model.forward(*inputs)

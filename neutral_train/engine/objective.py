@@ -7,9 +7,11 @@ from typing import Any
 from neutral_train.backend.contracts import Array, Backend, Model, Precision
 from neutral_train.backend.loss_shapes import LOSS_NAMES, squeezed
 from neutral_train.backend.patching import attribute
+from neutral_train.engine.labelled_batch import logits_of
+from neutral_train.engine.model_call import ModelCall
 from neutral_train.errors import DataError, UsageError
-from neutral_train.utils.checks import BadArgument, check_bool, check_choice, type_name
-from neutral_train.utils.nested import map_leaves
+from neutral_train.utils.checks import BadArgument, check_choice, type_name
+from neutral_train.utils.nested import children, map_leaves, rebuild
 
 TOTAL_LOSS = "total_loss"
 RESERVED_NAMES = (
@@ -23,23 +25,17 @@ RESERVED_NAMES = (
 )
 
 LossFunction = str | Callable[..., Any] | None
+StepFunction = Callable[[Any, Any], Any] | None
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, (list, tuple)) or not batch:
         raise DataError(
             "With a loss or metric function, a batch must be a tuple or list (inputs, *targets), "
-            f"not {type_name(batch)}. Or leave the function out, and let the model compute it."
+            f"not {type_name(batch)}. Or leave the function out, and let the model or a step_fn "
+            "compute it."
         )
     return batch[0], batch[1:]
-
-
-def call_model(model: Model, inputs: Any, unpack: bool) -> Any:
-    if not unpack:
-        return model.forward(inputs)
-    if not isinstance(inputs, Mapping):
-        raise DataError(f"unpack_batch_dict needs a dict, but got {type_name(inputs)}.")
-    return model.forward(**inputs)
 
 
 def loss_field(output: Any) -> Any:
@@ -47,7 +43,7 @@ def loss_field(output: Any) -> Any:
     if hasattr(output, "loss") and output.loss is None:
         raise DataError(
             f"The model's output, {type_name(output)}, has no loss. Put the labels in the batch, "
-            "under the name that the model expects, or pass loss_fn."
+            "under the name that the model expects, or pass step_fn or loss_fn."
         )
     if isinstance(output, Mapping) and not hasattr(output, "loss") and "loss" in output:
         forms = {_form(value) for value in output.values()} - {()}
@@ -73,13 +69,20 @@ class Objective:
         precision: Precision,
         loss_fn: LossFunction,
         unpack_batch_dict: bool,
-        step_fn: Callable[[Any, Any], Any] | None = None,
+        step_fn: StepFunction = None,
     ) -> None:
+        if isinstance(step_fn, type) or not (step_fn is None or callable(step_fn)):
+            message = f"step_fn must be a function of (model, batch), not {step_fn!r}."
+            raise BadArgument(message, "step_fn")
+        if step_fn is not None and (loss_fn is not None or unpack_batch_dict):
+            other = "unpack_batch_dict" if loss_fn is None else "loss_fn"
+            message = f"step_fn calls the model and computes the loss itself: leave {other} out."
+            raise BadArgument(message, "step_fn")
         self.step_fn = step_fn
         self.precision = precision
         self.arrays = backend.arrays
         self._model = model
-        self.unpack = check_bool("unpack_batch_dict", unpack_batch_dict)
+        self._call_model, self.unpack = ModelCall(model, unpack_batch_dict), unpack_batch_dict
         self.loss_fn = loss_fn  # As it was given.
         if isinstance(loss_fn, str):
             loss_fn = with_one_target(
@@ -93,11 +96,15 @@ class Objective:
         self._is_added: dict[str, bool] = {}
 
     def __call__(self, batch: Any) -> Any:
-        """Return the loss as the model or the loss function gives it."""
+        """Return the loss as the model or the user's function gives it."""
+        if self.step_fn is not None:
+            # It may pop the labels, which the batch's weight and a replay still need.
+            own = rebuild(batch, children(batch) or []) if isinstance(batch, Mapping) else batch
+            return self._forward(self._model.call_step, self.step_fn, own)
         if self._loss_fn is None:
-            return self._forward(batch)
+            return self._forward(self._call_model, batch)
         inputs, targets = split_batch(batch)
-        return self._loss_fn(self._forward(inputs), *targets)
+        return self._loss_fn(self._forward(self._call_model, inputs), *targets)
 
     def in_full_precision(self, batch: Any) -> Any:
         with attribute(self.precision, "low_type", None):
@@ -113,11 +120,11 @@ class Objective:
     def losses_of(self, output: Any, targets: Any) -> dict[str, Array]:
         return self.reduce(output if self._loss_fn is None else self._loss_fn(output, *targets))
 
-    def _forward(self, inputs: Any) -> Any:
+    def _forward(self, function: Callable[..., Any], *args: Any) -> Any:
         if self.precision.low_type is None:
-            return call_model(self._model, inputs, self.unpack)
+            return function(*args)
         with self.precision.low_precision_scope():
-            output = call_model(self._model, inputs, self.unpack)
+            output = function(*args)
         return map_leaves(self._widen, output)  # The loss is computed in float32.
 
     def _widen(self, leaf: Any) -> Any:
@@ -127,19 +134,13 @@ class Objective:
     def reduce(self, loss: Any) -> dict[str, Array]:
         """Return scalars by name, `TOTAL_LOSS` first. A term may also be a plain number."""
         self.num_values = None
+        if self.step_fn is not None and isinstance(loss, Mapping) and not hasattr(loss, "loss"):
+            return self._step_losses(loss)
         if not self.arrays.is_array(loss):
             loss = loss_field(loss)
         if self.arrays.is_array(loss) or not isinstance(loss, Mapping):
-            total = self._scalar("The loss", loss)
-            if loss.shape:
-                self.num_values = loss.shape[0]
-            return {TOTAL_LOSS: total}
-        for name in loss:
-            if name in RESERVED_NAMES or (name == TOTAL_LOSS and len(loss) > 1):
-                raise UsageError(
-                    f"A loss term cannot be named {name!r}: the Trainer adds up the terms and "
-                    "records that name itself. Rename the term or leave it out."
-                )
+            return {TOTAL_LOSS: self._total(loss)}
+        _check_names(loss)
         terms = {
             str(name): float(term)
             if isinstance(term, numbers.Real)
@@ -150,6 +151,27 @@ class Objective:
             raise UsageError(f"The dict of losses holds no array to differentiate: {terms}.")
         first, *others = (term for name, term in terms.items() if self._adds(name, loss))
         return {TOTAL_LOSS: sum(others, first), **terms}
+
+    def _total(self, loss: Any) -> Array:
+        total = self._scalar("The loss", loss)
+        self.num_values = loss.shape[0] if loss.shape else None
+        return total
+
+    def _step_losses(self, result: Mapping[str, Any]) -> dict[str, Array]:
+        if "loss" not in result:
+            raise UsageError(
+                f"step_fn returned a dict of {list(result)}, but only its 'loss' is trained on. "
+                "Add that entry."
+            )
+        _check_names(result)
+        losses = dict.fromkeys((TOTAL_LOSS, "loss"), self._total(result["loss"]))
+        for name, value in result.items():
+            if isinstance(value, numbers.Real):
+                losses[str(name)] = float(value)
+            elif name != "loss":  # A copy, or DistributedDataParallel would wait for its gradient.
+                own = self.arrays.copy(value) if self.arrays.is_array(value) else value
+                losses[str(name)] = self._scalar(f"The entry {name!r} of step_fn's dict", own)
+        return losses
 
     def _adds(self, name: str, terms: Mapping[str, Any]) -> bool:
         """Beside a term named "loss", its own parts and mere readings are only logged."""
@@ -166,15 +188,26 @@ class Objective:
         if is_array and all(length == 1 for length in loss.shape[1:]):
             return self.arrays.mean(loss)
         got = f"has shape {tuple(loss.shape)}" if is_array else f"is {type_name(loss)}"
-        fix = "If the model returns predictions, pass loss_fn." if self._loss_fn is None else ""
+        is_models = self._loss_fn is None and self.step_fn is None
+        fix = "If the model returns predictions, pass loss_fn." if is_models else ""
         raise UsageError(
             f"{what} {got}. It must be a scalar array, one value per sample, or a dict of "
             f"those. {fix}".strip()
         )
 
 
+def _check_names(terms: Mapping[str, Any]) -> None:
+    for name in terms:
+        if name in RESERVED_NAMES or (name == TOTAL_LOSS and len(terms) > 1):
+            raise UsageError(
+                f"A loss term cannot be named {name!r}: the Trainer adds up the terms and "
+                "records that name itself. Rename the term or leave it out."
+            )
+
+
 def with_one_target(loss: Callable[..., Array]) -> Callable[..., Array]:
     def checked(output: Any, *targets: Any) -> Array:
+        output = logits_of(output)
         if len(targets) != 1 or not hasattr(targets[0], "shape") or not hasattr(output, "shape"):
             raise DataError(
                 "A named loss or metric needs one output array and batches of (inputs, target), "

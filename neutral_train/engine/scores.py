@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,21 +34,28 @@ def refuse_repeats(names: Sequence[str]) -> None:
         raise UsageError(f"Two metrics return the key {repeated[0]!r}. Give each its own.")
 
 
+class Score(NamedTuple):
+    """What a metric has returned for a batch, and how to weigh that."""
+
+    result: Any
+    weigh: BatchWeight
+    batch: Any
+
+
 class MeanScores:
     def __init__(self) -> None:
         # Each name's weighted sum and total weight. A loss that is itself a sum has no weight.
         self._totals: dict[str, tuple[float, float | None]] = {}
         self._hits_as_probabilities: dict[str, float] = {}  # NaN once an output is none.
 
-    def add(self, batch: Any, results: Mapping[str, tuple[Any, BatchWeight]]) -> None:
-        results = {key: (self._as_logits(key, each), w) for key, (each, w) in results.items()}
+    def add(self, scores: Mapping[str, Score]) -> None:
         found = [
-            (name, values, weigh)
-            for key, (result, weigh) in results.items()
-            for name, values in _numbers(key, result)
+            (name, values, score)
+            for key, score in scores.items()
+            for name, values in _numbers(key, self._as_logits(key, score.result))
         ]
         refuse_repeats([name for name, _, _ in found])
-        for name, values, weigh in found:
+        for name, values, (_, weigh, batch) in found:
             is_hits = values.dtype.kind == "b" and values.ndim == 1
             is_one = values.size == 1 and not is_hits
             weight = weigh(batch, values.ndim and 1) if is_one else len(values)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -20,9 +21,17 @@ __all__ = ["EvalHook"]
 
 _log = logging.getLogger("neutral_train")
 
+_NEEDS_GRADIENTS = (
+    "An EvalHook's function runs without gradients. If it needs them, put its work inside "
+    "`with torch.enable_grad():`, or pass `torch.enable_grad()(eval_func)`."
+)
+
 
 class EvalHook(PeriodicHook):
-    """Calls `eval_func()` in evaluation mode each period and at the end, and logs its dict.
+    """Calls `eval_func()` each period and at the end, and logs the dict that it returns.
+
+    It runs in evaluation mode, without gradients. A function that needs them turns them on with
+    `torch.enable_grad()` or `autograd.record()`.
 
     A function that was written for one process runs inside `nt.distributed.alone()`, as does a
     hook that only some ranks have. Other results that differ between ranks are averaged.
@@ -84,8 +93,18 @@ class EvalHook(PeriodicHook):
 
     def _evaluate(self, scope: AbstractContextManager[object]) -> tuple[dict[str, float], bool]:
         """Return the results, and whether a Loader has given only this rank's share."""
-        with scope, noting_shares() as shares, self.trainer.run_state.evaluating():
-            return self._checked(self._eval_func()), bool(shares)
+        state = self.trainer.run_state
+        with scope, noting_shares() as shares, state.evaluating():
+            try:
+                with state.backend.arrays.no_gradients():
+                    results = self._eval_func()
+            except RuntimeError as error:
+                if len(error.args) == 1 and re.search(
+                    "(not|n't) require grad|requires_grad=False", str(error)
+                ):
+                    error.args = (f"{error}\n{_NEEDS_GRADIENTS}",)
+                raise
+            return self._checked(results), bool(shares)
 
     def _checked(self, results: Any) -> dict[str, float]:
         if results is None:

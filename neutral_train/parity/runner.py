@@ -9,6 +9,7 @@ import numpy as np
 from neutral_train.backend.patching import attribute
 from neutral_train.backend.registry import frameworks
 from neutral_train.debug.model_probe import ModelProbe, numpy_leaves, tree_to_numpy
+from neutral_train.engine.model_call import ModelCall
 from neutral_train.errors import UsageError
 from neutral_train.parity.layers import WeightedLayer, weighted_layers
 from neutral_train.parity.reference import ForwardPass, LayerCall, Reference, Values
@@ -56,6 +57,7 @@ class ModelRunner:
         self.title = f"{frameworks()[self.probe.backend.name].title} {self.probe.type_of('')}"
         self.native_float_type = self.probe.model.float_type
         self._unpacks_example = isinstance(example, (tuple, list))
+        self._call = ModelCall(self.probe.model)
         self.scale = 1.0
         self._key_orders: list[list[Any]] = []
         self._dropout: list[float] = []
@@ -110,7 +112,7 @@ class ModelRunner:
         try:
             self.outputs(mode)
         except TypeError as error:  # A tuple may be one argument, and a dict may be keywords.
-            if not isinstance(self.example, (tuple, list, dict)):
+            if not isinstance(self.example, (tuple, list, Mapping)):
                 raise
             self._unpacks_example = not self._unpacks_example
             try:
@@ -121,9 +123,9 @@ class ModelRunner:
 
     def forward(self) -> Any:
         inputs = self.probe.place(map_leaves(self._scaled, self.example))
-        args, kwargs = [inputs], dict[str, Any]()
-        if self._unpacks_example:
-            args, kwargs = ([], inputs) if isinstance(inputs, dict) else (inputs, {})
+        if not self._unpacks_example:
+            return self._in_order(self._call(inputs))
+        args, kwargs = ([], inputs) if isinstance(inputs, Mapping) else (inputs, {})
         return self._in_order(self.probe.model.forward(*args, **kwargs))
 
     def _scaled(self, leaf: Any) -> Any:

@@ -1,8 +1,9 @@
 """The roles around a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from inspect import Signature
 from typing import Any, NamedTuple
 
 from neutral_train.backend.contracts.arrays import Array, Device, Shape
@@ -93,9 +94,34 @@ class Model(ABC):
 
         Args:
             *args: Its inputs.
-            **kwargs: The entries of a dict batch, with `unpack_batch_dict`.
+            **kwargs: The entries of a dict batch.
         """
         return self.native(*args, **kwargs)
+
+    def signature(self) -> Signature | None:
+        """Return the arguments that `forward` takes. With None, a batch is one argument."""
+        return None
+
+    def call_step(self, step_fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        """Return `step_fn(model, batch)`, compiled and averaged over ranks as `forward` would be.
+
+        Args:
+            step_fn: The user's function. It may call any part of the model, any number of times.
+            batch: Its second argument.
+        """
+        return step_fn(self.native, batch)
+
+    def without_wrappers(self) -> AbstractContextManager[object]:
+        """Inside, calling `native` only calls `unwrapped`."""
+        return nullcontext()
+
+    def aligned_labels(self, batch: Mapping[str, Any]) -> Array:
+        """Return the label that each position of the logits predicts, with -100 for none.
+
+        Args:
+            batch: A dict batch with "labels", in native arrays.
+        """
+        return batch["labels"]
 
     def count_labels(self, batch: Mapping[str, Any]) -> int | None:
         """Count the labels in a dict batch that the model's own loss is a mean over, if known.
