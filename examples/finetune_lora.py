@@ -46,6 +46,7 @@ def main() -> None:
     trainer.register_hook(nt.EvalHook(1, lambda: nt.evaluate(model, val_loader), prefix="val_"))
     trainer.train()
     model.save_pretrained(Path(args.work_dir, "adapter"))
+    tokenizer.save_pretrained(Path(args.work_dir, "adapter"))
 
 
 if __name__ == "__main__":

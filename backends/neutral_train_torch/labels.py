@@ -16,6 +16,8 @@ class Labels:
         model = next((layer for layer in module.modules() if _is_from_transformers(layer)), None)
         self._is_by_sample = type(model).__name__.endswith("ForCTC")
         self._shifts = model is not None and _predicts_the_next_token(model)
+        if any(map(_puts_a_prompt_first, module.modules())):  # That predicts the first label.
+            self._shifts = False
 
     def _scored(self, batch: Mapping[str, Any]) -> Any:
         labels = batch.get("shift_labels", batch.get("labels"))
@@ -32,6 +34,11 @@ class Labels:
         if self._is_by_sample or not hasattr(labels, "shape"):
             return None
         return int((labels != IGNORED_LABEL).sum())
+
+
+def _puts_a_prompt_first(layer: nn.Module) -> bool:
+    kind = getattr(getattr(layer, "active_peft_config", None), "peft_type", None)
+    return kind in ("PROMPT_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING")
 
 
 def _is_from_transformers(layer: nn.Module) -> bool:

@@ -54,7 +54,8 @@ def check_initialisation(
         size = float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
         gain = size * math.sqrt(values[0].size)
         if values.min() == values.max():
-            constant.append((name, float(values.flat[0])))
+            if "lora_" not in name:  # An adapter starts at zero, so that it changes nothing.
+                constant.append((name, float(values.flat[0])))
         elif kind in ("dense", "conv") and (
             gain < _SMALLEST_GAIN or (gain > _LARGEST_GAIN and size > 0.1)
         ):

@@ -39,7 +39,8 @@ def ordered_pass(loader: Any, ranks: Communicator, purpose: str) -> tuple[Pass, 
         everyone = ranks.exchange(batches, f"the batches of {purpose}")
         batches = list(itertools.chain(*everyone))
     batches = _without_repeats(batches)
-    if parts.shuffle is None and (count := sum(map(len, batches))) != len(parts.dataset):
+    is_drawn = parts.shuffle is None and parts.indices is None  # No fixed subset.
+    if is_drawn and (count := sum(map(len, batches))) != len(parts.dataset):
         raise DataError(
             f"This loader's sampler gives {count} of the {len(parts.dataset)} samples, so the "
             f"outputs could not be matched with them. {_FIX}"

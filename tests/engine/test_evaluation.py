@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -80,3 +82,26 @@ def test_one_output_is_a_probability_only_if_the_whole_set_says_so(kit):
     outside = np.array([[-2.0]]), np.array([0])
     assert nt.evaluate(model, [within], "accuracy") == {"accuracy": 1}
     assert nt.evaluate(model, [within, outside], "accuracy") == {"accuracy": 0.5}
+
+
+def test_an_eval_hook_records_no_gradients_unless_it_asks(kit, trainer_for):
+    trainer, x = trainer_for(max_epochs=1), kit.array(kit.data(3)[0])
+
+    def with_gradients():
+        with kit.ops.enable_grad() if kit.name == "torch" else nullcontext():
+            kit.backward(lambda: trainer.model(x).sum())
+        return {"gradient": kit.numpy(kit.gradients(trainer.model)["2.bias"])[0]}
+
+    trainer.register_hook(nt.EvalHook(1, lambda: {"recording": kit.is_recording()}))
+    trainer.register_hook(nt.EvalHook(1, with_gradients))
+    trainer.train()
+    assert [trainer.metric_storage[name].latest for name in ("recording", "gradient")] == [0, 3]
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("kit", ["torch"], indirect=True)
+def test_a_backward_pass_in_an_eval_hook_is_told_what_to_do(kit, trainer_for):
+    trainer, x = trainer_for(), kit.array(kit.data(3)[0])
+    trainer.register_hook(nt.EvalHook(1, lambda: trainer.model(x).sum().backward()))
+    with pytest.raises(RuntimeError, match=r"with torch\.enable_grad"):
+        trainer.train()
