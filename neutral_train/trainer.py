@@ -66,7 +66,8 @@ class Trainer:
         lr_scheduler: None, the framework's own, or one from `nt.schedules`. Or a list with one for
             each optimizer.
         data_loader: Any iterable of batches. Arrays may be nested in any container.
-        unpack_batch_dict: Call `model(**batch)` rather than `model(batch)`.
+        unpack_batch_dict: Always call `model(**batch)`. Else a dict or a tuple is spread only
+            where the model's signature shows that it is not meant as one argument.
         max_epochs, max_iters, max_updates: Exactly one is positive. Periods count in that unit.
         work_dir: Where checkpoints, logs and metrics go.
         max_num_checkpoints: How many periodic checkpoints to keep. None keeps all.

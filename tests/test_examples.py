@@ -20,14 +20,13 @@ def test_the_script_for_each_framework_learns(kit):
     assert float(output.split()[-1]) > 0.95
 
 
-@pytest.mark.needs("torch")
 @pytest.mark.slow
-def test_the_gan_draws_and_resumes_to_the_bit():
-    run_example("gan.py", "--iters", 40, "--work-dir", "whole")
-    run_example("gan.py", "--iters", 33, "--work-dir", "parts")
-    run_example("gan.py", "--iters", 40, "--work-dir", "parts")
+def test_the_gan_draws_and_resumes_to_the_bit(kit):
+    name = {"torch": "gan.py", "mxnet": "gan_gluon.py"}[kit.name]
+    for iters, work_dir in ((40, "whole"), (33, "parts"), (40, "parts")):
+        run_example(name, "--iters", iters, "--work-dir", work_dir, "--amp", "float16")
     whole, parts = (load_file(f"{n}/checkpoints/iter_39.safetensors") for n in ("whole", "parts"))
-    assert any(key.startswith("hooks/SavedOptimizer/") for key in whole)
+    assert any(key.startswith("optimizer#2/") for key in whole)
     assert_same_bits(parts, whole)
     assert tensorboard_events("whole/tb_logs").Images("samples")[0].width == 8 * 9 - 1
 

@@ -59,7 +59,7 @@ class TorchBackend(Backend):
         if isinstance(optimizer, OptimizerSpec):
             optimizer = build_optimizer(optimizer, model)
         wrapped = TorchOptimizer(optimizer, model.unwrapped)
-        model.optimizer = optimizer
+        model.optimizers.append(optimizer)
         return wrapped
 
     def precision(self, model: Any, low_type: str | None) -> TorchPrecision:

@@ -53,7 +53,7 @@ class TorchModel(Model):
     def __init__(self, native: nn.Module) -> None:
         self.native = native
         self._call: Callable[..., Any] = native
-        self.optimizer: torch.optim.Optimizer | None = None
+        self.optimizers: list[torch.optim.Optimizer] = []
         self._left_in_eval: list[nn.Module] = []
 
     @property
@@ -84,7 +84,7 @@ class TorchModel(Model):
         self.native.to(getattr(torch, float_type))
 
     def start_training(self) -> None:
-        groups = self.optimizer.param_groups if self.optimizer else ()
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         held = {parameter for group in groups for parameter in group["params"]}
         self._left_in_eval = list(
             _modules_left_in_eval(self.native, lambda p: p.requires_grad and p in held)

@@ -1,8 +1,7 @@
-"""What PyTorch's losses, and transformers' models, take their mean over."""
+"""What PyTorch's losses take their mean over."""
 
 import inspect
 import math
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,6 @@ from torch import nn
 from torch.nn import functional
 
 from neutral_train.backend.contracts import Reduction
-from neutral_train.backend.helpers import IGNORED_LABEL
 from neutral_train_torch.arrays import TorchArrays
 
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
@@ -57,37 +55,3 @@ def _on_host(array: Any) -> NDArray[Any]:
     if isinstance(array, torch.Tensor):
         return TorchArrays().to_numpy(array)
     return np.asarray(array)
-
-
-class LabelCounter:
-    """Counts the `labels` of a dict batch as transformers does."""
-
-    def __init__(self, module: nn.Module) -> None:
-        model = next((layer for layer in module.modules() if _is_from_transformers(layer)), None)
-        self._is_by_sample = type(model).__name__.endswith("ForCTC")
-        self._shifts = model is not None and _predicts_the_next_token(model)
-
-    def __call__(self, batch: Mapping[str, Any]) -> int | None:
-        labels = batch.get("shift_labels", batch.get("labels"))
-        if self._is_by_sample or not hasattr(labels, "shape"):
-            return None
-        labels = _on_host(labels)
-        if self._shifts and "shift_labels" not in batch:
-            labels = labels[..., 1:]
-        return int((labels != IGNORED_LABEL).sum())
-
-
-def _is_from_transformers(layer: nn.Module) -> bool:
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(layer).__mro__)
-
-
-def _predicts_the_next_token(model: Any) -> bool:
-    """The class's name does not tell: BartForCausalLM takes labels that are shifted already."""
-    if getattr(model.config, "is_encoder_decoder", False):
-        return False
-    kinds = [kind for kind in type(model).__mro__ if "forward" in vars(kind)]
-    codes = [inspect.unwrap(vars(kind)["forward"]).__code__ for kind in kinds]
-    if any(name.startswith("shift") for code in codes for name in code.co_varnames):
-        return True
-    is_causal = getattr(model, "loss_type", "") in (None, "ForCausalLM", "ForConditionalGeneration")
-    return is_causal and any("loss_function" in code.co_names for code in codes)

@@ -87,7 +87,7 @@ def diagnose(trainer: TrainerLike, *, num_batches: int = 20, overfit_steps: int 
         report.findings += parameter_checks.check_initialisation(context, probe.weights())
         report.skipped.append("the loss, gradients and overfitting: train_one_iter is your own.")
         return report
-    report.findings += parameter_checks.check_optimizer(context, trainer.run_state.optimizers[0])
+    report.findings += parameter_checks.check_optimizer(context, trainer.run_state.optimizers)
     try:
         report.findings += check_loss(context)
         if not _has_errors(report):

@@ -1,7 +1,7 @@
 """Whether the weights start well, get gradients and are optimised."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,12 @@ _SMALLEST_GAIN, _LARGEST_GAIN = 2e-3, 5.0
 _NUM_BATCHES = 4
 
 
-def check_optimizer(context: DiagnosisContext, optimizer: Optimizer) -> Iterator[Finding]:
+def check_optimizer(
+    context: DiagnosisContext, optimizers: Sequence[Optimizer]
+) -> Iterator[Finding]:
     probe = context.probe
-    parameters, held = probe.model.parameters(), optimizer.state_names()
+    parameters = probe.model.parameters()
+    held = {name for optimizer in optimizers for name in optimizer.state_names()}
     if left_out := [n for n, each in parameters.items() if each.is_trainable and n not in held]:
         yield Finding(
             "optimizer",
@@ -28,7 +31,7 @@ def check_optimizer(context: DiagnosisContext, optimizer: Optimizer) -> Iterator
             f"The optimizer leaves out {listing(left_out)}, which will never change. Build it from "
             "all the parameters, after any layer is replaced; or use nt.freeze_module on them.",
         )
-    num_outside = len(optimizer.state().get("outside", ()))
+    num_outside = sum(len(optimizer.state().get("outside", ())) for optimizer in optimizers)
     if probe.backend.is_model(context.loss_fn):
         num_outside -= len(probe.backend.model(context.loss_fn).parameters())
     if num_outside > 0:

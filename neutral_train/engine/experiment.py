@@ -100,7 +100,9 @@ class Experiment:
         name = state.backend.name
         record: Record = {"model": self._model(describer), "seed": self._seeds}
         loss = state.objective.loss_fn
-        if loss is None or isinstance(loss, str):
+        if (step_fn := state.objective.step_fn) is not None:
+            record["loss"] = {name: describer.call(step_fn)}
+        elif loss is None or isinstance(loss, str):
             record["loss"] = {name: {"type": str(loss)}} | ({ANY: loss} if loss else {})
         else:
             record["loss"] = {name: describer.call(loss)}

@@ -21,7 +21,7 @@ class PeriodicHook(HookBase):
 
     def after_iter(self) -> None:
         progress = self.trainer.run_state.progress
-        if self._unit == "update":
+        if self._unit == "update" or (self._unit is None and progress.max_updates):
             count = progress.num_updates_completed
             is_due = progress.ends_window and self._period > 0 and count % self._period == 0
         elif progress.by_epoch:

@@ -295,6 +295,7 @@ def test_the_example_config_is_healthy_and_its_watch_stays_quiet(kit, warnings_l
         pytest.param("train_torch.py", marks=pytest.mark.needs("torch")),
         pytest.param("train_gluon.py", marks=pytest.mark.needs("mxnet")),
         pytest.param("gan.py", marks=pytest.mark.needs("torch")),
+        pytest.param("gan_gluon.py", marks=pytest.mark.needs("mxnet")),
     ],
 )
 def test_the_example_scripts_are_healthy(name, monkeypatch):

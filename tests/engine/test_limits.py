@@ -6,7 +6,7 @@ import pytest
 
 import neutral_train as nt
 from neutral_train.errors import UsageError
-from support import assert_same_bits, hook, rates_used, stop_after
+from support import assert_same_bits, checkpoint_names, hook, rates_used, stop_after
 
 
 def cosine(length):
@@ -79,3 +79,11 @@ def test_without_a_run_of_known_length_it_is_refused(kit, trainer_for):
         nt.LRWarmupScheduler(nt.schedules.Cosine(), optimizer=nt.optim.SGD(1)).epoch_update()
     with pytest.raises(UsageError, match="Give t_max"):
         nt.schedules.Cosine().rate(1, 1)
+
+
+def test_under_max_updates_periods_count_updates(trainer_for):
+    trainer, seen = trainer_for(max_updates=5, accumulate=2, checkpoint_period=3), []
+    trainer.register_hook(nt.EvalHook(2, lambda: seen.append(trainer.cur_iter)))
+    trainer.train()
+    assert seen == [3, 7, 9]
+    assert checkpoint_names() == ["iter_5.safetensors", "iter_9.safetensors"]

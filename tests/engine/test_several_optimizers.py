@@ -62,6 +62,11 @@ def test_they_are_clipped_together(kit, trainer_for, accumulate):
     assert_close(kit.weights(model), kit.weights(whole), 1e-6)
 
 
+def test_diagnose_knows_both(kit, trainer_for):
+    findings = nt.debug.diagnose(trainer_for(model := kit.mlp(), halves(kit, model))).findings
+    assert [finding for finding in findings if finding.check == "optimizer"] == []
+
+
 def test_a_bad_gradient_of_one_stops_both(kit, trainer_for):
     def spoil(trainer):
         kit.gradients(model)["2.bias"][:] = np.nan
