@@ -168,8 +168,8 @@ class FileValue:
         return ConfigError(f"{self._document.where(keys)}: {self._key}: {problem}.{hint}")
 
 
-def to_plain(value: Any) -> Any:
-    """Return `value` in types that safe YAML can hold."""
+def to_plain(value: Any, describe: Callable[[Any], Any] = str) -> Any:
+    """Return `value` in types that safe YAML can hold. `describe` is for any other object."""
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, (np.generic, np.ndarray)):
@@ -179,12 +179,12 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, argparse.Namespace):
         value = vars(value)
     if isinstance(value, Mapping):
-        return {to_plain(key): to_plain(item) for key, item in value.items()}
+        return {to_plain(key): to_plain(item, describe) for key, item in value.items()}
     if isinstance(value, (list, tuple, set, frozenset, range)):
-        return [to_plain(item) for item in value]
+        return [to_plain(item, describe) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return str(value)
+    return describe(value)
 
 
 def masked(value: Any, key: object = "", found: list[str] | None = None) -> Any:

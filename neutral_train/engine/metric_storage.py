@@ -77,11 +77,15 @@ class MetricStorage(dict[str, HistoryBuffer]):
         """Map each name to (iteration, value): the window's mean if smoothed, else the latest."""
         return {name: point for name, point in self.last_points().items() if name in self}
 
-    def last_points(self) -> dict[str, tuple[int, float]]:
-        """Like `values_maybe_smooth`, with the metrics that have been removed."""
+    def last_points(self, smooth: bool = True) -> dict[str, tuple[int, float]]:
+        """Like `values_maybe_smooth`, with the metrics that have been removed.
+
+        Args:
+            smooth: False gives each metric's latest value.
+        """
         return {
-            name: (self.latest_iter[name], history.avg if self._smooth[name] else history.latest)
-            for name, history in self.histories.items()
+            name: (self.latest_iter[name], h.avg if smooth and self._smooth[name] else h.latest)
+            for name, h in self.histories.items()
         }
 
     def state_dict(self) -> dict[str, Any]:

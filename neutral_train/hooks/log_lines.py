@@ -1,11 +1,12 @@
 """The wording of log lines and of the progress bar."""
 
 import datetime
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from neutral_train.engine.metric_storage import MetricStorage
 from neutral_train.engine.objective import TOTAL_LOSS
 from neutral_train.engine.progress import Progress
+from neutral_train.loggers.points import Points
 from neutral_train.utils import process_memory
 from neutral_train.utils.text import printable
 
@@ -15,14 +16,16 @@ _TIMES = ("iter_time", "data_time")
 def progress_line(
     progress: Progress,
     storage: MetricStorage,
-    fresh: Mapping[str, float],
+    points: Points,
+    fresh: Iterable[str],
     eta: float | None,
     peak_memory: int | None,
 ) -> str:
-    """Losses, times and the rate always appear; other metrics when they are `fresh`."""
-    values = {name: value for name, (_, value) in storage.last_points().items()}
+    """Losses, times and the first rate always appear; other metrics when they are `fresh`."""
+    values = {name: value for name, (_, value) in points.items()}
     losses = [name for name in values if name in storage.loss_names or name == TOTAL_LOSS]
     others = [name for name in fresh if name not in (*losses, *_TIMES, "lr")]
+    others = [name for name in others if not name.startswith("lr/")]  # There may be hundreds.
     parts = [_position(progress), f"ETA: {_duration(eta)}"]
     parts += [f"{name}: {values[name]:.4g}" for name in losses]
     parts += [f"{name}: {values[name]:.4f}" for name in _TIMES if name in values]

@@ -26,10 +26,6 @@ def is_terminal() -> bool:
     return TolerantStream(sys.stdout).isatty() and os.environ.get("TERM") != "dumb"
 
 
-def wants_progress_bar() -> bool:
-    return is_terminal() and _log.isEnabledFor(logging.INFO)
-
-
 class _Formatter(logging.Formatter):
     def __init__(self, date_format: str, color: bool = False) -> None:
         super().__init__(datefmt=date_format)
@@ -116,12 +112,14 @@ def _claim_for_own_console(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def run_log(work_dir: Path, rank: int) -> Iterator[None]:
+def run_log(work_dir: Path | None, rank: int) -> Iterator[None]:
     """Send the library's messages to this rank's file, and rank 0's to the console, each once."""
-    path, existing = log_file_path(work_dir, rank), list(_users_handlers())
+    existing = list(_users_handlers())
     handlers: list[logging.Handler] = []
-    if not any(getattr(h, "baseFilename", None) == os.path.abspath(path) for _, h in existing):
-        handlers.append(LogFileHandler(path))
+    if work_dir is not None:
+        path = log_file_path(work_dir, rank)
+        if not any(getattr(h, "baseFilename", None) == os.path.abspath(path) for _, h in existing):
+            handlers.append(LogFileHandler(path))
     # A console that the user has set up for such messages is theirs to format.
     is_users = any(
         _is_console(h) and (at is _log or at.level <= logging.INFO) for at, h in existing

@@ -10,11 +10,12 @@ from typing import Any
 
 from neutral_train import optim, schedules
 from neutral_train.backend.registry import frameworks, unavailable_reason
+from neutral_train.config.argument_values import masked, to_plain
 from neutral_train.distributed import get_world_size
-from neutral_train.errors import MissingDependencyError
+from neutral_train.errors import MissingDependencyError, UsageError
 from neutral_train.hooks import EvalHook, LRUpdateHook
+from neutral_train.loggers import CSVLogger, Logger, MLflowLogger, WandbLogger
 from neutral_train.recipes.config import Config
-from neutral_train.recipes.config_saver import ConfigSaver
 from neutral_train.trainer import Trainer
 from neutral_train.utils.checks import BadArgument, check_choice, check_int
 
@@ -24,9 +25,10 @@ _OPTIMIZERS = {
 _SCHEDULES = {
     name.lower(): getattr(schedules, name) for name in schedules.__all__ if name != "Schedule"
 }
+_LOGGERS = {"csv": CSVLogger, "mlflow": MLflowLogger, "wandb": WandbLogger}
 # The Trainer's arguments that other parts of the config supply.
 _SUPPLIED = ("model", "optimizer", "lr_scheduler", "data_loader", "work_dir", "loss_fn", "seed")
-_ONLY_IN_PYTHON = ("step_fn", "loggers")
+_ONLY_IN_PYTHON = ("step_fn",)
 _NOT_FOR_TRAINING = ("name", "top_k", "nms", "flip_test")
 _LENGTH_KEYS = {"cosine": "t_max", "polynomial": "total_iters"}
 
@@ -89,13 +91,31 @@ def build_trainer(
     schedule, metric = _build_schedule(config, settings, len(loader), defaults)
     supplied = (model, optimizer, schedule, loader, config.resolved["work_dir"], loss_fn)
     offered = dict(zip(_SUPPLIED, (*supplied, config.resolved["seed"]), strict=True))
-    trainer = config.build("trainer", Trainer, settings, offered)
+    named = settings.pop("loggers", [])
+    named = named if isinstance(named, list) else [named]
+    loggers = [_build_logger(config, entry) for entry in named]
+    trainer = config.build("trainer", Trainer, settings, offered, fixed={"loggers": loggers})
+    config.resolved["trainer"]["loggers"] = masked(to_plain(named))
     config.resolved["trainer"]["eval_period"] = eval_period
     trainer.run_state.declared_settings = _settings_of_model(config.resolved)
-    trainer.register_hooks([LRUpdateHook(metric), ConfigSaver(config.resolved)])
+    trainer.run_state.settings, trainer.run_state.settings_file = config.resolved, "config.yaml"
+    trainer.register_hook(LRUpdateHook(metric))
     if evaluate is not None:
         trainer.register_hook(EvalHook(eval_period, evaluate))
     return trainer
+
+
+def _build_logger(config: Config, entry: Any) -> Logger:
+    """`entry` is a logger's name, or `name` and its arguments."""
+    options = dict(entry) if isinstance(entry, dict) else {"name": entry}
+    try:
+        kind = _LOGGERS[pop_name(options, "", _LOGGERS)]
+        if kind is WandbLogger and "run_name" in options:  # Here `name` is the logger's.
+            options["name"] = options.pop("run_name")
+        logger: Logger = kind(**options)
+    except (TypeError, UsageError) as error:
+        raise config.error(("trainer", "loggers"), f"loggers: {error}") from None
+    return logger
 
 
 def _settings_of_model(resolved: Mapping[str, Any]) -> dict[str, Any]:

@@ -83,6 +83,15 @@ def test_another_experiment_sets_the_finished_one_aside(kit, more):
     assert main(["inspect", "run/superseded/1/checkpoints/epoch_1.safetensors"]) == 0
 
 
+def test_a_config_names_its_loggers(kit):
+    loggers = "trainer.loggers=[csv, {name: csv, path: own.csv}]"
+    assert train("quick.yaml", loggers, "--backend", kit.name, "--work-dir", "run") == 0
+    assert "val_accuracy" in Path("own.csv").read_text() == Path("run/metrics.csv").read_text()
+    saved = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert saved["trainer"]["loggers"] == ["csv", {"name": "csv", "path": "own.csv"}]
+    assert [path.name for path in Path("run").glob("*.yaml")] == ["config.yaml"]
+
+
 def test_max_iters_replaces_the_files_epochs(kit):
     train("quick.yaml", "trainer.max_iters=15", "--backend", kit.name, "--work-dir", "run")
     assert checkpoint_names("run") == ["iter_11.safetensors", "iter_14.safetensors"]
@@ -144,6 +153,7 @@ def test_a_bad_config_gives_the_file_the_line_and_a_fix(kit, capsys, old, new, m
         ("optimizer.lrr=1", "In the override optimizer.lrr=1: unknown key 'lrr' in optimizer"),
         ("optimiser.lr=1", "In the override optimiser.lr=1: unknown key 'optimiser'"),
         ("data.batch_size=0", "In the override data.batch_size=0: batch_size must be"),
+        ("trainer.loggers=cvs", "In the override trainer.loggers=cvs: loggers: name must be"),
         ("seed", "An override looks like"),
         ("--backend=pytorch", "Did you mean 'torch'?"),
     ],

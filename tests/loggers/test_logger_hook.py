@@ -154,3 +154,27 @@ def test_the_root_loggers_console_doubles_nothing(kit, level):
     """
     counts = tuple(text.count("Epoch: [0]") for text in run_warm(script, kit.name, level))
     assert counts == ((0, 2) if level == "INFO" else (2, 0))
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("kit", ["torch"], indirect=True)  # A kernel is slow to start.
+def test_a_notebook_gets_a_progress_bar(kit):
+    from jupyter_client.manager import run_kernel
+
+    code = f"""if True:
+        import neutral_train as nt, support
+        kit = support.kit_for({kit.name!r})
+        parts = kit.mlp(), nt.optim.SGD(0.1), None, kit.batches(5)
+        nt.Trainer(*parts, max_epochs=2, log_period=2, loss_fn="mse").train()
+    """
+    messages = []
+    env = environment(IPYTHONDIR=os.getcwd())
+    with run_kernel(env=env) as kernel:
+        reply = kernel.execute_interactive(code, output_hook=messages.append, timeout=120)
+    assert reply["content"]["status"] == "ok"
+    drawn = [message for message in messages if "display_data" in message["msg_type"]]
+    assert [message["msg_type"] for message in drawn].count("display_data") == 1
+    assert drawn[-1]["msg_type"] == "update_display_data"
+    assert '<progress value="10" max="10">' in drawn[-1]["content"]["data"]["text/html"]
+    text = "".join(message["content"].get("text", "") for message in messages)
+    assert "Epoch: [0][4/4]" in text and "Epoch: [0][1/4]" not in text and "Warning" not in text
