@@ -5,10 +5,9 @@ The experiment's record is another thing: it holds digests, for telling runs apa
 
 import enum
 import inspect
-import itertools
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -21,6 +20,7 @@ from neutral_train.backend.contracts import Optimizer
 from neutral_train.config.argument_values import masked, to_plain
 from neutral_train.data.description import loader_parts, wrapped_loaders
 from neutral_train.engine.state import RunState
+from neutral_train.lr_scheduler import LRWarmupScheduler
 from neutral_train.optim import OptimizerSpec
 
 _VERSION = 1
@@ -33,14 +33,14 @@ _NO_SETTINGS = ("self", "optimizer", "last_epoch", "verbose", "prefix", "params"
 _FINGERPRINTS = ("size", "shapes", "lr_mult and wd_mult")  # Of `Backend.optimizer_settings`.
 
 
-def describe_run(state: RunState, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def describe_run(state: RunState, schedulers: Sequence[LRWarmupScheduler]) -> dict[str, Any]:
     """Call it before anything is loaded or trained: a schedule moves its own attributes."""
+    arguments = state.arguments
     given = arguments["optimizer"]
     given = given if isinstance(given, (list, tuple)) else [given]
-    rates = iter(state.scheduler._clock.base_rates)
     optimizers = [
-        _optimizer(state, each, own, list(itertools.islice(rates, len(own.rates.get_rates()))))
-        for each, own in zip(given, state.optimizers, strict=True)
+        _optimizer(state, each, own, scheduler._clock.base_rates)
+        for each, own, scheduler in zip(given, state.optimizers, schedulers, strict=True)
     ]
     if (schedule := arguments["lr_scheduler"]) is None:
         schedule = state.optimizers[0].rates.attached_scheduler()
@@ -66,8 +66,9 @@ def present_settings(state: RunState) -> dict[str, Any]:
     settings: dict[str, Any] = to_plain(state.settings, _plain)
     if isinstance(trainer := settings.get("trainer"), dict):
         limits = {name: getattr(state.progress, name) for name in _LIMITS if name in trainer}
-        if any(trainer[name] not in (0, now) for name, now in limits.items()):
-            trainer.update(limits)
+        if limits.get("max_updates"):  # The iterations follow from it.
+            limits["max_iters"] = 0
+        trainer.update(limits)
     return dict(masked(settings))
 
 

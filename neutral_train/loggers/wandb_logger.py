@@ -64,8 +64,10 @@ class WandbLogger(Logger):
             # With "create_new" it is no global, so Trainers in several threads stay apart.
             options: dict[str, Any] = {"resume": "allow", "reinit": "create_new", **self._options}
             options["id"] = given_id or self.run_id
-            if _FLUSH_SETTING in getattr(wandb.Settings, "model_fields", ()):
-                options.setdefault("settings", {_FLUSH_SETTING: _SECONDS_BETWEEN_FLUSHES})
+            settings = options.get("settings") or {}
+            if not isinstance(settings, Mapping):
+                settings = {name: getattr(settings, name) for name in settings.model_fields_set}
+            options["settings"] = {_FLUSH_SETTING: _SECONDS_BETWEEN_FLUSHES, **settings}
             self.run = wandb.init(**options)
         self.run_id = self.run.id
         self.run.define_metric(_STEP)

@@ -16,7 +16,7 @@ from neutral_train.utils.checks import BadArgument, check_int, suggestion
 VERSION = 1
 SECTIONS = ("model", "data", "optimizer", "schedule", "trainer")
 _TOP_LEVEL_KEYS = ("version", "task", "backend", "work_dir", "seed", "loss", *SECTIONS)
-_OTHER_LIMIT = {"max_epochs": "max_iters", "max_iters": "max_epochs"}
+LIMITS = ("max_epochs", "max_iters", "max_updates")
 _TEXT_KEYS = ("name", "root", "work_dir")  # A folder may be called 2024 or "no".
 
 Built = TypeVar("Built")
@@ -93,18 +93,19 @@ class Config:
                 raise self.error(keys, f"{key} is a single value, and has no {keys[-1]!r}.")
             node = node[key]
         is_text = keys[-1] in _TEXT_KEYS and isinstance(value, (int, float))
-        if keys[0] == "trainer" and value and keys[-1] in _OTHER_LIMIT:
+        if keys[0] == "trainer" and value and keys[-1] in LIMITS:
             self._replace_limit(node, keys[-1])
         node[keys[-1]] = text if is_text else value
         self._name_bare_sections()
 
     def _replace_limit(self, trainer: dict[str, Any], limit: str) -> None:
         """Periods count in the limit's unit, so the file's own cannot outlast a change of it."""
-        if bool(trainer.get("max_iters")) != (limit == "max_iters"):
+        if limit != next((name for name in LIMITS if trainer.get(name)), "max_epochs"):
             for period in ("eval_period", "checkpoint_period"):
                 if trainer.get(period) and ("trainer", period) not in self._overridden:
                     del trainer[period]
-        trainer.pop(_OTHER_LIMIT[limit], None)
+        for name in LIMITS:
+            trainer.pop(name, None)
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self._as_typed((key,), self.values.get(key))

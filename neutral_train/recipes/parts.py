@@ -15,7 +15,7 @@ from neutral_train.distributed import get_world_size
 from neutral_train.errors import MissingDependencyError, UsageError
 from neutral_train.hooks import EvalHook, LRUpdateHook
 from neutral_train.loggers import CSVLogger, Logger, MLflowLogger, WandbLogger
-from neutral_train.recipes.config import Config
+from neutral_train.recipes.config import LIMITS, Config
 from neutral_train.trainer import Trainer
 from neutral_train.utils.checks import BadArgument, check_choice, check_int
 
@@ -84,8 +84,7 @@ def build_trainer(
     config.check_keys(("trainer",), settings, [*known, "eval_period"])
     with config.blaming("trainer"):
         eval_period = settings.pop("eval_period", None)
-        _settle_length(settings, len(loader))
-        every_epoch = 1 if settings["max_epochs"] else len(loader)
+        every_epoch = _settle_length(settings, len(loader))
         eval_period = check_int("eval_period", every_epoch if eval_period is None else eval_period)
     optimizer = _build_optimizer(config, defaults)
     schedule, metric = _build_schedule(config, settings, len(loader), defaults)
@@ -130,15 +129,23 @@ def _settings_of_model(resolved: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _settle_length(settings: dict[str, Any], epoch_len: int) -> None:
-    iters = check_int("max_iters", settings.get("max_iters", 0))
-    epochs = check_int("max_epochs", settings.get("max_epochs", 0 if iters else 10))
-    if bool(iters) == bool(epochs):
-        raise BadArgument("set exactly one of max_epochs and max_iters.", "max_epochs")
-    settings.update(max_epochs=epochs, max_iters=iters)
-    if iters:  # The Trainer's defaults suit epochs.
-        settings.setdefault("by_epoch", False)
-        settings.setdefault("checkpoint_period", epoch_len)
+def _settle_length(settings: dict[str, Any], epoch_len: int) -> int:
+    """Return the length of an epoch, in the unit of the limit."""
+    given = [name for name in LIMITS if check_int(name, settings.get(name, 0))]
+    if len(given) > 1 or (not given and "max_epochs" in settings):
+        raise BadArgument("set exactly one of max_epochs, max_iters and max_updates.", "max_epochs")
+    settings.setdefault("max_epochs", 0 if given else 10)
+    if settings["max_epochs"]:
+        return 1
+    if given == ["max_updates"]:
+        epoch_len = math.ceil(epoch_len / _accumulate(settings))
+    settings.setdefault("by_epoch", False)  # The Trainer's defaults suit epochs.
+    settings.setdefault("checkpoint_period", epoch_len)
+    return epoch_len
+
+
+def _accumulate(settings: Mapping[str, Any]) -> int:
+    return check_int("accumulate", settings.get("accumulate", 1), 1)
 
 
 def _build_optimizer(config: Config, defaults: TaskDefaults) -> optim.OptimizerSpec:
@@ -172,8 +179,8 @@ def _build_schedule(
 
 
 def _num_schedule_steps(settings: Mapping[str, Any], epoch_len: int) -> int:
-    epochs, iters = settings["max_epochs"], settings["max_iters"]
-    accumulate = check_int("accumulate", settings.get("accumulate", 1), 1)
+    epochs, accumulate = settings["max_epochs"], _accumulate(settings)
+    iters = settings.get("max_iters") or settings.get("max_updates", 0) * accumulate
     if settings.get("by_epoch", True):
         return int(epochs or math.ceil(iters / epoch_len))
     return int(math.ceil(iters / accumulate) or epochs * math.ceil(epoch_len / accumulate))

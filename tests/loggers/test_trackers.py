@@ -130,7 +130,7 @@ def points(parts, name):
 def test_wandb_has_one_run_after_a_stop(train, wandb, warnings_logged):
     earlier = hook(after_train=lambda t: t.log(iter=0, earlier=3))  # W&B's own step cannot go back.
     train(nt.loggers.WandbLogger("p", dir="first"), stop_after(4))
-    train(nt.loggers.WandbLogger("p", dir="second"), earlier)
+    train(nt.loggers.WandbLogger("p", dir="second", settings=wandb.Settings(quiet=True)), earlier)
     parts = [records(f"{folder}/wandb") for folder in ("first", "second")]
     assert len({part["run"][0]["run_id"] for part in parts}) == 1 and parts[1]["run"][0]["resume"]
     assert [part["exit"][0].get("exit_code", 0) for part in parts] == [255, 0]
