@@ -79,7 +79,7 @@ def test_mlflow_has_one_run_after_a_stop_and_a_kill(kit, train, store, warnings_
     assert len(data.metrics) == 4 + 3 + len(ODD) and data.metrics["f1 _macro__2"] == 1
     assert (data.params["optimizer.name"], data.params["optimizer.lr"]) == ("SGD", "0.1")
     assert (data.params["trainer.max_iters"], data.tags["latest.trainer.max_iters"]) == ("9", "10")
-    [picture] = Path("mlruns").glob(f"*/{logger.run_id}/artifacts/images/*.png")
+    [picture] = Path(tracked().info.artifact_uri.removeprefix("file://")).glob("images/*.png")
     assert np.asarray(Image.open(picture))[0, :, 0].tolist() == [1, 9]
 
 
