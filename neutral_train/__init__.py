@@ -3,7 +3,17 @@
 import importlib as _importlib
 import typing as _typing
 
-from neutral_train import data, distributed, errors, gpickle, hooks, optim, schedules, weights
+from neutral_train import (
+    data,
+    distributed,
+    errors,
+    gpickle,
+    hooks,
+    loggers,
+    optim,
+    schedules,
+    weights,
+)
 from neutral_train._version import __version__
 from neutral_train.checkpoint.reader import SavedRun, read_checkpoint
 from neutral_train.config_parser import ConfigArgumentParser, save_args
@@ -89,6 +99,7 @@ __all__ = [
     "init_distributed",
     "is_main_process",
     "load_weights",
+    "loggers",
     "optim",
     "parity",
     "predict",

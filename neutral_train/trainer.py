@@ -28,6 +28,7 @@ from neutral_train.engine.optimizer_setup import build_optimizers, is_list
 from neutral_train.engine.progress import Progress
 from neutral_train.engine.resume import Resumer
 from neutral_train.engine.run import Run
+from neutral_train.engine.run_settings import describe_run
 from neutral_train.engine.saving import Saver
 from neutral_train.engine.scheduler_setup import build_schedulers, fit_to_run
 from neutral_train.engine.seeding import Seeding
@@ -39,6 +40,7 @@ from neutral_train.engine.window import SeenBatch
 from neutral_train.errors import UsageError
 from neutral_train.hooks import CheckpointHook, DistributedHook, HookBase, LoggerHook, LRUpdateHook
 from neutral_train.hooks.base import check_hook
+from neutral_train.loggers.base import Logger, check_loggers
 from neutral_train.loggers.images import to_pixels
 from neutral_train.utils.checks import check_bool, check_int, check_number, type_name
 from neutral_train.utils.files import StrPath
@@ -178,7 +180,7 @@ class Trainer:
         max_updates: int = 0,
         max_time: float | timedelta | None = None,
         step_fn: Callable[[Any, Any], Any] | None = None,
-        loggers: Iterable[Any] = (),
+        loggers: Iterable[Logger] = (),
         checkpoint_frozen: bool = True,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
@@ -221,11 +223,12 @@ class Trainer:
             seeding=Seeding(seed, [backend, backend_of(data_loader)], ranks.rank),
             frozen=FrozenState(net),
             checkpoint_frozen=check_bool("checkpoint_frozen", checkpoint_frozen),
-            loggers=list(loggers),
+            loggers=check_loggers(loggers),
             max_time=math.inf if max_time is None else check_number("max_time", max_time),
             schedulers=build_schedulers(lr_scheduler, optimizers, progress, by_epoch, *warmup),
         )
         fit_to_run(state)
+        state.settings = describe_run(state, state.schedulers)
 
         # No part holds the Trainer itself, so dropping it frees the model at once.
         this = self.__weak = cast(Any, weakref.ref(self))
@@ -434,7 +437,7 @@ class Trainer:
         layout: str | None = None,
         value_range: tuple[float, float] | None = None,
     ) -> None:
-        """Write an image, or a batch as a grid, to TensorBoard.
+        """Write an image, or a batch as a grid, to TensorBoard and the loggers.
 
         Args:
             tag: Its name there.

@@ -18,6 +18,8 @@ from neutral_train.engine.objective import Objective
 from neutral_train.engine.progress import Progress
 from neutral_train.engine.seeding import Seeding
 from neutral_train.engine.stream import BatchStream
+from neutral_train.loggers import Logger
+from neutral_train.loggers.settings_file import FILE_NAME
 from neutral_train.lr_scheduler import LRWarmupScheduler
 from neutral_train.utils.files import StrPath
 
@@ -49,6 +51,8 @@ class RunState:
         work_dir: The run's folder.
         start_iter: The iteration that this call of `train` started from.
         superseded_dir: Where this call of `train` has moved an earlier run, if anywhere.
+        loggers: Those that the Trainer was given.
+        settings: What `train` saves in `work_dir` and gives to the loggers. Add your own to it.
 
     The other attributes are the library's own.
     """
@@ -65,9 +69,11 @@ class RunState:
     work_dir: str
     start_iter: int = 0
     superseded_dir: Path | None = None
+    loggers: list[Logger]
+    settings: dict[str, Any] = field(default_factory=dict)
 
     arguments: dict[str, Any]  # The Trainer's, as they were given.
-    loggers: list[Any]
+    settings_file: str = FILE_NAME
     checkpoint_frozen: bool
     objective: Objective
     batch_weight: BatchWeight
