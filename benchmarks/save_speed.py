@@ -1,4 +1,4 @@
-"""Time and extra memory for saving a 400 MB model, against a synced `torch.save`. Linux only."""
+"""Time and extra memory to save and load a 400 MB model, against PyTorch's own. Linux only."""
 
 import argparse
 import os
@@ -26,16 +26,16 @@ def memory(field: str) -> int:
     return 1024 * int(found[1]) if found else 0
 
 
-def measure(save: Callable[[], None]) -> tuple[float, float]:
+def measure(work: Callable[[], None]) -> tuple[float, float]:
     """Return the seconds, and the peak of extra memory in copies of the model."""
     os.sync()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, started = memory("VmRSS"), time.perf_counter()
-    save()
+    work()
     return time.perf_counter() - started, (memory("VmHWM") - before) / MODEL_BYTES
 
 
-def savers(folder: str) -> dict[str, Callable[[], None]]:
+def candidates_in(folder: str) -> dict[str, Callable[[], None]]:
     module = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, False) for _ in range(DEPTH)))
     net = mx.gluon.nn.HybridSequential()
     net.add(*(mx.gluon.nn.Dense(WIDTH, in_units=WIDTH, use_bias=False) for _ in range(DEPTH)))
@@ -48,12 +48,19 @@ def savers(folder: str) -> dict[str, Callable[[], None]]:
             file.flush()
             os.fsync(file.fileno())
 
-    def ours(model: object, name: str) -> Callable[[], None]:
+    def torch_load() -> None:
+        module.load_state_dict(torch.load(f"{folder}/model.pth"))
+
+    def ours(model: object, name: str) -> dict[str, Callable[[], None]]:
         options = {"max_iters": 1, "work_dir": f"{folder}/{name}"}
         trainer = nt.Trainer(model, nt.optim.SGD(0.1), None, [None], **options)
-        return lambda: trainer.save_checkpoint("model.safetensors")
+        return {
+            f"save {name}": lambda: trainer.save_checkpoint("model.safetensors"),
+            f"load {name}": lambda: trainer.load_checkpoint(f"{folder}/{name}"),
+        }
 
-    return {"torch.save": torch_save, "PyTorch": ours(module, "a"), "Gluon": ours(net, "b")}
+    plain = {"save plain": torch_save, "load plain": torch_load}
+    return plain | ours(module, "PyTorch") | ours(net, "Gluon")
 
 
 if __name__ == "__main__":
@@ -61,14 +68,14 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=9)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory(dir=".") as scratch:
-        candidates = savers(scratch)
+        candidates = candidates_in(scratch)
         results = [
-            {name: measure(save) for name, save in candidates.items()} for _ in range(rounds)
+            {name: measure(work) for name, work in candidates.items()} for _ in range(rounds)
         ]
-    for name in candidates:
-        ratios = [each[name][0] / each["torch.save"][0] for each in results]
+    for name in sorted(candidates):
+        ratios = [each[name][0] / each[f"{name[:4]} plain"][0] for each in results]
         print(
-            f"{name:11}{statistics.median(each[name][0] for each in results):.2f} s, "
+            f"{name:14}{statistics.median(each[name][0] for each in results):.2f} s, "
             f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}), "
             f"extra memory {max(each[name][1] for each in results):.2f} copies"
         )

@@ -11,6 +11,7 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
+from ml_dtypes import bfloat16
 from mxnet import nd
 from numpy.typing import NDArray
 
@@ -42,6 +43,8 @@ def dense(array: Array) -> Array:
 def from_numpy(values: NDArray[Any], device: Device, dtype: Any = None) -> Array:
     # `nd.array` would turn everything into float32 unless told otherwise.
     dtype = dtype or _WIDER.get(values.dtype.name, values.dtype)
+    if np.dtype(dtype) in (BFLOAT16, bfloat16):  # MXNet's type for it is a record of the bits.
+        values, dtype = np.ascontiguousarray(values, bfloat16).view(BFLOAT16), BFLOAT16
     values = np.ascontiguousarray(values, dtype)  # Also gives a scalar MXNet's shape, (1,).
     array = nd.empty(values.shape, device, values.dtype)
     if values.size:
@@ -58,6 +61,7 @@ def as_ndarrays(tree: Any, device: Device, dtype: Any = None) -> Any:
 
 class MXNetArrays(Arrays):
     can_read_random_state = False
+    has_bfloat16 = True
 
     widen = staticmethod(widen)
     from_numpy = staticmethod(from_numpy)
@@ -91,9 +95,9 @@ class MXNetArrays(Arrays):
         return values
 
     def to_numpy_briefly(self, array: Array) -> NDArray[Any]:
-        if is_on_host(array) and array.stype == "default" and array.dtype != BFLOAT16:
-            return host_view(array)
-        return self.to_numpy(array)
+        is_viewable = is_on_host(array) and array.stype == "default"
+        values: NDArray[Any] = host_view(array) if is_viewable else array.asnumpy()
+        return values.view(bfloat16) if array.dtype == BFLOAT16 else values
 
     def mean(self, array: Array) -> Array:
         array = widen(array)

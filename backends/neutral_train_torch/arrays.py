@@ -1,12 +1,13 @@
 """Tensors, devices and random numbers."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from neutral_train.backend.contracts import Arrays
@@ -21,14 +22,28 @@ def widen(array: torch.Tensor) -> torch.Tensor:
     return array if array.dtype in (torch.float32, torch.float64) else array.float()
 
 
-def as_tensors(tree: Any) -> Any:
-    """Copy the NumPy arrays in `tree` into tensors."""
-    return map_leaves(
-        lambda leaf: torch.tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, tree
-    )
+def _view(values: NDArray[Any]) -> torch.Tensor:
+    """Share the memory of `values`, where a tensor can."""
+    values = np.require(values, requirements=["C", "W", "A"])
+    if values.dtype == bfloat16:
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)
+
+
+def as_tensors(tree: Any, copy: bool = True) -> Any:
+    """Turn the NumPy arrays in `tree` into tensors. Without `copy`, they may share memory."""
+
+    def convert(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        return _view(leaf).clone() if copy else _view(leaf)
+
+    return map_leaves(convert, tree)
 
 
 class TorchArrays(Arrays):
+    has_bfloat16 = True
+
     widen = staticmethod(widen)
     is_further_term = staticmethod(is_further_term)
 
@@ -55,7 +70,7 @@ class TorchArrays(Arrays):
 
     def from_numpy(self, values: NDArray[Any], device: torch.device) -> torch.Tensor:
         # The copy keeps an in-place layer from changing the user's data.
-        return self.move(torch.from_numpy(np.array(values, order="C")), device)
+        return self.move(_view(np.array(values, order="C")), device)
 
     def to_numpy(self, array: torch.Tensor) -> NDArray[Any]:
         if array.layout is not torch.strided:
@@ -63,6 +78,20 @@ class TorchArrays(Arrays):
         if array.is_floating_point() and array.dtype not in _NUMPY_FLOATS:
             array = array.float()
         return array.numpy(force=True)
+
+    def to_numpy_briefly(self, array: torch.Tensor) -> NDArray[Any]:
+        if array.dtype is torch.bfloat16 and array.layout is torch.strided:
+            bits = self.to_numpy(array.detach().resolve_neg().view(torch.int16))
+            return np.asarray(bits.view(bfloat16))
+        return self.to_numpy(array)
+
+    def identity(self, array: torch.Tensor) -> Hashable:
+        # `state_dict()` and `a.data = b.data` give several tensors on one memory.
+        is_plain = type(array) in (torch.Tensor, torch.nn.Parameter)
+        if not (is_plain and array.layout is torch.strided and array.data_ptr()):
+            return id(array)
+        form = array.dtype, array.shape, array.stride(), array.is_conj(), array.is_neg()
+        return array.device, array.data_ptr(), form
 
     def mean(self, array: torch.Tensor) -> torch.Tensor:
         array = widen(array)

@@ -4,15 +4,33 @@ import numbers
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from neutral_train.backend.registry import backend_of_array
 from neutral_train.errors import UsageError
+from neutral_train.utils.nested import map_leaves
 
 
 def to_numpy(value: object) -> NDArray[Any]:
     backend = backend_of_array(value)
     return np.asarray(value) if backend is None else backend.arrays.to_numpy(value)
+
+
+def to_numpy_briefly(value: object) -> NDArray[Any]:
+    """Avoid a copy, and keep bfloat16. The result is valid until `value` is next used."""
+    backend = backend_of_array(value)
+    return np.asarray(value) if backend is None else backend.arrays.to_numpy_briefly(value)
+
+
+def widen_bfloat16(tree: Any) -> Any:
+    """Turn the bfloat16 NumPy arrays in `tree` into float32, which is exact."""
+
+    def widened(leaf: Any) -> Any:
+        is_narrow = isinstance(leaf, np.ndarray) and leaf.dtype == bfloat16
+        return leaf.astype(np.float32) if is_narrow else leaf
+
+    return map_leaves(widened, tree)
 
 
 def to_float(name: str, value: object) -> float:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from neutral_train.backend.contracts import Backend, Model, Optimizer
-from neutral_train.backend.values import to_numpy
+from neutral_train.backend.values import to_numpy, widen_bfloat16
 from neutral_train.checkpoint.cross_backend import CrossBackendWeights
 from neutral_train.checkpoint.cross_backend_optimizer import optimizer_state
 from neutral_train.checkpoint.layout import States
@@ -15,9 +15,11 @@ def adapt(
     states: States, backend: Backend, model: Model, optimizer: Optimizer, weight_map: Any
 ) -> tuple[States, list[str]]:
     """Return the twin's states, and what the user should know. What cannot be carried raises."""
+    states = states | widen_bfloat16({name: states[name] for name in ("model", "optimizer")})
     weights = CrossBackendWeights(states, backend, model, as_weight_map(weight_map))
     adapted = states | {
         "model": weights.weights(),
+        "frozen": states["frozen"] and weights.renamed_fingerprints(states["frozen"]),
         "optimizer": optimizer_state(states, weights, optimizer),
         "training_flags": weights.renamed_flags(states["training_flags"]),
         "hooks": {key: _hook_state(state, weights) for key, state in states["hooks"].items()},

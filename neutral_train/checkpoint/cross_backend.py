@@ -10,6 +10,7 @@ from neutral_train.backend.weight_names import BATCH_COUNTER, common_name
 from neutral_train.errors import CheckpointError, UsageError
 from neutral_train.utils.checks import listing
 from neutral_train.weights.incompatibilities import loses_scale
+from neutral_train.weights.left_out import Fingerprints
 from neutral_train.weights.loading import tied_weight_conflict
 from neutral_train.weights.map_application import (
     apply_weight_map,
@@ -114,6 +115,15 @@ class CrossBackendWeights:
     def renamed(self, arrays: Mapping[str, Any]) -> Weights:
         """For any other dict that is keyed like the weights, such as their averages."""
         return apply_weight_map(self.map, arrays, self._shapes)
+
+    def renamed_fingerprints(self, left_out: Fingerprints) -> Fingerprints:
+        pairs = {s: t for s, t in self.map.items() if unsliced_name(s) in left_out}
+        if cut := [s for s, t in pairs.items() if s not in left_out or t not in self._shapes]:
+            raise CheckpointError(
+                f"the weight map cuts or joins {listing(cut)}, which the file leaves out, so it "
+                "cannot be verified: save that run once more with checkpoint_frozen=True"
+            )
+        return {target: left_out[source] for source, target in pairs.items()}
 
     def renamed_flags(self, flags: Mapping[str, bool]) -> dict[str, bool]:
         """Each key ends in the name of a weight or of a layer."""

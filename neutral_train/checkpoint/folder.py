@@ -23,14 +23,17 @@ _STANDARD_NAME = re.compile(r"(epoch|iter)_\d+\.safetensors")
 
 
 class CheckpointFolder:
-    """Reads the folder once, then follows its own writes, so that a save costs no scan."""
+    """Reads the folder once, then follows its own writes, so that a save costs no scan.
 
-    def __init__(self, path: Path) -> None:
+    With no `path` there is nothing to find, and only a file with an absolute name can be saved.
+    """
+
+    def __init__(self, path: Path | None) -> None:
         self.path = path
         self._headers: dict[Path, Header] = {}  # Oldest first.
         self._unreadable: dict[Path, CheckpointError] = {}
         found = {}
-        for file in sorted(path.iterdir()) if path.is_dir() else ():
+        for file in sorted(path.iterdir()) if path and path.is_dir() else ():
             if file.name.startswith(".") or not file.is_file():
                 continue
             try:
@@ -44,13 +47,15 @@ class CheckpointFolder:
 
     def of_the_run(self) -> dict[Path, Header]:
         """Oldest first. A file under another name than it was saved with is the user's own."""
-        return {path: each for path, each in self._headers.items() if each.saved_as == path.name}
+        return {path: each for path, each in self._headers.items() if each.is_own_name(path.name)}
 
     def unreadable(self) -> list[Path]:
         return [path for path in self._unreadable if _STANDARD_NAME.fullmatch(path.name)]
 
     def newest(self) -> Checkpoint | None:
         """Read the newest file that is whole. Return None if the folder has no checkpoints."""
+        if self.path is None:
+            return None
         for error in self._unreadable.values():
             if not isinstance(error, (DamagedCheckpoint, NotACheckpoint)):
                 raise error  # It may be the newest, and falling back would overwrite it.
@@ -93,7 +98,7 @@ class CheckpointFolder:
         auto_resumes: bool,
         writer: str,
     ) -> Header:
-        path = self.path / name
+        path = Path(self.path or "", name)
         last = next(reversed(self._headers.values()), None)
         sequence = last.sequence + 1 if last else 0
         header = Header(sequence, path.name, is_periodic, auto_resumes, writer)

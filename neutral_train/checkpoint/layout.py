@@ -6,31 +6,51 @@ The top level is rank 0's. "processes" has an entry for each rank, with what is 
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from neutral_train.backend.values import to_numpy_briefly
 from neutral_train.distributed.strategy import Strategy
 from neutral_train.storage import checkpoint_file, nested_state
 from neutral_train.storage.checkpoint_file import Checkpoint
-from neutral_train.storage.nested_state import Encoded, ToNative
+from neutral_train.storage.nested_state import Encoded, FlatArrays, ToNative
 
 States = dict[str, Any]
+Outline = TypeVar("Outline")
 
 _NEVER_SHARED = ("random", "data")
-_NOT_LOADED = ("processes", "is_best", "experiment", "launch")
+_NOT_LOADED = ("processes", "is_best", "judged_averages", "experiment", "launch")
 _ABSENT_FROM_FIRST_RELEASE = ("training_flags", "evaluations")
 
 
 def to_file(states: Mapping[str, Any], other_ranks: list[Encoded]) -> dict[str, Any]:
     own = {name: states[name] for name in _NEVER_SHARED}
     shared = {name: state for name, state in states.items() if name not in own}
-    return shared | {"processes": [own, *other_ranks]}
+    weights, left_out = shared.pop("model"), states["frozen"] or {}
+    base = {name: weights[name] for name in left_out}
+    hooks = {key: _without_copies_of(base, state) for key, state in shared.pop("hooks").items()}
+    # These two come first, so that an array which they share with another part has their key.
+    first = {"model": {n: each for n, each in weights.items() if n not in base}, "hooks": hooks}
+    return first | shared | {"processes": [own, *other_ranks]}
+
+
+def _without_copies_of(base: Mapping[str, Any], state: Any) -> Any:
+    """An EMAHook starts a missing average from its weight, so one that equals it need not be."""
+    if not (base and isinstance(state, dict) and state.get("starts_from_weights") is True):
+        return state
+    averages = {
+        name: average
+        for name, average in state["averages"].items()
+        if name not in base or (to_numpy_briefly(average) != to_numpy_briefly(base[name])).any()
+    }
+    return state | {"averages": averages}
 
 
 def from_file(checkpoint: Checkpoint, strategy: Strategy, to_native: ToNative) -> States:
     """Return this rank's states. One that the file does not know has no "random"."""
     states: States = {name: {} for name in _ABSENT_FROM_FIRST_RELEASE}
+    states["frozen"] = None
     for name in checkpoint.tree.keys() - _NOT_LOADED:
         states[name] = checkpoint.section(name, to_native if name == "hooks" else None)
     entries, rank = checkpoint.tree["processes"], strategy.rank
@@ -64,17 +84,23 @@ def gather_ranks(own: States, strategy: Strategy) -> list[Encoded]:
 
 def from_rank_0(checkpoint: Checkpoint | None, strategy: Strategy) -> Checkpoint | None:
     """Send every rank the file that rank 0 has read, so that the hosts need not share a disk."""
-    purpose, outline = "reading the checkpoint", None
-    if checkpoint is not None:
-        forms = {key: (array.shape, array.dtype) for key, array in checkpoint.arrays.items()}
-        outline = replace(checkpoint, arrays={}), forms
-    if (outline := strategy.all_gather(outline, purpose)[0]) is None:
-        return None
-    if checkpoint is None:
-        checkpoint = replace(outline[0], arrays={k: np.empty(*f) for k, f in outline[1].items()})
-    for array in checkpoint.arrays.values():
+    outline = replace(checkpoint, arrays={}) if checkpoint else None
+    arrays = checkpoint.arrays if checkpoint else {}
+    outline, arrays = broadcast(outline, arrays, strategy, "reading the checkpoint")
+    return replace(outline, arrays=arrays) if outline else None
+
+
+def broadcast(
+    outline: Outline, arrays: FlatArrays, strategy: Strategy, purpose: str
+) -> tuple[Outline, FlatArrays]:
+    """Return rank 0's arguments on every rank. The arrays travel as they are, without pickle."""
+    forms = {key: (array.shape, array.dtype) for key, array in arrays.items()}
+    outline, forms = strategy.all_gather((outline, forms), purpose)[0]
+    if strategy.rank:
+        arrays = {key: np.empty(*form) for key, form in forms.items()}
+    for array in arrays.values():
         strategy.communicator.broadcast(array, 0, purpose)
-    return checkpoint
+    return outline, arrays
 
 
 def _digest(state: Any) -> str:

@@ -36,7 +36,10 @@ class NamedState:
 
 class CheckpointManager:
     def __init__(
-        self, states: Mapping[str, NamedState], find_folder: Callable[[], Path], strategy: Strategy
+        self,
+        states: Mapping[str, NamedState],
+        find_folder: Callable[[], Path | None],
+        strategy: Strategy,
     ) -> None:
         self._states, self._find_folder, self._strategy = states, find_folder, strategy
         self._folder: CheckpointFolder | None = None
@@ -47,6 +50,10 @@ class CheckpointManager:
         self._has_started = False
         self.owns_the_folder = False  # It has started there, or loaded one of its files.
         self.newest_is_own = False  # It has written the newest, or resumed from it.
+
+    @property
+    def has_folder(self) -> bool:
+        return self._find_folder() is not None
 
     def folder(self, rescan: bool = False) -> CheckpointFolder:
         if rescan or self._folder is None or self._folder.path != self._find_folder():
@@ -60,17 +67,19 @@ class CheckpointManager:
             others = layout.gather_ranks(own, self._strategy)
             self._other_ranks = {own["progress"]["num_iters_completed"]: others}
 
-    def save(self, name: str, *, is_periodic: bool, is_best: bool, is_resumable: bool) -> None:
+    def save(
+        self, name: str, *, notes: Mapping[str, bool], is_periodic: bool, is_resumable: bool
+    ) -> None:
         """On rank 0, with what `gather` has collected in this iteration, if anything.
 
-        `is_resumable` lets a later `train` pick this file by itself.
+        `is_resumable` lets a later `train` pick this file by itself. `notes` join the states.
         """
         states = {name: each.state_dict() for name, each in self._states.items()}
         others = self._other_ranks.get(states["progress"]["num_iters_completed"], [])
-        tree = layout.to_file(states, others) | {"is_best": is_best}
+        tree = layout.to_file(states, others) | dict(notes)
         is_resumable = is_resumable and (self.owns_the_folder or not self.foreign_files())
         self._past.add(self.folder().save(name, tree, is_periodic, is_resumable, self.writer))
-        self.newest_is_own |= is_resumable
+        self.newest_is_own |= is_resumable and self.has_folder
 
     def load(
         self, states: Mapping[str, Any], source: Checkpoint, to_native: nested_state.ToNative
@@ -79,7 +88,8 @@ class CheckpointManager:
         with ExitStack() as undo:
             for name, part in ((n, each) for n, each in self._states.items() if each.may_refuse):
                 with suppress(Exception):  # A hook may have no state to give before it starts.
-                    undo.callback(part.load_state_dict, _copy(part.state_dict(), to_native))
+                    before = nested_state.copied(part.state_dict(), to_native)
+                    undo.callback(part.load_state_dict, before)
                 try:
                     part.load_state_dict(states[name])
                 except Exception as error:
@@ -95,7 +105,9 @@ class CheckpointManager:
 
     def _continue_from(self, checkpoint: Checkpoint) -> None:
         folder = self.folder(rescan=True)
-        self.owns_the_folder = checkpoint.path.parent.resolve() == folder.path.resolve()
+        self.owns_the_folder = checkpoint.path.parent.resolve() == (
+            folder.path and folder.path.resolve()
+        )
         last = checkpoint.header.sequence if self.owns_the_folder else -1
         self._past = {
             header
@@ -109,8 +121,3 @@ class CheckpointManager:
     def foreign_files(self) -> list[Path]:
         """Return the folder's checkpoints of another run, or of a future that is given up."""
         return [p for p, header in self.folder().of_the_run().items() if header not in self._past]
-
-
-def _copy(state: Any, to_native: nested_state.ToNative) -> Any:
-    tree, arrays = nested_state.split(state)
-    return nested_state.join(tree, {key: a.copy() for key, a in arrays.items()}, to_native)

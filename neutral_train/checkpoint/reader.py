@@ -6,13 +6,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from neutral_train.backend.values import widen_bfloat16
 from neutral_train.checkpoint.folder import read_file_or_run
 from neutral_train.utils.files import StrPath
 
 
 @dataclass(frozen=True)
 class SavedRun:
-    """What `read_checkpoint` returns. All arrays are NumPy's.
+    """What `read_checkpoint` returns. All arrays are NumPy's, with bfloat16 widened to float32.
 
     Args:
         path: The file that was read.
@@ -21,6 +22,7 @@ class SavedRun:
         num_iters_completed: Batches trained on.
         weights: The model's parameters and buffers, by name.
         hooks: Each hook's state, under its class's name.
+        left_out: The frozen weights that `checkpoint_frozen=False` has kept out of `weights`.
     """
 
     path: Path
@@ -29,6 +31,7 @@ class SavedRun:
     num_iters_completed: int
     weights: dict[str, NDArray[Any]] = field(repr=False)
     hooks: dict[str, Any] = field(repr=False)
+    left_out: list[str] = field(repr=False)
 
 
 def read_checkpoint(path: StrPath) -> SavedRun:
@@ -52,6 +55,7 @@ def read_checkpoint(path: StrPath) -> SavedRun:
         checkpoint.tree["backend"],
         progress["num_epochs_completed"],
         progress["num_iters_completed"],
-        checkpoint.section("model"),
-        checkpoint.section("hooks"),
+        widen_bfloat16(checkpoint.section("model")),
+        widen_bfloat16(checkpoint.section("hooks")),
+        list(checkpoint.tree.get("frozen") or ()),
     )

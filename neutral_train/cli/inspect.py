@@ -21,6 +21,7 @@ def run(args: argparse.Namespace) -> int:
     progress, metrics = tree["progress"], MetricStorage()
     metrics.load_state_dict(checkpoint.section("metrics"))
     weights = [array for key, array in arrays.items() if key.startswith("model/")]
+    frozen = tree.get("frozen") or {}
     counts = (f"{progress[f'num_{unit}_completed']} {label}" for unit, label in _UNITS.items())
     megabytes = checkpoint.path.stat().st_size / 1e6
     num_stateful = len(checkpoint.section("optimizer")["parameters"])
@@ -31,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
         ("Ranks", str(tree.get("launch", {}).get("ranks", 1))),
         ("Completed", ", ".join(counts)),
         ("Model", f"{sum(array.size for array in weights):,} values in {len(weights)} arrays"),
+        *[("Left out", f"{len(frozen)} frozen weights")] * bool(frozen),
         ("Optimizer", f"{tree['optimizer']['kind']}, with state for {num_stateful} parameters"),
         ("Hooks", ", ".join(checkpoint.section("hooks"))),
         ("Metrics", "" if metrics else "none"),

@@ -1,15 +1,18 @@
-"""What a run's hooks have frozen, thawed or put in evaluation mode."""
+"""What a run's hooks have frozen, thawed or put in evaluation mode, and what has stayed frozen."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from neutral_train.backend.contracts import Model
+from neutral_train.weights.left_out import Fingerprints, fingerprints
 
 
 class FrozenState:
     """Only changes are state. What the script itself freezes is a setting, and stays its own."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, is_saved: bool = True) -> None:
+        self._model, self._is_saved = model, is_saved
+        self._base: Fingerprints | None = None  # The weights that were frozen at the run's start.
         self._at_start: dict[str, bool] = {}
         self._changed: dict[str, bool] = {}
 
@@ -18,6 +21,31 @@ class FrozenState:
         self._model.start_training()
         self._at_start = self._model.training_flags() | {key: not on for key, on in changed.items()}
         self._model.set_training_flags(changed)
+        if self._base is None and not self._is_saved:
+            self._base = fingerprints(self._frozen_among(self._model.state()))
+
+    def left_out(self, weights: Mapping[str, Any]) -> Fingerprints | None:
+        """Return those of `weights` that a checkpoint can do without.
+
+        Their values are read each time, since anything may write to a weight without a trace.
+        """
+        if self._is_saved:
+            return None
+        frozen, base = self._frozen_among(weights), self._base
+        if base is None:  # The run has not started.
+            return fingerprints(frozen)
+        now = fingerprints({name: weight for name, weight in frozen.items() if name in base})
+        return {name: each for name, each in now.items() if each == base[name]}
+
+    def load_left_out(self, left_out: Fingerprints | None) -> None:
+        """A weight that the file holds may exist nowhere else, so later files hold it too."""
+        self._base = left_out or {}
+
+    def _frozen_among(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """Under each name of a tied parameter. Statistics and other buffers are never frozen."""
+        state, parameters = self._model.state(), self._model.parameters().items()
+        ids = {id(state[name]) for name, p in parameters if name in state and not p.is_trainable}
+        return {name: weights[name] for name, array in state.items() if id(array) in ids}
 
     def state_dict(self) -> dict[str, bool]:
         # Some cannot be read in evaluation mode.

@@ -42,6 +42,9 @@ def named_states(state: RunState, experiment: Experiment, launch: Launch) -> dic
         ),
         "data": NamedState.of(state.stream, per_rank=True, may_refuse=True),
         "model": NamedState(training_weights, state.model.load_state),
+        "frozen": NamedState(  # The weights that the layout takes out of "model".
+            lambda: state.frozen.left_out(training_weights()), state.frozen.load_left_out
+        ),
         "optimizer": NamedState(
             lambda: {"kind": optimizer.kind, **optimizer.state()}, optimizer.load_state
         ),

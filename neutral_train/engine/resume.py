@@ -8,6 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from neutral_train.backend.registry import imported_backends
+from neutral_train.backend.values import widen_bfloat16
 from neutral_train.checkpoint import layout, resume_rule
 from neutral_train.checkpoint.adapter import adapt
 from neutral_train.checkpoint.experiment.changes import changes
@@ -20,6 +21,7 @@ from neutral_train.errors import CheckpointError, PairingError, UsageError
 from neutral_train.storage.checkpoint_file import Checkpoint
 from neutral_train.utils.files import StrPath
 from neutral_train.utils.launchers import Launch
+from neutral_train.weights.left_out import base_problem, stand_ins
 
 _log = logging.getLogger("neutral_train")
 
@@ -43,6 +45,8 @@ class Resumer:
     def load(self, path: StrPath | None, auto_resume: bool, weight_map: Any) -> None:
         state, is_starting = self._state, self._state.phase is Phase.LOADING
         self._keeps_the_weights = False
+        if path is None and not self._manager.has_folder:
+            return
         if (checkpoint := self._find_for_all(path, auto_resume)) is None:
             return
         try:
@@ -51,7 +55,9 @@ class Resumer:
             was_found = path is None and is_starting and "experiment" in checkpoint.tree
             if not was_found or self._has_work_left(checkpoint):
                 raise
-            self.reason_to_set_aside = "It is another experiment: its model or optimizer differs."
+            self.reason_to_set_aside = (
+                "It is another experiment: its model, base or optimizer differs."
+            )
             return
         self.is_in_memory, self._manager.newest_is_own = True, path is None
         state.start_iter = state.progress.num_iters_completed
@@ -117,7 +123,8 @@ class Resumer:
         if checkpoint.tree["backend"] != state.backend.name:  # Only the adapter can tell.
             return []
         optimizer = {"kind": checkpoint.tree["optimizer"]["kind"], "parameters": {}}
-        problems = model_problems(state.model, checkpoint.section("model"))
+        weights = checkpoint.section("model") | stand_ins(checkpoint.tree.get("frozen") or {})
+        problems = model_problems(state.model, weights)
         return problems + optimizer_problems(state.optimizers[0], optimizer)
 
     def _has_work_left(self, checkpoint: Checkpoint) -> bool:
@@ -138,10 +145,13 @@ class Resumer:
                 backend = next((b for b in imported_backends() if b.name == tag["native"]), backend)
             on_host = tag["on_host"] or backend is not state.backend
             device = backend.arrays.resolve_device("cpu") if on_host else state.model.device
+            values = values if backend.name == tag["native"] else widen_bfloat16(values)
             return backend.arrays.from_numpy(values, device)
 
         states = layout.from_file(checkpoint, state.strategy, to_native)
+        states["model"] |= stand_ins(states["frozen"] or {})
         states, notices = self._fitted(states, weight_map, checkpoint.path)
+        notices += self._fit_the_base(states, checkpoint.path)
         notices += self._fit_the_place_in_the_data(states)
         if self._keeps_the_weights:
             del states["model"]
@@ -173,6 +183,31 @@ class Resumer:
                 "new run, choose another work_dir; to take only the weights, use nt.load_weights."
             )
         return states, notices
+
+    def _fit_the_base(self, states: layout.States, path: Path) -> list[str]:
+        """Verify the weights that the file leaves out, and keep their stand-ins from loading."""
+        state, left_out = self._state, states["frozen"]
+        if left_out is None:
+            notice = (
+                "This run has saved its frozen weights, which may exist nowhere else, so it goes "
+                "on saving them. checkpoint_frozen=False applies to a new run."
+            )
+            return [] if state.checkpoint_frozen else [notice]
+        if left_out and not self._keeps_the_weights:
+            is_starting = state.phase is Phase.LOADING  # Then all ranks will get rank 0's weights.
+            is_judge = state.strategy.rank == 0 or not is_starting
+            problem = base_problem(state.model, left_out) if is_judge else None
+            if is_starting:
+                problem = state.strategy.all_gather(problem, "verifying the base weights")[0]
+            if problem:
+                raise IncompatibleCheckpoint(
+                    f"{path} does not fit this run: {problem}. Nothing was changed. For a new "
+                    "run, choose another work_dir."
+                )
+        states["model"] = {
+            name: each for name, each in states["model"].items() if name not in left_out
+        }
+        return []
 
     def _fit_the_place_in_the_data(self, states: layout.States) -> list[str]:
         stream, data, progress, notices = self._state.stream, states["data"], states["progress"], []

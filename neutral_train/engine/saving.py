@@ -1,16 +1,19 @@
 """When a checkpoint is written. The manager collects it; storage/checkpoint_file.py writes it."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from neutral_train.backend.patching import attribute
 from neutral_train.checkpoint.manager import CheckpointManager
 from neutral_train.engine.state import Phase, RunState
+from neutral_train.errors import UsageError
 
 
 class SaveRequest(NamedTuple):
     name: str
     is_best: bool
+    judged_averages: bool  # The score was that of an EMAHook's weights.
     waits_for_update: bool
 
 
@@ -23,19 +26,24 @@ class Saver:
         self._saved_at: int | None = None
         self._periodic_name: str | None = None  # While it passes through `save_checkpoint`.
 
-    def save(self, name: str, is_best: bool = False) -> None:
+    def save(self, name: str, is_best: bool = False, judged_averages: bool = False) -> None:
         """Write now, or at the loop's next vote if the state is not yet whole."""
         state = self._state
+        if not (self._manager.has_folder or os.path.isabs(name)):
+            raise UsageError(
+                f"Cannot save {name!r}: with work_dir=None there is no folder for it. Give an "
+                "absolute path, or a work_dir."
+            )
         is_mid_update = state.phase is Phase.STEP or state.progress.num_iters_in_window > 0
         # The best are the weights that were judged, so they cannot wait for the next update.
-        request = SaveRequest(name, is_best, is_mid_update and not is_best)
+        request = SaveRequest(name, is_best, judged_averages, is_mid_update and not is_best)
         # A hook may ask on one rank only, and the file needs the state of all.
         needs_others = state.strategy.world_size > 1 and name != self._periodic_name
         will_vote = state.phase not in (Phase.IDLE, Phase.LOADING, Phase.FAILED)
         if request.waits_for_update or (needs_others and will_vote):
             self._requests.append(request)
         else:
-            self._write(name, is_best)
+            self._write(request)
 
     def ready(self) -> list[SaveRequest]:
         ends_window = self._state.progress.ends_window
@@ -49,9 +57,9 @@ class Saver:
             # A run that resumes from these files must still write the periodic one.
             state.progress.unfinished = state.hooks.cursor_at_end()
         try:
-            self.gather()
+            self._manager.gather()
             for request in requests:
-                self._write(request.name, request.is_best)
+                self._write(request)
         finally:
             state.progress.unfinished = unfinished
 
@@ -62,19 +70,23 @@ class Saver:
         """After a failure the ranks vote no more, so rank 0 writes what it was asked for."""
         requests, self._requests = self._requests, []
         for request in requests:
-            self._write(request.name, request.is_best)
+            self._write(request)
 
     def gather(self) -> None:
-        self._manager.gather()
+        if self._manager.has_folder:
+            self._manager.gather()
 
     @property
     def is_saved(self) -> bool:
-        return self._state.progress.num_iters_completed in (self._saved_at, self._state.start_iter)
+        """Whether a stop or a failure has nothing to write. That is always so without a folder."""
+        done = self._state.progress.num_iters_completed
+        return done in (self._saved_at, self._state.start_iter) or not self._manager.has_folder
 
     def answer_request(self) -> None:
         self._state.checkpoint_requested = False  # As the file must record it.
         try:
-            self.save_periodic()
+            if self._manager.has_folder:
+                self.save_periodic()
         except BaseException:
             self._state.checkpoint_requested = True  # Calling train() again tries again.
             raise
@@ -92,7 +104,7 @@ class Saver:
         self._saved_at = progress.num_iters_completed
         return name
 
-    def _write(self, name: str, is_best: bool) -> None:
+    def _write(self, request: SaveRequest) -> None:
         state = self._state
         if state.strategy.rank:
             return
@@ -100,9 +112,9 @@ class Saver:
         state.backend.arrays.synchronize()  # A queued update that fails must not be saved as made.
         state.hooks.call("before_checkpoint")
         self._manager.save(
-            name,
-            is_periodic=name == self._periodic_name,
-            is_best=is_best,
+            request.name,
+            notes={"is_best": request.is_best, "judged_averages": request.judged_averages},
+            is_periodic=request.name == self._periodic_name,
             # Inside a window the gradients are not saved, so an earlier file is the better start.
             is_resumable=not state.progress.num_iters_in_window,
         )

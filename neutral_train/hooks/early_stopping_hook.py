@@ -30,7 +30,7 @@ class EarlyStoppingHook(MetricMonitor):
     def before_train(self) -> None:
         self._stop_if_out_of_patience()
 
-    def _on_reading(self, improved: bool) -> None:
+    def _on_reading(self, value: float, improved: bool) -> None:
         self._stop_if_out_of_patience()
 
     def has_ended_run(self, saved: Any) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from neutral_train.backend.contracts import Arrays
 from neutral_train.errors import UsageError
 from neutral_train.hooks.base import HookBase
+from neutral_train.hooks.eval_hook import EvalHook
 from neutral_train.utils.checks import check_number
 
 __all__ = ["EMAHook"]
@@ -23,11 +24,18 @@ class EMAHook(HookBase):
 
     Args:
         decay: From 0 to below 1, such as 0.999.
+
+    Attributes:
+        used_after: How many iterations were complete when code other than an `EvalHook` last saw
+            the averages.
     """
+
+    used_after: int | None = None
 
     def __init__(self, decay: float) -> None:
         self._decay = check_number("decay", decay, below=1)
         self._averages: dict[str, Any] = {}
+        self._first_names: dict[str, str] = {}  # For the further names of tied weights.
         self._masks: set[str] = set()  # Constants with infinities, whose average would be NaN.
         self._set_aside: dict[str, Any] = {}
         self._has_seen_a_backward = False
@@ -53,8 +61,21 @@ class EMAHook(HookBase):
         return self.trainer.run_state.backend.arrays
 
     def _weights(self) -> dict[str, Any]:
-        arrays, state = self._arrays, self.trainer.run_state.model.state()
-        return {n: a for n, a in state.items() if arrays.is_array(a) and arrays.is_float(a)}
+        """A tied weight has one average, under its first name."""
+        arrays, firsts = self._arrays, dict[int, tuple[str, Any]]()
+        for name, value in self.trainer.run_state.model.state().items():
+            if arrays.is_array(value) and arrays.is_float(value):
+                first, _ = firsts.setdefault(id(value), (name, value))
+                if first != name:
+                    self._first_names[name] = first
+                    self._averages.pop(name, None)
+                else:
+                    self._first_names.pop(name, None)
+        return dict(firsts.values())
+
+    def _under_all_names(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        tied = {name: values[first] for name, first in self._first_names.items() if first in values}
+        return {**values, **tied}
 
     def _start_averages(self, weights: Mapping[str, Any]) -> None:
         arrays = self._arrays
@@ -71,7 +92,11 @@ class EMAHook(HookBase):
         """Put the averaged weights into the model, and the training weights back afterwards."""
         if not self._averages:
             raise UsageError("There is no average yet: train, or load a checkpoint, first.")
-        if self._set_aside:
+        state = self.trainer.run_state
+        if not (state.hooks.running and isinstance(state.hooks.running[1], EvalHook)):
+            self.used_after = state.progress.num_iters_completed
+        # Once the best weights are back, the last average must not take their place.
+        if self._set_aside or any(getattr(hook, "is_restored", False) for hook in state.hooks):
             yield
             return
         arrays = self._arrays
@@ -88,11 +113,11 @@ class EMAHook(HookBase):
         return self.averaged()
 
     def training_weights(self) -> Mapping[str, Any]:
-        return self._set_aside
+        return self._under_all_names(self._set_aside)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the averages, without a copy."""
-        return {"averages": dict(self._averages)}
+        return {"averages": self._under_all_names(self._averages), "starts_from_weights": True}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a `state` that `state_dict` returned."""

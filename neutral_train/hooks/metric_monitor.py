@@ -23,7 +23,7 @@ class MetricMonitor(HookBase):
         self.best: float | None = None
         self._num_worse = 0  # Readings since the best one.
 
-    def _on_reading(self, improved: bool) -> None:
+    def _on_reading(self, value: float, improved: bool) -> None:
         raise NotImplementedError
 
     def after_iter(self) -> None:
@@ -48,7 +48,7 @@ class MetricMonitor(HookBase):
             self.best is None or self._sign * (value - self.best) > self._min_delta
         )
         self.best, self._num_worse = (value, 0) if improved else (self.best, self._num_worse + 1)
-        self._on_reading(improved)
+        self._on_reading(value, improved)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the best value, and how many worse ones have followed."""

@@ -4,8 +4,9 @@ The checkpoint is defined here. `container` stores other kinds of file in the sa
 """
 
 import json
+import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,10 +28,11 @@ class Format(NamedTuple):
 
 
 FORMAT = "neutral_train.checkpoint"
-VERSION = 1
+VERSION = 2
 _CHECKPOINT = Format(FORMAT, VERSION, "a checkpoint", "For weights alone, use nt.load_weights.")
 _HEADER_KEYS = ("sequence", "saved_as", "periodic", "auto_resume", "writer")
 _MOST_HEADER_BYTES = 95_000_000
+_NUMBERED = re.compile(r"\.iter_\d+(?=(\.[^.]*)?$)")
 
 
 class DamagedCheckpoint(CheckpointError):
@@ -52,6 +54,12 @@ class Header:
     is_periodic: bool  # Retention may delete it.
     auto_resumes: bool
     writer: str = ""  # Tells one Trainer's files from another's.
+
+    def is_own_name(self, name: str) -> bool:
+        """The best few change places, so "best.iter_7.safetensors" may be "best.safetensors"."""
+        if self.is_periodic:
+            return name == self.saved_as
+        return _NUMBERED.sub("", name) == _NUMBERED.sub("", self.saved_as)
 
 
 @dataclass(frozen=True)
@@ -128,17 +136,27 @@ def _header(metadata: Mapping[str, str]) -> Header:
     return Header(sequence, name, is_periodic, auto_resumes, metadata.get("writer", ""))
 
 
-def read(path: Path) -> Checkpoint:
-    return Checkpoint(path, *read_with_checksum(_CHECKPOINT, path))
+def read(path: Path, only: tuple[str, ...] = ("",)) -> Checkpoint:
+    """Check the whole file, and keep the arrays whose keys start with one of `only`."""
+    return Checkpoint(path, *read_with_checksum(_CHECKPOINT, path, only))
+
+
+def read_outline(path: Path) -> Checkpoint:
+    """Read all but the arrays, and so without the check of the whole file."""
+    with _opened(_CHECKPOINT, path) as (_, metadata):
+        _header(metadata)
+        return Checkpoint(path, json.loads(metadata.pop("state")), {}, metadata)
 
 
 def read_with_checksum(
-    kind: Format, path: Path
+    kind: Format, path: Path, only: tuple[str, ...] = ("",)
 ) -> tuple[dict[str, Any], nested_state.FlatArrays, dict[str, str]]:
     """Return the state's tree, its arrays, and the rest of the metadata."""
     with _opened(kind, path) as (file, metadata):
-        arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        if checksum(metadata, arrays) != metadata["crc32"]:
+        keys = sorted(file.keys())
+        arrays = {key: file.get_tensor(key) for key in keys if key.startswith(only)}
+        each = ((key, arrays[key] if key in arrays else file.get_tensor(key)) for key in keys)
+        if _checksum_in_order(metadata, each) != metadata["crc32"]:
             raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match.")
         return json.loads(metadata.pop("state")), arrays, metadata
 
@@ -150,7 +168,8 @@ def _opened(kind: Format, path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
     if not path.is_file():
         raise CheckpointError(f"There is no {kind.noun.removeprefix('a ')} file at {path}.")
     try:
-        with safe_open(path, framework="numpy") as file:
+        # A mapped file would count as a second copy in the process's memory.
+        with safe_open(path, framework="numpy", backend="pread") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != kind.name:
                 raise NotACheckpoint(f"{path} is not {kind.noun}. {kind.hint}")
@@ -171,10 +190,14 @@ def _opened(kind: Format, path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
 
 
 def checksum(metadata: Mapping[str, str], arrays: nested_state.FlatArrays) -> str:
+    return _checksum_in_order(metadata, sorted(arrays.items()))
+
+
+def _checksum_in_order(metadata: Mapping[str, str], arrays: Iterable[tuple[str, Any]]) -> str:
     crc = 0
     for key in sorted(metadata.keys() - {"crc32"}):
         crc = zlib.crc32(f"{key}={metadata[key]}\n".encode(), crc)
-    for key, array in sorted(arrays.items()):
+    for key, array in arrays:
         crc = zlib.crc32(f"{key} {array.dtype.name} {list(array.shape)}\n".encode(), crc)
         crc = zlib.crc32(array.reshape(-1).view("uint8").data, crc)
     return f"{crc:08x}"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
 from neutral_train import optim, schedules
@@ -94,6 +95,18 @@ class BackendConformance(ABC):
             assert backend.arrays.is_array(array)
             assert to_numpy(array).dtype == values.dtype
             assert_array_equal(to_numpy(array), values)
+
+    def test_arrays_reach_a_file_in_their_own_type_and_only_ties_are_shared(self) -> None:
+        """`to_numpy_briefly` keeps bfloat16 if the backend has it. A copy has its own identity."""
+        model = self._network()
+        backend = backend_of_model(model)
+        arrays = backend.arrays
+        values = np.array([1.5, -(2.0**-100)], bfloat16 if arrays.has_bfloat16 else np.float32)
+        array = arrays.from_numpy(values, backend.model(model).device)
+        assert arrays.to_numpy_briefly(array).tobytes() == values.tobytes()
+        assert_array_equal(to_numpy(array), values.astype(np.float32), strict=True)
+        assert arrays.identity(array) == arrays.identity(array)
+        assert arrays.identity(array) != arrays.identity(arrays.copy(array))
 
     def test_named_losses_and_their_gradients(self) -> None:
         """Each named loss and its gradient are right, also with soft and ignored labels."""

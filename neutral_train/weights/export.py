@@ -1,16 +1,21 @@
 """Writes a model's weights to a file that a framework reads by itself."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from neutral_train.backend.contracts import Arrays
 from neutral_train.backend.registry import backend_of_model, frameworks, get_backend
 from neutral_train.errors import CheckpointError, UsageError
-from neutral_train.storage import nested_state
 from neutral_train.utils.files import StrPath, atomic_write
+from neutral_train.weights.safetensors_file import write_safetensors
 
 
 def export_weights(model: Any, path: StrPath) -> None:
     """Write a model's weights and buffers to a file that a framework reads by itself.
+
+    bfloat16 stays as it is, except on its way to the other framework's format. A tied weight is
+    stored once, except in .params, which cannot share.
 
     Args:
         model: A model of either framework.
@@ -41,15 +46,22 @@ def export_weights(model: Any, path: StrPath) -> None:
     try:
         with atomic_write(target) as partial:
             if target.suffix not in writers:
-                _save_safetensors(arrays, partial)
+                write_safetensors(arrays, partial)
             elif (writer := get_backend(writers[target.suffix])) is own:
-                own.save_weights(state, partial)
+                cpu = own.arrays.resolve_device("cpu")
+                on_host = _each_once(lambda array: own.arrays.move(array, cpu), state, own.arrays)
+                own.save_weights(on_host, partial)
             else:
                 norms = [p for n, p in wrapped.parameters().items() if p.is_norm and n in state]
                 of_norms = {id(own.arrays.array_of(p.native)) for p in norms}
                 cpu = writer.arrays.resolve_device("cpu")
+                theirs = _each_once(
+                    lambda array: writer.arrays.from_numpy(own.arrays.to_numpy(array), cpu),
+                    arrays,
+                    own.arrays,
+                )
                 converted = {
-                    new_name: writer.arrays.from_numpy(own.arrays.to_numpy(array), cpu)
+                    new_name: theirs[name]
                     for name, array in arrays.items()
                     if (new_name := writer.native_name(name, id(array) in of_norms))
                 }
@@ -58,7 +70,11 @@ def export_weights(model: Any, path: StrPath) -> None:
         raise CheckpointError(f"Cannot write {target}: {error}.") from error
 
 
-def _save_safetensors(arrays: dict[str, Any], path: Path) -> None:
-    from safetensors.numpy import save_file
-
-    save_file(nested_state.split(arrays)[1], path)
+def _each_once(
+    convert: Callable[[Any], Any], state: dict[str, Any], arrays: Arrays
+) -> dict[str, Any]:
+    """Convert the arrays in `state`, so that tied ones stay tied."""
+    keys = {name: arrays.identity(each) for name, each in state.items() if arrays.is_array(each)}
+    distinct = {key: state[name] for name, key in keys.items()}
+    converted = {key: convert(array) for key, array in distinct.items()}
+    return state | {name: converted[key] for name, key in keys.items()}

@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from neutral_train.backend.contracts import Model
-from neutral_train.backend.registry import wrap_model
+from neutral_train.backend.registry import backend_of_model, wrap_model
+from neutral_train.backend.values import widen_bfloat16
 from neutral_train.backend.weight_names import BATCH_COUNTER
 from neutral_train.errors import CheckpointError
 from neutral_train.utils.checks import check_bool, listing
 from neutral_train.utils.files import StrPath
 from neutral_train.weights.incompatibilities import find_incompatibility
 from neutral_train.weights.key_matching import KeyMatch, match_keys
+from neutral_train.weights.left_out import base_problem, stand_ins
 from neutral_train.weights.rename_hints import suggest_rename
 from neutral_train.weights.renaming import Rename
-from neutral_train.weights.sources import Weights, read_weights
+from neutral_train.weights.sources import Weights, read_source
 
 _log = logging.getLogger("neutral_train")
 
@@ -27,7 +29,7 @@ class LoadReport:
     """What `load_weights` did with each name. `str` gives a summary in one line.
 
     Attributes:
-        loaded: The model's entries that got values.
+        loaded: The model's entries that got values, or had those that a checkpoint leaves out.
         missing: The model's entries that the source has nothing for.
         unused: The source's arrays, by its own names, that the model has no place for.
         mismatched: The model's entries that the source has in another shape.
@@ -64,15 +66,16 @@ def load_weights(
         strict: Change nothing unless everything fits.
         rename: A dict from prefixes in the source to prefixes in the model, or a function from a
             name to a name. None as a result leaves the array out.
-        averaged: Whether to take an EMAHook's weights from a checkpoint. None takes them from a
-            best checkpoint, as they are what was evaluated, and from no other.
+        averaged: Whether to take an EMAHook's weights from a checkpoint. None gives a best
+            checkpoint's weights as they were judged, and any other's training weights.
 
     Returns:
         The names that were loaded, missing, unused or of another shape.
 
     Raises:
         CheckpointError: The source cannot be read, nothing fits, `strict` is not met, or the source
-            holds weights of the model under another name or in another form. The message gives the
+            holds weights of the model under another name or in another form. Or it is a
+            checkpoint without its frozen weights, and the model has others. The message gives the
             fix.
 
     Example:
@@ -85,16 +88,25 @@ def load_weights(
         check_bool("averaged", averaged)
     wrapped = wrap_model(model)
     shapes = wrapped.state_shapes()
-    keys = match_keys(read_weights(source, averaged, shapes), wrapped, rename)
-    loadable = {target: keys.weights[name] for name, target in keys.loadable.items()}
-    report = _report(wrapped, keys, loadable)
+    weights, left_out = read_source(source, averaged, shapes)
+    if not backend_of_model(model).arrays.has_bfloat16:
+        weights = widen_bfloat16(weights)
+    keys = match_keys(weights | stand_ins(left_out), wrapped, rename)
+    base = {target: left_out[name] for name, target in keys.loadable.items() if name in left_out}
+    loadable = {t: keys.weights[name] for name, t in keys.loadable.items() if t not in base}
+    report = _report(wrapped, keys)
     origin = "The dict" if isinstance(source, Mapping) else str(source)
     gaps = _describe_gaps(report, keys)
     problem = find_incompatibility(wrapped, keys) or _tie_problem(wrapped, keys, loadable)
     problem = problem or suggest_rename(keys, [*report.missing, *report.mismatched], rename)
-    if problem or not loadable or (strict and gaps):
+    if problem or not keys.loadable or (strict and gaps):
         message = f"{origin} does not fit the model, so nothing was loaded.{gaps} {problem or ''}"
         raise CheckpointError(message.rstrip())
+    if problem := base_problem(wrapped, base):
+        raise CheckpointError(
+            f"Nothing was loaded from {origin}: {problem}. To take only what the file holds, load "
+            "nt.read_checkpoint(path).weights."
+        )
     was_deferred = bool(wrapped.deferred_names())
     wrapped.load_state({n: a[()] if a.dtype == object else a for n, a in loadable.items()})
     # Ties between deferred weights show only now that they exist.
@@ -119,7 +131,7 @@ def _conflicting_ties(model: Model, loadable: Weights) -> dict[str, str]:
         if name in loadable and loadable[name].dtype != object:
             first = first_names.setdefault(id(array), name)
             values = loadable[first], loadable[name]
-            if first != name and not np.array_equal(*values, equal_nan=True):
+            if values[0] is not values[1] and not np.array_equal(*values, equal_nan=True):
                 conflicts[name] = first
     return conflicts
 
@@ -132,7 +144,8 @@ def _tie_problem(model: Model, keys: KeyMatch, loadable: Weights) -> str | None:
     return f"{conflict} Untie them, or keep the first with rename={rename}."
 
 
-def _report(model: Model, keys: KeyMatch, loadable: Weights) -> LoadReport:
+def _report(model: Model, keys: KeyMatch) -> LoadReport:
+    loadable = set(keys.loadable.values())
     state, shapes, matched = model.state(), keys.shapes, set(keys.targets.values())
     # A tied weight may be saved under only one of its names.
     filled = {id(state[name]) for name in loadable if name in state}

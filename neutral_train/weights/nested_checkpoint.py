@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.backend.registry import backend_of_array
-from neutral_train.backend.values import to_numpy
+from neutral_train.backend.values import to_numpy_briefly
 from neutral_train.utils.nested import map_leaves
 from neutral_train.weights.dtypes import UnreadableArray
 from neutral_train.weights.pth_pickle import PickleStub
@@ -76,7 +76,7 @@ def _read(name: str, array: Any) -> NDArray[Any]:
         except UnreadableArray as error:
             raise UnreadableArray(f"{name} {error}") from None
     try:
-        return to_numpy(array)
+        return to_numpy_briefly(array)
     except (TypeError, RuntimeError) as error:  # It is quantized, say, or on the meta device.
         message = f"{name} has no plain values ({error}). Give it as float32."
         raise UnreadableArray(message) from error

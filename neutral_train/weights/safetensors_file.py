@@ -1,5 +1,6 @@
-"""Reads a safetensors file, with the element types that NumPy lacks."""
+"""Reads and writes plain safetensors files, with the element types that NumPy lacks."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neutral_train.errors import CheckpointError
+from neutral_train.storage import nested_state
 from neutral_train.weights.dtypes import UnreadableArray, decode, stored_as
 
 _INTEGERS = {f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)}
-_IN_NUMPY = {"BOOL", "F16", "F32", "F64", "C64", *_INTEGERS}
+TIES = "tied_weights"  # In an export's metadata: from each name that is left out to its array's.
+_IN_NUMPY = {"BOOL", "BF16", "F16", "F32", "F64", "C64", *_INTEGERS}
 _WIDENED = {
-    "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
@@ -39,7 +41,8 @@ def read_metadata(path: Path) -> dict[str, str]:
 def read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
     import safetensors
 
-    with safetensors.safe_open(path, framework="numpy") as file:
+    with safetensors.safe_open(path, framework="numpy", backend="pread") as file:
+        ties = json.loads((file.metadata() or {}).get(TIES, "{}"))
         types = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
         weights = {name: file.get_tensor(name) for name in types if types[name] in _IN_NUMPY}
     for name, entry in safetensors.deserialize(path.read_bytes()) if types.keys() - weights else ():
@@ -50,4 +53,15 @@ def read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
             except UnreadableArray as error:
                 raise UnreadableArray(f"{name} {error}") from None
             weights[name] = decode(bits, dtype).reshape(entry["shape"])
-    return {name: weights[name] for name in types}
+    tied = {name: weights[first] for name, first in ties.items() if first in weights}
+    return {name: weights[name] for name in types} | tied
+
+
+def write_safetensors(arrays: dict[str, Any], path: Path) -> None:
+    """A tied weight is stored under its first name, as transformers and `save_model` expect."""
+    from safetensors.numpy import save_file
+
+    tree, distinct = nested_state.split(arrays)
+    ties = {name: tree[name]["$array"] for name in arrays if name not in distinct}
+    # transformers 4 refuses a file that has metadata but no format.
+    save_file(distinct, path, {"format": "pt", TIES: json.dumps(ties)})

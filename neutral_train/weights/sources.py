@@ -4,24 +4,38 @@ import os
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from neutral_train.backend.values import widen_bfloat16
 from neutral_train.errors import CheckpointError, NeutralTrainError, UsageError
 from neutral_train.storage import checkpoint_file
 from neutral_train.utils.checks import type_name
 from neutral_train.weights import params_file, pth_file, safetensors_file
 from neutral_train.weights.dtypes import UnreadableArray
 from neutral_train.weights.hub import download
+from neutral_train.weights.left_out import Fingerprints
 from neutral_train.weights.nested_checkpoint import Weights as Weights
 from neutral_train.weights.nested_checkpoint import find_weights
 
 
-def read_weights(source: object, averaged: bool | None, wanted: Collection[str] = ()) -> Weights:
+class Source(NamedTuple):
+    weights: Weights  # bfloat16 is still that.
+    left_out: Fingerprints
+
+
+def read_weights(source: object, averaged: bool | None) -> Weights:
+    """Return the arrays that `source` holds, in NumPy's own types."""
+    weights: Weights = widen_bfloat16(read_source(source, averaged).weights)
+    return weights
+
+
+def read_source(source: object, averaged: bool | None, wanted: Collection[str] = ()) -> Source:
     """`wanted` holds the model's names, which help to find its weights in a nested source."""
     if isinstance(source, Mapping):
         _refuse_averaged(averaged, "A dict")
         try:
-            return find_weights(source, wanted)
+            # Copies, as these may be weights of the very model that is loaded.
+            return Source({n: a.copy() for n, a in find_weights(source, wanted).items()}, {})
         except UnreadableArray as error:
             raise CheckpointError(f"In the dict, {error}") from error
     if not isinstance(source, (str, os.PathLike)):
@@ -30,10 +44,14 @@ def read_weights(source: object, averaged: bool | None, wanted: Collection[str] 
         )
     is_remote = isinstance(source, str) and source.startswith("hf:")
     paths = download(str(source)) if is_remote else [Path(source).expanduser()]
-    return {name: a for path in paths for name, a in _read_file(path, averaged, wanted).items()}
+    whole = Source({}, {})
+    for shard in (_read_file(path, averaged, wanted) for path in paths):
+        whole.weights.update(shard.weights)
+        whole.left_out.update(shard.left_out)
+    return whole
 
 
-def _read_file(path: Path, averaged: bool | None, wanted: Collection[str]) -> Weights:
+def _read_file(path: Path, averaged: bool | None, wanted: Collection[str]) -> Source:
     if not path.is_file():
         raise CheckpointError(f"There is no weights file at {path}.")
     try:
@@ -42,14 +60,14 @@ def _read_file(path: Path, averaged: bool | None, wanted: Collection[str]) -> We
         is_safetensors = start[8:9] == b"{"
         metadata = safetensors_file.read_metadata(path) if is_safetensors else {}
         if metadata.get("format") == checkpoint_file.FORMAT:
-            return _from_checkpoint(checkpoint_file.read(path), averaged)
+            return _from_checkpoint(checkpoint_file.read(path, ("model/", "hooks/")), averaged)
         _refuse_averaged(averaged, str(path))
         if is_safetensors:
-            return safetensors_file.read_safetensors(path)
+            return Source(safetensors_file.read_safetensors(path), {})
         if start.startswith(params_file.MAGIC):
-            return params_file.read_params(path)
+            return Source(params_file.read_params(path), {})
         if read_pth := pth_file.reader_for(start):
-            return find_weights(read_pth(path), wanted)
+            return Source(find_weights(read_pth(path), wanted), {})
     except NeutralTrainError:
         raise
     except UnreadableArray as error:
@@ -76,22 +94,23 @@ def _refuse_averaged(averaged: bool | None, what: str) -> None:
         )
 
 
-def _from_checkpoint(checkpoint: checkpoint_file.Checkpoint, averaged: bool | None) -> Weights:
+def _from_checkpoint(checkpoint: checkpoint_file.Checkpoint, averaged: bool | None) -> Source:
     weights = find_weights({"model": checkpoint.section("model")})
+    left_out = checkpoint.tree.get("frozen") or {}
     states = checkpoint.section("hooks").values()
-    averages = [state["averages"] for state in states if holds_averages(state, weights)]
+    averages = [state["averages"] for state in states if holds_averages(state, weights | left_out)]
     if not averages:
         _refuse_averaged(averaged, str(checkpoint.path))
-    elif _is_best(checkpoint) if averaged is None else averaged:
+    elif _was_judged_by_averages(checkpoint) if averaged is None else averaged:
         weights.update(averages[-1])  # Of several, an evaluation sees the last.
-    return weights
+    return Source(weights, {name: each for name, each in left_out.items() if name not in weights})
 
 
-def _is_best(checkpoint: checkpoint_file.Checkpoint) -> bool:
+def _was_judged_by_averages(checkpoint: checkpoint_file.Checkpoint) -> bool:
     """Files that do not say so themselves are known by the name that they were saved under."""
     name = checkpoint.header.saved_as
     by_name = name == "best.safetensors" or fnmatchcase(name, "best_*.safetensors")
-    return bool(checkpoint.tree.get("is_best", by_name))
+    return bool(checkpoint.tree.get("judged_averages", checkpoint.tree.get("is_best", by_name)))
 
 
 def holds_averages(hook_state: Any, weights: Mapping[str, Any]) -> bool:

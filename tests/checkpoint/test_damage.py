@@ -102,9 +102,11 @@ def test_a_folder_with_no_good_file_is_not_silently_restarted(trainer_for):
 def test_a_newer_format_is_refused_not_passed_over(trainer_for):
     trainer_for().train()
     with safe_open(NEWEST, "numpy") as file:
-        metadata = file.metadata() | {"format_version": "2"}
+        metadata = file.metadata() | {"format_version": "3"}
     save_file(load_file(NEWEST), NEWEST, metadata)
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade neutral_train"):
+    with pytest.raises(
+        CheckpointError, match=r"format version 3.*reads up to 2.*Upgrade neutral_train"
+    ):
         trainer_for(max_epochs=3).train()
 
 

@@ -17,7 +17,15 @@ import neutral_train as nt
 from neutral_train.cli import main
 from neutral_train.errors import CheckpointError
 from neutral_train.storage import checkpoint_file
-from support import ROOT, assert_close, assert_same_bits, jsonl_points, run_python, stop_after
+from support import (
+    ROOT,
+    assert_close,
+    assert_same_bits,
+    format_2,
+    jsonl_points,
+    run_python,
+    stop_after,
+)
 from support.format_1 import build, build_seeded
 
 FIXTURES = ROOT / "tests/fixtures/format_1"
@@ -90,9 +98,9 @@ def test_a_file_is_as_readable_as_any_other(trainer_for):
     assert len(modes) == 1
 
 
-@pytest.mark.parametrize("backend", ["torch", "mxnet"])
-def test_the_documented_checksum_and_layout(backend):
-    with safe_open(FIXTURES / backend / "spec/checkpoints/iter_3.safetensors", "numpy") as file:
+@pytest.mark.parametrize("run", ["format_1/torch/spec", "format_1/mxnet/spec", "format_2/torch"])
+def test_the_documented_checksum_and_layout(run):
+    with safe_open(FIXTURES.parent / run / "checkpoints/iter_3.safetensors", "numpy") as file:
         metadata, names = file.metadata(), sorted(file.keys())
         crc = zlib.crc32(
             "".join(f"{k}={v}\n" for k, v in sorted(metadata.items()) if k != "crc32").encode()
@@ -104,6 +112,7 @@ def test_the_documented_checksum_and_layout(backend):
             )
     assert f"{crc:08x}" == metadata["crc32"]
     assert {"model/0.weight", "optimizer/parameters/0.weight/exp_avg"} <= set(names)
+    backend = run.split("/")[1]
     state = json.loads(metadata["state"])
     assert (state["backend"], state["model"]["0.weight"]["$array"]) == (backend, "model/0.weight")
 
@@ -120,6 +129,35 @@ def test_runs_saved_in_format_1_continue(kit, warnings_logged, optimizer):
     for name in ("total_loss", "mse", "lr"):
         np.testing.assert_allclose(jsonl_points("old")[name], jsonl_points("new")[name], 1e-4)
     assert nt.load_weights(new.model, "old/checkpoints/iter_3.safetensors", averaged=True).loaded
+
+
+def test_runs_saved_in_format_2_continue(kit, warnings_logged):
+    shutil.copytree(FIXTURES.parent / "format_2" / kit.name, "old")
+    old, new = format_2.build(kit, "old"), format_2.build(kit, "new")
+    old.train()
+    new.train()
+    assert (old.start_iter, warnings_logged()) == (4, [])
+    assert_close(kit.weights(old.model), kit.weights(new.model), 1e-4)
+    assert_close(*(nt.read_checkpoint(run).weights for run in ("old", "new")), 1e-4)
+    assert nt.read_checkpoint("old").hooks["Narrow"]["values"].tolist() == [1.5, -(2.0**-100)]
+
+
+@pytest.mark.parametrize("backend", ["torch", "mxnet"])
+def test_format_2_is_read_without_a_framework(backend):
+    script = """
+        import sys, neutral_train as nt
+        from neutral_train.cli import main
+        main(["inspect", sys.argv[1], "--arrays"])
+        saved = nt.read_checkpoint(sys.argv[1])
+        print(*saved.weights, "|", *saved.left_out, "|", saved.hooks["Narrow"]["values"].dtype)
+        assert not {"torch", "mxnet"} & sys.modules.keys()
+    """
+    file = FIXTURES.parent / "format_2" / backend / "checkpoints/iter_3.safetensors"
+    lines = [" ".join(line.split()) for line in run_python(script, file).splitlines()]
+    expected = ["Model 20 values in 2 arrays", "Left out 2 frozen weights"]
+    expected += ["hooks/Narrow/values bfloat16 [2]"]
+    expected += ["0.weight 0.bias 2.weight 2.bias | 3.weight 3.bias | float32"]
+    assert [line for line in expected if line not in lines] == []
 
 
 @pytest.mark.parametrize("stop", [None, 6])

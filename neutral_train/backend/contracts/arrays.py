@@ -1,7 +1,7 @@
 """The role that handles arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -21,9 +21,12 @@ class Arrays(ABC):
     Attributes:
         can_read_random_state: If False, the core derives a seed for each step instead of saving the
             generators' state.
+        has_bfloat16: If True, `from_numpy` and each `load_state` are also given NumPy arrays of
+            `ml_dtypes.bfloat16`. Else those are widened to float32 first.
     """
 
     can_read_random_state = True
+    has_bfloat16 = False
 
     @abstractmethod
     def is_array(self, value: object) -> bool:
@@ -79,10 +82,20 @@ class Arrays(ABC):
     def to_numpy_briefly(self, array: Array) -> NDArray[Any]:
         """Like `to_numpy`, for a reader that is done before `array` is next used.
 
+        With `has_bfloat16`, that type stays, as `ml_dtypes.bfloat16`. This is what files hold.
+
         Args:
             array: A native array.
         """
         return self.to_numpy(array)
+
+    def identity(self, array: Array) -> Hashable:
+        """Return a key that live arrays share only if they are the same elements in one memory.
+
+        Args:
+            array: A native array.
+        """
+        return id(array)
 
     @abstractmethod
     def mean(self, array: Array) -> Array:
