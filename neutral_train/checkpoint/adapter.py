@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from neutral_train.backend.contracts import Backend, Model, Optimizer
-from neutral_train.backend.values import to_numpy
+from neutral_train.backend.values import to_numpy, widen_bfloat16
 from neutral_train.checkpoint.cross_backend import CrossBackendWeights
 from neutral_train.checkpoint.cross_backend_optimizer import optimizer_state
 from neutral_train.checkpoint.layout import States, numbered
@@ -16,9 +16,12 @@ def adapt(
     states: States, backend: Backend, model: Model, optimizers: Sequence[Optimizer], weight_map: Any
 ) -> tuple[States, list[str]]:
     """Return the twin's states, and what the user should know. What cannot be carried raises."""
+    converted = [name for name in states if name.startswith(("model", "optimizer"))]
+    states = states | widen_bfloat16({name: states[name] for name in converted})
     weights = CrossBackendWeights(states, backend, model, as_weight_map(weight_map))
     adapted = states | {
         "model": weights.weights(),
+        "frozen": states["frozen"] and weights.renamed_fingerprints(states["frozen"]),
         **{
             name: optimizer_state(states, weights, optimizer, number)
             for number, optimizer in enumerate(optimizers)
