@@ -54,6 +54,10 @@ def _as_given(state: RunState, items: list[Any]) -> Any:
     return items if is_list(state.arguments["optimizer"]) else items[0]
 
 
+def _path(folder: StrPath | None) -> Path | None:
+    return None if folder is None else Path(folder)
+
+
 def _setter(name: str) -> Callable[[RunState, Any], None]:
     return lambda state, value: setattr(state, name, value)
 
@@ -71,7 +75,7 @@ class Trainer:
         unpack_batch_dict: Always call `model(**batch)`. Else a dict or a tuple is spread only
             where the model's signature shows that it is not meant as one argument.
         max_epochs, max_iters, max_updates: Exactly one is positive. Periods count in that unit.
-        work_dir: Where checkpoints, logs and metrics go.
+        work_dir: Where checkpoints, logs and metrics go. None writes nothing.
         max_num_checkpoints: How many periodic checkpoints to keep. None keeps all.
         checkpoint_period: None saves each epoch, or under another limit every ten minutes. 0
             saves only at the end, on a stop and on a failure.
@@ -138,7 +142,7 @@ class Trainer:
         lambda state: _as_given(state, state.schedulers),
         lambda state, new: setattr(state, "schedulers", list(new) if is_list(new) else [new]),
     )
-    work_dir = StateAttribute[str](lambda state: state.work_dir, _setter("work_dir"))
+    work_dir = StateAttribute[str | None](lambda state: state.work_dir, _setter("work_dir"))
     start_iter = StateAttribute[int](lambda state: state.start_iter, _setter("start_iter"))
     cur_iter = StateAttribute[int](lambda state: state.progress.cur_iter)
     cur_epoch = StateAttribute[int](lambda state: state.progress.cur_epoch)
@@ -155,7 +159,7 @@ class Trainer:
         unpack_batch_dict: bool = False,
         max_epochs: int = 0,
         max_iters: int = 0,
-        work_dir: StrPath = "work_dir",
+        work_dir: StrPath | None = "work_dir",
         max_num_checkpoints: int | None = None,
         checkpoint_period: int | None = None,
         log_period: int = 50,
@@ -213,7 +217,7 @@ class Trainer:
             progress=progress,
             stream=stream,
             strategy=strategy,
-            work_dir=os.fspath(work_dir),
+            work_dir=None if work_dir is None else os.fspath(work_dir),
             arguments=arguments,
             objective=Objective(backend, net, precision, loss_fn, unpack_batch_dict, step_fn),
             batch_weight=BatchWeight(backend, net, loss_fn, batch_weight),
@@ -221,7 +225,7 @@ class Trainer:
             clip_grad_norm=check_number("clip_grad_norm", clip_grad_norm),
             clip_grad_value=check_number("clip_grad_value", clip_grad_value),
             seeding=Seeding(seed, [backend, backend_of(data_loader)], ranks.rank),
-            frozen=FrozenState(net),
+            frozen=FrozenState(net, checkpoint_frozen),
             checkpoint_frozen=check_bool("checkpoint_frozen", checkpoint_frozen),
             loggers=check_loggers(loggers),
             max_time=math.inf if max_time is None else check_number("max_time", max_time),
@@ -240,7 +244,7 @@ class Trainer:
             lambda: this().__own_methods(),
         )
         states = named_states(state, self.__experiment, launch)
-        self.__manager = CheckpointManager(states, lambda: Path(this().ckpt_dir), strategy)
+        self.__manager = CheckpointManager(states, lambda: _path(this().ckpt_dir), strategy)
         self.__saver = Saver(state, self.__manager, lambda name: this().save_checkpoint(name))
         self.__resumer = Resumer(state, self.__manager, self.__experiment, launch)
         self.__run: Run | None = None
@@ -379,9 +383,12 @@ class Trainer:
         """Save the whole run as `ckpt_dir/file_name`. Inside an update, the save waits for it."""
         self.__saver.save(os.fspath(file_name))
 
-    def save_best_checkpoint(self, file_name: StrPath) -> None:
-        """Save the present weights as `ckpt_dir/file_name`, also while gradients accumulate."""
-        self.__saver.save(os.fspath(file_name), is_best=True)
+    def save_best_checkpoint(self, file_name: StrPath, *, averaged: bool = True) -> None:
+        """Save the present weights as `ckpt_dir/file_name`, also while gradients accumulate.
+
+        `averaged` says that an EMAHook's weights were judged, so that `load_weights` gives those.
+        """
+        self.__saver.save(os.fspath(file_name), is_best=True, judged_averages=averaged)
 
     def request_checkpoint(self) -> None:
         """Have a periodic checkpoint saved once every hook has seen this update."""
@@ -498,14 +505,14 @@ class Trainer:
         fit_to_run(self.run_state)
 
     @property
-    def ckpt_dir(self) -> str:
+    def ckpt_dir(self) -> str | None:
         """The folder of the checkpoints. A subclass may override it."""
-        return os.path.join(self.work_dir, "checkpoints")
+        return None if self.work_dir is None else os.path.join(self.work_dir, "checkpoints")
 
     @property
-    def tb_log_dir(self) -> str:
+    def tb_log_dir(self) -> str | None:
         """The folder of TensorBoard's files. A subclass may override it."""
-        return os.path.join(self.work_dir, "tb_logs")
+        return None if self.work_dir is None else os.path.join(self.work_dir, "tb_logs")
 
     @property
     def hook_info(self) -> list[str]:

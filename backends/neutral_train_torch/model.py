@@ -209,7 +209,7 @@ class TorchModel(Model):
         entries = self.unwrapped.state_dict()
         for name in list(entries):
             if name in state:
-                entries[name] = as_tensors(state[name])
+                entries[name] = as_tensors(state[name], copy=name.endswith("_extra_state"))
             elif not _is_lazy(entries[name]):
                 del entries[name]
         self.unwrapped.load_state_dict(entries, strict=False)

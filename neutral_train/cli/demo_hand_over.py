@@ -53,9 +53,7 @@ def show_hand_over(first: str, second: str, work_dir: Path) -> None:
         stopped.register_hook(_Stop())
         stopped.train(auto_resume=False)
         resumed = trainer_for(finished, "finished")
-        resumed.load_checkpoint(
-            Path(stopped.ckpt_dir, f"iter_{_STOP - 1}.safetensors"), weight_map=weight_map
-        )
+        resumed.load_checkpoint(stopped.work_dir, weight_map=weight_map)
         resumed.train()
     finally:
         log.setLevel(level)

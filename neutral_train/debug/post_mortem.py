@@ -77,8 +77,8 @@ def _nonfinite(state: RunState, replay: StepReplay, window: list[SeenBatch]) -> 
     # Every batch on every rank, so that layers which talk to other ranks stay in step.
     faults = [(replay.locate_nonfinite(batch, random), n, batch) for n, batch, random in window]
     fault, iteration, batch = next((each for each in faults if each[0]), faults[-1])
-    if fault is None:
-        return None
+    if fault is None or state.work_dir is None:
+        return fault
     rank = f"_rank{state.strategy.rank}" if state.strategy.world_size > 1 else ""
     folder = Path(state.work_dir, "nonfinite", f"iter_{iteration}{rank}")
     folder = unused_path(folder) if folder.exists() else folder

@@ -53,13 +53,13 @@ class Loop:
                 hooks.call("before_iter")
                 has_updated = self._train(train_one_iter)
                 if monotonic() >= deadline and not (state.stop_requested or progress.is_finished):
-                    _log.info("max_time is up. Run it again to continue.")
+                    _log.info("max_time is up. %s", state.how_to_continue)
                     state.stop_requested = True
                 self._end_iteration("after_update" if has_updated else "after_iter")
         except BaseException as error:
             if not self._recovery.save_last_update(error):
                 raise
-            _log.warning("The stop did not wait: %s. The last update is saved.", error)
+            _log.warning("The stop did not wait: %s. The run stands at its last update.", error)
             return
         self.vote("the end of the last iteration")
         self._saver.gather()  # Rank 0 may save by itself later.

@@ -69,12 +69,13 @@ class Run:
 
     @contextmanager
     def _among_ranks(self) -> Iterator[None]:
-        strategy, work_dir = self.state.strategy, Path(self.state.work_dir)
+        strategy, folder = self.state.strategy, self.state.work_dir
+        work_dir = None if folder is None else Path(folder)
         with ExitStack() as scopes:
             if strategy.world_size == 1 and place().world_size > 1:  # It was built inside `alone`.
                 scopes.enter_context(alone())
             scopes.enter_context(strategy.communicator.failing_together())
-            if strategy.rank == 0:
+            if strategy.rank == 0 and work_dir is not None:
                 scopes.enter_context(exclusive(work_dir))
                 superseded.finish(work_dir)
             strategy.all_gather(None, "the call of train()")  # No log opens in a folder in use.
@@ -84,7 +85,8 @@ class Run:
     def _load(self, path: StrPath | None, auto_resume: bool) -> None:
         state = self.state
         for folder in (state.work_dir, self.trainer.ckpt_dir) if state.strategy.rank == 0 else ():
-            remove_partial_writes(Path(folder))
+            if folder is not None:
+                remove_partial_writes(Path(folder))
         self.manager.folder(rescan=True)
         auto_resume = auto_resume and not self.resumer.is_in_memory
         if (path is not None or not auto_resume) and self.resumer.was_requeued():
@@ -118,6 +120,8 @@ class Run:
 
     def _set_earlier_run_aside(self) -> Path | None:
         """Move away all that this run could overwrite, and that is not its own past."""
+        if self.state.work_dir is None:
+            return None
         manager, work_dir = self.manager, Path(self.state.work_dir)
         files, folder = manager.foreign_files(), manager.folder()
         is_entire_run = not manager.owns_the_folder or (
@@ -161,7 +165,7 @@ class Run:
         state.phase, self.step.failed_batches = Phase.FAILED, []
         if isinstance(error, TrainingInterrupted):
             done = state.progress.num_iters_completed
-            _log.info("Stopped after %d iterations. Run it again to continue.", done)
+            _log.info("Stopped after %d iterations. %s", done, state.how_to_continue)
         if batches and isinstance(error, Exception):
             self.explain(state, error, batches)
         with suppress(Exception):

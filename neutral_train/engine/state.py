@@ -48,7 +48,7 @@ class RunState:
         metrics: What has been logged.
         hooks: The registered hooks, in the order that they run.
         strategy: `rank`, `world_size` and `all_gather`.
-        work_dir: The run's folder.
+        work_dir: The run's folder, or None.
         start_iter: The iteration that this call of `train` started from.
         superseded_dir: Where this call of `train` has moved an earlier run, if anywhere.
         loggers: Those that the Trainer was given.
@@ -66,7 +66,7 @@ class RunState:
     metrics: MetricStorage = field(default_factory=MetricStorage)
     hooks: HookList = field(default_factory=HookList)
     strategy: Strategy
-    work_dir: str
+    work_dir: str | None
     start_iter: int = 0
     superseded_dir: Path | None = None
     loggers: list[Logger]
@@ -89,6 +89,13 @@ class RunState:
     is_evaluating: bool = False
     stop_requested: bool = False
     checkpoint_requested: bool = False
+
+    @property
+    def how_to_continue(self) -> str:
+        """A sentence for the log, after a stop."""
+        if self.work_dir is None:
+            return "Nothing is saved, as work_dir is None. To continue, call train() again."
+        return "Run it again to continue."
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -51,7 +51,7 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "test_
 
 def test_a_third_partys_backend_passes():
     shutil.copytree(ROOT / "examples/toy_backend", ".", dirs_exist_ok=True)
-    assert "9 passed" in run(PYTEST).stdout
+    assert "10 passed" in run(PYTEST).stdout
 
 
 def test_the_suite_catches_planted_faults():
