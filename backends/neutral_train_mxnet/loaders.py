@@ -39,7 +39,8 @@ def loader_parts(loader: Any) -> LoaderParts | None:
     size, collate = getattr(batches, "_batch_size", None), loader._batchify_fn
     # The default differs with the number of workers.
     is_default = getattr(collate, "__module__", None) == data.DataLoader.__module__
-    return LoaderParts(dataset, size, shuffle, drop_last, collate=None if is_default else collate)
+    collate = None if is_default else collate
+    return LoaderParts(dataset, size, shuffle, drop_last, collate=collate, sampler=batches)
 
 
 def _sorted_sums(iterator: Any) -> Any:
@@ -57,7 +58,7 @@ class _LoaderCopy(data.DataLoader):
 
 
 def with_batch_sampler(loader: Any, sampler: Iterable[list[int]]) -> Any:
-    if not isinstance(loader, data.DataLoader):
+    if getattr(type(loader), "__iter__", None) is not data.DataLoader.__iter__:
         return None
     copied: Any = object.__new__(_LoaderCopy)
     vars(copied).update(vars(loader), _batch_sampler=sampler, _iter=None, auto_reload=False)

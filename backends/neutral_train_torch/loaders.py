@@ -36,7 +36,8 @@ def loader_parts(loader: Any) -> LoaderParts | None:
     if not isinstance(loader.dataset, Sized):
         return None
     found = LoaderParts(loader.dataset, getattr(batches, "batch_size", None))
-    found = found._replace(collate=loader.collate_fn)
+    chooser = loader.sampler if batches is None else batches  # With batch_size=None.
+    found = found._replace(collate=loader.collate_fn, sampler=chooser)
     if type(batches) is not BatchSampler or type(loader).__iter__ is not DataLoader.__iter__:
         return found
     sampler: Any = batches.sampler
@@ -52,8 +53,10 @@ def loader_parts(loader: Any) -> LoaderParts | None:
 
 
 def with_batch_sampler(loader: Any, sampler: Iterable[list[int]]) -> Any:
-    copied = copy.copy(loader)
-    vars(copied).update(batch_sampler=sampler, _iterator=None)  # Past DataLoader's __setattr__.
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        return None
+    copied, name = copy.copy(loader), "sampler" if loader.batch_sampler is None else "batch_sampler"
+    vars(copied).update({name: sampler, "_iterator": None})  # Past DataLoader's __setattr__.
     return copied
 
 
@@ -78,7 +81,7 @@ def load_loader_state(loader: object, state: list[NDArray[np.uint8]]) -> None:
 @contextmanager
 def without_padding(loader: object) -> Iterator[None]:
     sampler: Any = next(
-        (part for part in samplers(loader) if type(part) is DistributedSampler), None
+        (part for part in (loader, *samplers(loader)) if type(part) is DistributedSampler), None
     )
     if sampler is None:
         yield

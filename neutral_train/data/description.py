@@ -6,17 +6,15 @@ import os
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from neutral_train.backend import random_state
 from neutral_train.backend.contracts import LoaderParts
-from neutral_train.backend.patching import remembered
 from neutral_train.backend.registry import backend_of, backend_of_array, imported_backends
 from neutral_train.backend.values import to_numpy
 from neutral_train.data.array_dataset import ArrayDataset
@@ -25,8 +23,10 @@ from neutral_train.data.loader_state import (
     LoaderGenerators,
     find_samplers,
     nested_objects,
-    seed_rng,
+    preserving_state,
+    seed_all,
 )
+from neutral_train.data.sampling import parts_of
 from neutral_train.utils.checksum import agree, checksum
 from neutral_train.utils.nested import leaves
 
@@ -74,11 +74,23 @@ def describe_samplers(loader: Any) -> dict[str, Any]:
     return found
 
 
+def name_samplers(parts: LoaderParts) -> str:
+    """Say what chooses the samples, such as "BatchSampler, WeightedRandomSampler of 500"."""
+    found = find_samplers(parts_of(parts.sampler)).values() if parts.shuffle is None else ()
+    sizes = [getattr(each, "num_samples", None) for each in found]
+    names = [
+        type(each).__name__ + (f" of {size}" if type(size) is int else "")
+        for each, size in zip(found, sizes, strict=True)
+    ]
+    return ", ".join(names) or "none"
+
+
 def seeds_of(loader: Any) -> list[int]:
-    """Those of its samplers and its own generator."""
-    generator: Any = getattr(loader, "generator", None)
-    seeds = [getattr(each, "seed", None) for each in find_samplers(nested_objects(loader)).values()]
-    seeds += [generator.initial_seed()] if hasattr(generator, "initial_seed") else []
+    """Those of its samplers, and of its and their generators."""
+    samplers = find_samplers(nested_objects(loader)).values()
+    generators: list[Any] = [getattr(each, "generator", None) for each in (loader, *samplers)]
+    seeds = [getattr(each, "seed", None) for each in samplers]
+    seeds += [each.initial_seed() for each in generators if hasattr(each, "initial_seed")]
     return [seed for seed in seeds if type(seed) is int]
 
 
@@ -104,7 +116,7 @@ def describe_data(source: LoaderParts) -> dict[str, Any]:
         whole = {f"part {n}": checksum([a]) for n, a in enumerate(rows) if a is not None}
         return found | {"contents": {"all": whole}}
     read = partial(_read_contents, dataset, LoaderGenerators(parts))
-    with _preserving_state(parts):
+    with preserving_state(parts):
         if callable(getattr(dataset, "set_epoch", None)):
             dataset.set_epoch(0)
         contents = read() if _is_builtin_sequence(dataset) else _without_drawing(read)
@@ -124,19 +136,6 @@ def _arrays_of(dataset: Any) -> list[Any] | None:
     return backend.dataset_arrays(dataset) if backend else None
 
 
-@contextmanager
-def _preserving_state(parts: dict[str, Any]) -> Iterator[None]:
-    """A file that a dataset opens at its first read must not be open when workers fork."""
-    generators = LoaderGenerators(parts)
-    state = generators.state_dict()
-    owners = [part for part in parts.values() if isinstance(getattr(part, "__dict__", 0), dict)]
-    try:
-        with random_state.preserved(imported_backends()), remembered(owners):
-            yield
-    finally:
-        generators.load_state_dict(state)
-
-
 def _without_drawing(work: Callable[[], Any]) -> Any:
     """Run `work` without using up the frameworks' random numbers."""
     for backend in imported_backends():
@@ -145,16 +144,12 @@ def _without_drawing(work: Callable[[], Any]) -> Any:
 
 
 def _read_contents(dataset: Any, generators: LoaderGenerators) -> dict[str, Any]:
-    started, length, backends = time.monotonic(), len(dataset), imported_backends()
+    started, length = time.monotonic(), len(dataset)
     is_builtin = _is_builtin_sequence(dataset)
 
     def read_once(index: int) -> Sample:
         if not is_builtin:
-            random_state.seed_python_and_numpy(index)
-            for backend in backends:
-                backend.arrays.seed_host(index)
-            for generator in generators.by_path.values():
-                seed_rng(generator, index)
+            seed_all(index, generators)
         return [_as_numbers(leaf) for leaf in leaves(dataset[index])]
 
     unrepeatable: set[int] = set()

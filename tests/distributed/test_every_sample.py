@@ -1,5 +1,7 @@
 """Whatever the loader, the ranks together train on and score each sample once."""
 
+import math
+import random
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 import neutral_train as nt
 from neutral_train.checkpoint import resume_rule
 from support import assert_close, assert_same_bits, checkpoint_names, full_run, hook, stop_after
+from support.ranks import Ranks
 
 
 class Stream:
@@ -197,3 +200,127 @@ def test_all_ranks_refuse_or_set_aside_another_experiment(ranks):
     assert len(checkpoint_names("run/superseded/1")) == 2 and len(checkpoint_names("run")) == 1
     assert "Epoch: [1]" in Path("run/superseded/1/log_rank1.txt").read_text()
     assert_same_bits(ranks.run(run_experiment, "l1", 1)[1], weights[0])
+
+
+class Shuffling:
+    """Each process has another generator, as when nothing has seeded it."""
+
+    def __init__(self, indices=range(13), size=None):
+        self.indices, self.size, self.generator = list(indices), size, random.Random(nt.get_rank())
+
+    def __iter__(self):
+        self.generator.shuffle(order := self.indices)
+        if self.size is None:
+            return iter(order)
+        return iter([order[n : n + self.size] for n in range(0, len(order), self.size)])
+
+
+class Sized(Shuffling):
+    def __len__(self):
+        return math.ceil(len(self.indices) / (self.size or 1))
+
+
+def with_sampler(kit, kind):
+    samples = [(np.ones(4, "f"), n) for n in range(13)]
+    rank, world_size = nt.get_rank(), nt.get_world_size()
+    make = kit.native_loader if "native" in kind else nt.data.Loader
+    if "batches" in kind:
+        size = 1 if (kit.name, make) == ("torch", kit.native_loader) else None
+        return make(samples, size, batch_sampler=Sized(size=3))
+    if "list" in kind:
+        return make(samples, 3, sampler=np.random.RandomState(rank).permutation(13).tolist())
+    sampler = Shuffling() if "unsized" in kind else Sized()
+    if "share" in kind:
+        sampler = Sized(range(rank, 13, world_size))
+        vars(sampler).update({"rank": rank, "num_replicas": world_size} if "named" in kind else {})
+    return make(samples, 3, sampler=sampler)
+
+
+def seen_with_sampler(kit, kind, work_dir="whole", stop=None):
+    def loss(output, numbers):
+        if not trainer.run_state.stream.gave_padding:
+            seen[trainer.cur_epoch] += kit.numpy(numbers).tolist()
+        return output.mean()
+
+    seen, options = [[], []], {"max_epochs": 2, "loss_fn": loss, "work_dir": work_dir, "seed": 0}
+    trainer = nt.Trainer(kit.mlp(), nt.optim.SGD(0.1), None, with_sampler(kit, kind), **options)
+    trainer.register_hook(stop_after(stop))
+    trainer.train()
+    return seen
+
+
+def mean_with_sampler(kit, kind):
+    return nt.evaluate(kit.mlp(), with_sampler(kit, kind), {"n": lambda _, n: n * 1.0})["n"]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("sized", "unsized", "batches", "named share"),
+        *("native", "native batches", "native list", "native share"),
+    ],
+)
+def test_with_a_sampler_the_ranks_take_each_sample_once_and_resume(ranks, kind):
+    whole = ranks.run(seen_with_sampler, kind)
+    epochs = [first + second for first, second in zip(*whole, strict=True)]
+    assert [sorted(each) for each in epochs] == [list(range(13))] * 2
+    assert (epochs[0] == epochs[1]) == ("list" in kind)
+    before, after = (ranks.run(seen_with_sampler, kind, "parts", stop) for stop in (3, None))
+    assert [[a[0] + b[0], a[1] + b[1]] for a, b in zip(before, after, strict=True)] == whole
+    assert ranks.run(mean_with_sampler, kind) == [pytest.approx(6)] * 2
+
+
+def own_loop(kit):
+    loader = with_sampler(kit, "sized")
+    if nt.get_rank() == 1:
+        next(iter(loader))
+    nt.barrier()
+    return [n for _, numbers in loader for n in numbers.tolist()]
+
+
+def test_a_loop_of_ones_own_is_split_too_and_one_rank_may_look_alone(ranks):
+    assert sorted(np.concatenate(ranks.run(own_loop))) == list(range(13))
+
+
+def with_distributed_sampler(kit):
+    from torch.utils.data import DistributedSampler
+
+    samples = [(np.ones(4, "f"), n) for n in range(13)]
+    loader = nt.data.Loader(samples, 3, sampler=DistributedSampler(samples, 2, nt.get_rank()))
+    mean = nt.evaluate(kit.mlp(), loader, {"n": lambda _, n: n * 1.0})["n"]
+    taken = [n for _, numbers in loader for n in numbers.tolist()]
+    return mean, len(loader), taken == list(loader.sampler)
+
+
+@pytest.mark.needs("torch")
+def test_a_distributed_sampler_is_not_split_again_and_its_padding_is_not_scored(pool_of):
+    found = Ranks(pool_of("torchrun", 2), "torch").run(with_distributed_sampler)
+    assert found == [(pytest.approx(6), 3, True)] * 2
+
+
+def train_unsplittably(kit, kind):
+    if kind == "share":
+        return seen_with_sampler(kit, kind)
+    loader = kit.native_loader(list(zip(*kit.data(), strict=True)), 4, sampler=Sized(range(24)))
+    if kind == "subclass":
+        base = type(loader)
+        loader.__class__ = type("Own", (base,), {"__iter__": lambda self: base.__iter__(self)})
+    return fit(kit, Stream(loader) if kind == "wrapper" else loader, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("share", "split=False"), ("wrapper", "cannot be split"), ("subclass", "cannot be split")],
+)
+def test_a_sampler_that_cannot_be_split_rightly_is_refused(ranks, kind, message):
+    assert all(message in each.message for each in ranks.outcomes(train_unsplittably, kind))
+
+
+def find_a_rate(kit):
+    loader = nt.data.Loader(nt.data.ArrayDataset(*kit.data()), 4)
+    trainer = nt.Trainer(kit.mlp(), nt.optim.SGD(0.1), None, loader, max_epochs=1, loss_fn="mse")
+    nt.debug.find_lr(trainer)
+
+
+def test_a_range_test_is_refused(ranks):
+    assert all("accumulate 2 times" in each.message for each in ranks.outcomes(find_a_rate))

@@ -13,6 +13,7 @@ class LoaderParts(NamedTuple):
         drop_last: Whether an incomplete last batch is left out.
         indices: The only samples that it takes, if not all.
         collate: The function that makes a batch of the samples.
+        sampler: What yields the indices. For a native loader, those of a batch at a time.
     """
 
     dataset: Any
@@ -21,3 +22,4 @@ class LoaderParts(NamedTuple):
     drop_last: bool = False
     indices: Any = None
     collate: Any = None
+    sampler: Any = None
