@@ -3,12 +3,14 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from neutral_train.backend import random_state
 from neutral_train.backend.registry import backend_of, imported_backends
 from neutral_train.data import Loader
-from neutral_train.data.loader_state import nested_objects
+from neutral_train.data.description import loader_parts
+from neutral_train.data.loader_state import nested_objects, preserving_state
 from neutral_train.engine.passes import END, passes_of, start_pass
 from neutral_train.engine.signals import StopTimeout
 from neutral_train.errors import DataError
@@ -114,6 +116,25 @@ class BatchStream:
         if not batches:
             raise self._no_batches_error()
         return batches
+
+    @contextmanager
+    def borrowed(self) -> Iterator["BatchStream"]:
+        """Lend a stream of as many passes as are wanted, leaving this one as it would have been."""
+        if self._runs_once:
+            raise DataError(
+                "data_loader runs only once, so training would miss the batches that this takes. "
+                "Pass a list, a loader, or an object whose __iter__ makes a new generator."
+            )
+        with preserving_state(nested_objects(self.source)), self._passes.unchanged() as loader:
+            backend, parts = backend_of(loader), loader_parts(loader)
+            if backend and parts and parts.sampler is not None:  # It must not use lasting workers.
+                fresh = backend.with_batch_sampler(loader, parts.sampler)
+                loader = loader if fresh is None else fresh
+            stream = BatchStream(loader, loader)
+            try:
+                yield stream
+            finally:
+                stream._iterator = None  # Its workers end.
 
     def end_pass_if_exhausted(self) -> bool:
         """Look one batch ahead. That also lets a finished iterator run its clean-up."""
