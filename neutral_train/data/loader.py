@@ -324,9 +324,7 @@ class BatchPicker:
     def __call__(self, position: int) -> Any:
         shard, size = self.shard_at(position), self._size or 1
         items = self._order[shard.start : shard.stop] if shard else self._order[-min(size, 2) :]
-        if self._size is None:
-            return items[0]
-        return items if isinstance(items, list) else items.tolist()
+        return items if self._size else items[0]
 
 
 class _BatchLoader(BatchPicker):
@@ -341,15 +339,15 @@ class _BatchLoader(BatchPicker):
         )
 
     def __call__(self, position: int) -> Any:
-        dataset, indices = self._dataset, super().__call__(position)
+        dataset, indices = self._dataset, np.asarray(super().__call__(position))
         if self._is_deterministic:
             if isinstance(dataset, (ArrayDataset, np.ndarray)):
-                return dataset[np.array(indices)]
-            return stack_samples([dataset[index] for index in indices])
+                return dataset[indices]
+            return stack_samples([dataset[index] for index in indices.tolist()])
         start = self._offset + self.shard_at(position).start
         with random_state.preserved(imported_backends()):
             samples = []
-            for n, index in enumerate(indices):
+            for n, index in enumerate(indices.tolist()):
                 # A sample that is drawn twice is augmented in two ways.
                 turn = (start + n,) if self._size else (start, n)
                 seed_all(derive_seed(self._seed, self._epoch, index, *turn * self._may_repeat))

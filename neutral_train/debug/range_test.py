@@ -61,7 +61,7 @@ class RangeTest:
         early = losses[: max(3, len(losses) // 4)]
         fall = early.mean() - smoothed.min()
         noise = np.sqrt(np.mean(np.diff(early) ** 2) / 2 / (2 * self._reach + 1))
-        if not fall > max(4 * noise, 1e-3 * abs(early.mean())):
+        if not fall > max(4 * noise, 0.02 * abs(early.mean())):
             return None
         return int(np.argmax(smoothed <= smoothed.min() + 0.05 * fall))
 
@@ -73,7 +73,7 @@ class RangeTest:
     def _verdict(self) -> str:
         if (bottom := self._bottom) is None:
             return (
-                "No suggestion: the loss fell by no more than its noise. Try more num_updates or "
+                "No suggestion: the loss hardly fell, or only by its noise. Try more num_updates or "
                 "another range. If the model is untrained, see what nt.debug.diagnose finds."
             )
         if bottom >= len(self.rates) - 1 - self._reach:

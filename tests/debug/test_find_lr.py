@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 import neutral_train as nt
 from neutral_train.debug import RangeTest, find_lr
 from neutral_train.errors import DataError, NonFiniteError, UsageError
-from support import assert_same_bits, full_run, hook, jsonl_points, stop_after
+from support import assert_same_bits, full_run, hook, jsonl_points, kit_for, stop_after
 from support.kit import BaseKit
 
 SHORT = {"min_lr": 1e-3, "max_lr": 0.3, "num_updates": 10}
@@ -229,3 +229,18 @@ def test_what_it_refuses(kit, trainer_for):
     (trainer := trainer_for()).register_hook(hook(after_iter=find_lr))
     with pytest.raises(UsageError, match="inside train"):
         trainer.train()
+
+
+@pytest.mark.needs("torch")
+def test_persistent_workers_keep_their_random_numbers():
+    def next_pass(look):
+        nt.set_random_seed(0)
+        loader = kit.native_loader(
+            full_run.Augmented(kit), 8, num_workers=1, persistent_workers=True
+        )
+        list(loader)
+        look(nt.Trainer(kit.mlp(), nt.optim.SGD(0.1), None, loader, max_iters=1, loss_fn="mse"))
+        return next(iter(loader))[0].tolist()
+
+    kit = kit_for("torch")
+    assert next_pass(lambda trainer: find_lr(trainer, **SHORT)) == next_pass(lambda _: None)
