@@ -73,7 +73,7 @@ class RangeTest:
     def _verdict(self) -> str:
         if (bottom := self._bottom) is None:
             return (
-                "No suggestion: the loss hardly fell, or only by its noise. Try more num_updates or "
+                "No suggestion: the loss hardly fell beyond its noise. Try more num_updates or "
                 "another range. If the model is untrained, see what nt.debug.diagnose finds."
             )
         if bottom >= len(self.rates) - 1 - self._reach:
