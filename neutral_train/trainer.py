@@ -366,6 +366,14 @@ class Trainer:
         """In a step without `update`, average the gradients over the ranks."""
         self.__step.average_gradients()
 
+    def trial_step(self) -> Callable[[], None]:
+        """Return a function that runs `train_one_iter` outside `train`, as `find_lr` does.
+
+        It counts nothing and calls no hook. Undoing what it changes is left to the caller.
+        """
+        self.__step.start(self.__own_methods().keys())
+        return lambda: self.__step.run(self.train_one_iter)
+
     @property
     def has_own_step(self) -> bool:
         """Whether `train_one_iter`, or a piece of it other than `next_batch`, is overridden."""

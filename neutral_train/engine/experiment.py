@@ -24,6 +24,7 @@ from neutral_train.data.description import (
     describe_data,
     describe_samplers,
     loader_parts,
+    name_samplers,
     seeds_of,
     wrapped_loaders,
 )
@@ -180,6 +181,8 @@ class Experiment:
             }
         if parts is None:
             return record
+        if isinstance(stream.loader, Loader):
+            record["sampler"] = {f"{name} {num_ranks}": name_samplers(parts)}
         data = describe_data(parts)
         # A dataset may be one rank's share, and the frameworks' own transforms differ a little.
         is_whole = num_ranks == 1 or not may_be_unsharded(stream.source)

@@ -138,7 +138,7 @@ class ShardedPasses(ReplayedPasses):
         return start_pass(self._loader)
 
     def is_padding(self, position: int) -> bool:
-        return not self._loader.indices._shard_at(position)
+        return bool(position == self._loader.indices._run_pass.padding_at)
 
     def caveat(self) -> str | None:
         backend = backend_of(native := self._loader.native)
@@ -156,19 +156,24 @@ class SeekingPasses(ReplayedPasses):
         return start_pass(self._loader)
 
     def is_padding(self, position: int) -> bool:
-        return not len(self._loader._shard_at(position))
+        return bool(position == self._loader._run_pass.padding_at)
 
     def mark(self) -> dict[str, Any]:
-        return {**self._at_start, "generators": self._generators.state_dict()}
+        order = self._loader._run_pass.order
+        return {**self._at_start, "order": order, "generators": self._generators.state_dict()}
 
     def reopen(self, mark: dict[str, Any], num_taken: int) -> Iterator[Any]:
         self._load_own_state(mark)
         self._loader.set_epoch(mark.get("epoch", self._loader._epoch))
         self._loader.seek(num_taken)
+        self._loader._order_to_repeat = mark.get("order")
         return self.open()
 
     def caveat(self) -> str | None:
-        if self._loader.workers and self._generators.by_path:
+        in_workers = (
+            path.startswith((".dataset", "._collate")) for path in self._generators.by_path
+        )
+        if self._loader.workers and any(in_workers):
             return "each worker has a copy of the dataset's own generator, which cannot be saved."
         return None
 
