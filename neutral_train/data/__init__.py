@@ -2,5 +2,6 @@
 
 from neutral_train.data.array_dataset import ArrayDataset
 from neutral_train.data.loader import Loader
+from neutral_train.data.record_file import RecordFile
 
-__all__ = ["ArrayDataset", "Loader"]
+__all__ = ["ArrayDataset", "Loader", "RecordFile"]

@@ -1,14 +1,13 @@
 """Finds image files, and opens them as a viewer shows them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageOps
 
-from neutral_train.backend.patching import attribute
+from neutral_train.data.image_files import opened as opened
 from neutral_train.errors import DataError
 from neutral_train.utils.checks import BadArgument, check_int
 
@@ -48,16 +47,6 @@ def files_under(folder: Path, visited: frozenset[Path] = frozenset()) -> Iterato
 
 def images_under(folder: Path) -> list[Path]:
     return [path for path in files_under(folder) if path.suffix.lower() in SUFFIXES]
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        # Importing GluonCV makes Pillow fill a file that is cut short with grey, and say nothing.
-        with attribute(ImageFile, "LOAD_TRUNCATED_IMAGES", False), Image.open(path) as image:
-            yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise DataError(f"Cannot read the image {path}: {error}. Replace or remove it.") from None
 
 
 def open_upright(path: Path, mode: str = "RGB") -> Image.Image:
