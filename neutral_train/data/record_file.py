@@ -108,9 +108,8 @@ def _read_index(path: Path) -> tuple[_Integers, _Integers]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That it is empty.
-            rows = np.loadtxt(
-                path, [("key", "i8"), ("offset", "u8")], ndmin=1, encoding="utf-8-sig"
-            )
+            columns = [("key", "i8"), ("offset", "u8")]
+            rows = np.loadtxt(path, columns, comments=None, ndmin=1, encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise DataError(
             f"{path} is not a list of keys and offsets: {error} Delete it to read without it."

@@ -274,3 +274,16 @@ def evaluate_a_wrapped_model_on_rank_0(kit):
 @pytest.mark.parametrize("ranks", [("torch", "torchrun")], indirect=True, ids="-".join)
 def test_rank_0_can_call_the_users_ddp_by_itself(ranks):
     assert_same_bits(*ranks.run(evaluate_a_wrapped_model_on_rank_0))
+
+
+def train_until_one_ranks_time_is_up(kit):
+    limit = 0 if nt.get_rank() else 1000
+    options = {"max_updates": 9, "accumulate": 2, "loss_fn": "mse", "max_time": limit}
+    loader = nt.data.Loader(nt.data.ArrayDataset(*kit.data()), 4)
+    (trainer := nt.Trainer(kit.mlp(), nt.optim.SGD(0.1), None, loader, **options)).train()
+    return trainer.cur_iter
+
+
+def test_max_time_on_one_rank_stops_all_at_an_update(ranks):
+    assert ranks.run(train_until_one_ranks_time_is_up) == [1, 1]
+    assert ranks.run(train_until_one_ranks_time_is_up) == [3, 3]
