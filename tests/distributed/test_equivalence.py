@@ -226,7 +226,7 @@ def test_gradients_at_each_ranks_own_first_weights_are_refused(ranks):
 
 def test_a_step_that_lets_the_ranks_drift_is_told_the_fix(ranks):
     for failure in ranks.outcomes(train_by_own_step, True, False):
-        assert failure.kind == "UsageError" and "Call self.average_gradients()" in failure.message
+        assert failure.kind == "UsageError" and "call self.average_gradients()" in failure.message
 
 
 def train_deferred(kit):
