@@ -120,6 +120,10 @@ class LRWarmupScheduler(RateDriver):
             self._clock.rewind()
             self._look_past_warmup(self._clock)
 
+    def count_updates(self) -> None:
+        """From now on, let a plateau schedule take its metric after each update."""
+        self.by_epoch, self._num_steps = False, self.last_iter
+
     @property
     def needs_metric(self) -> bool:
         """Whether the schedule is a plateau, whose updates take a metric."""

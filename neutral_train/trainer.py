@@ -44,6 +44,7 @@ from neutral_train.loggers.base import Logger, check_loggers
 from neutral_train.loggers.images import to_pixels
 from neutral_train.utils.checks import check_bool, check_int, check_number, type_name
 from neutral_train.utils.files import StrPath
+from neutral_train.utils.nested import own_entries
 
 __all__ = ["MetricStorage", "RunState", "Trainer"]
 
@@ -264,8 +265,8 @@ class Trainer:
 
     def __del__(self) -> None:
         """A hook that outlives the Trainer keeps it, as `EMAHook.averaged` needs."""
-        if (state := vars(self).get("run_state")) is not None:
-            for hook in state.hooks.remove_all():
+        if vars(self).get("_Trainer__weak", lambda: None)() is self:  # It is whole, and no copy.
+            for hook in self.run_state.hooks.remove_all():
                 is_attribute = any(hook is value for value in vars(self).values())
                 if vars(hook).get("trainer") is self.__weak and not is_attribute:
                     vars(hook)["trainer"] = self
@@ -315,7 +316,7 @@ class Trainer:
 
         def closure() -> None:
             with self.forward_scope():
-                loss = self.compute_loss(batch)
+                loss = self.compute_loss(own_entries(batch))
             self.backward(loss)
 
         closure()

@@ -13,7 +13,7 @@ from neutral_train.backend.contracts import Optimizer, Reading
 from neutral_train.backend.helpers import name_extra_parameters
 from neutral_train.errors import UsageError
 from neutral_train_torch.arrays import as_tensors
-from neutral_train_torch.closures import ClosureSteps, takes_closure
+from neutral_train_torch.closures import asks_for_closure, needs_closure, step_with_closure
 from neutral_train_torch.optimizer_state import OptimizerState
 from neutral_train_torch.rates import TorchRates
 
@@ -31,7 +31,8 @@ class TorchOptimizer(Optimizer):
             if group.get("fused") and not all(map(_fills_its_memory, group["params"])):
                 group["fused"] = False
         self._state = OptimizerState(native)
-        self.takes_closure, self._closure_steps = takes_closure(native), ClosureSteps()
+        self._needs_closure = needs_closure(native)
+        self.takes_closure = self._needs_closure is not False
         self._index_parameters()
         if len(self._outside) == len(self._named):
             raise UsageError(
@@ -128,7 +129,17 @@ class TorchOptimizer(Optimizer):
         self.native.step()
 
     def step_with_closure(self, loss: float, evaluate: Callable[[], float]) -> None:
-        self._closure_steps.step(self, loss, evaluate)
+        if self._needs_closure is None:
+            try:
+                self.step()
+            except Exception as error:
+                if not asks_for_closure(error):
+                    raise
+                self._needs_closure = True
+            else:
+                self.takes_closure = False
+        if self._needs_closure:
+            step_with_closure(self, loss, evaluate)
 
     def _start_momentum(self) -> None:
         """Fused SGD refuses a parameter whose first gradient comes later than the others'."""

@@ -122,8 +122,7 @@ def _sweep(
 
 def _ratios(trainer: TrainerLike) -> list[list[float]]:
     """Of the rates before any schedule, since a warmup may start them all at 0."""
-    given = trainer.lr_scheduler
-    bases = [each._clock.base_rates for each in (given if isinstance(given, list) else [given])]
+    bases = [each._clock.base_rates for each in trainer.run_state.schedulers]
     first = next((rate for base in bases for rate in base if rate), None)
     return [[rate / first if first else 1.0 for rate in base] for base in bases]
 

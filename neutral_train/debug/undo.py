@@ -16,6 +16,7 @@ from neutral_train.debug.model_probe import ModelProbe
 
 _SIGNS_OF_STATE = ("state_dict", "step", "reset", "__call__")
 _MOST_ITEMS_TO_ENTER = 10_000  # A longer container holds data.
+_MOST_NAMED_ITEMS = 100
 
 
 @contextmanager
@@ -113,7 +114,11 @@ class _Reachable:
             items = node.values() if isinstance(node, dict) else node
             return [(item, is_state) for item in items if len(node) <= _MOST_ITEMS_TO_ENTER]
         elif inspect.isroutine(node) or kind is partial:
-            return [(each, False) for each in _used_by(node)]
+            owner = getattr(node, "__self__", None)  # Whatever has a step as its method has state.
+            is_users = not type(owner).__module__.startswith(
+                ("builtins", "logging", "neutral_train")
+            )
+            return [(each, each is owner and is_users) for each in _used_by(node)]
         elif isinstance(getattr(node, "__dict__", None), dict) and _has_state(node, is_state):
             self.objects.append(node)
             return [(value, backend is not None) for value in vars(node).values()]
@@ -143,4 +148,6 @@ def _used_by(function: Any) -> list[Any]:
     with suppress(TypeError, ValueError):  # It is built in, or a variable has no value yet.
         variables = inspect.getclosurevars(function)
         named = [*variables.nonlocals.values(), *variables.globals.values()]
+    small = (x for x in named if isinstance(x, (dict, list, tuple)) and len(x) <= _MOST_NAMED_ITEMS)
+    named += [item for x in list(small) for item in (x.values() if isinstance(x, dict) else x)]
     return [x for x in named if is_rng(x) or (backend_of(x) and not backend_of_array(x))]

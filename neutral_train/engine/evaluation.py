@@ -15,7 +15,7 @@ from neutral_train.engine.batch_weight import BatchWeight, WeightFunction
 from neutral_train.engine.labelled_batch import labels_of, logits_of, scored_rows
 from neutral_train.engine.model_call import ModelCall
 from neutral_train.engine.named_metrics import Metric, by_name, function_of
-from neutral_train.engine.objective import loss_field, split_batch
+from neutral_train.engine.objective import is_score, loss_field, split_batch
 from neutral_train.engine.passes import start_pass
 from neutral_train.engine.placement import Placement
 from neutral_train.engine.scores import MeanScores, Score, StatefulScores, refuse_repeats
@@ -100,7 +100,7 @@ def _run(
         for batch in map(place, itertools.chain(first, batches)):
             has_batches = True
             if not metrics:
-                means.add({"loss": Score(loss_field(call(batch)), weigh, batch)})
+                means.add({"loss": Score(_own_scores(call(batch)), weigh, batch)})
             elif isinstance(batch, Mapping):
                 labels = labels_of(batch)
                 scorer.add_labelled(
@@ -110,6 +110,13 @@ def _run(
                 inputs, targets = split_batch(batch)
                 scorer.add(call(inputs), targets, batch)
     return has_batches
+
+
+def _own_scores(output: Any) -> Any:
+    """Beside a loss, a plain dict may hold scores for each sample, and predictions."""
+    if isinstance(output, Mapping) and "loss" in output and not hasattr(output, "loss"):
+        return {name: value for name, value in output.items() if is_score(value)}
+    return loss_field(output)
 
 
 class _Scorer:

@@ -93,7 +93,7 @@ class HookList:
         return any(key in states and hook.has_ended_run(states[key]) for key, hook in stateful)
 
     def key_of(self, hook: Stages) -> str:
-        return self._keys()[id(hook)]
+        return self._keys().get(id(hook), hook.class_name)  # Another hook may drive it.
 
     def call(self, stage: str, skip: Collection[str] = ()) -> None:
         outer, listeners = self.running, self._listeners.get(stage)

@@ -51,6 +51,11 @@ def loss_field(output: Any) -> Any:
     return getattr(output, "loss", output)
 
 
+def is_score(value: Any) -> bool:
+    """Whether it is one number, or one for each sample."""
+    return (form := _form(value)) is not None and len(squeezed(form)) <= 1
+
+
 def _form(value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return ()

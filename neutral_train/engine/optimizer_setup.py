@@ -47,9 +47,9 @@ def _refuse_shared_parameters(optimizers: Sequence[Optimizer], model: Model) -> 
 def named_rates(optimizers: Sequence[Optimizer]) -> Iterator[tuple[str, float]]:
     for number, optimizer in enumerate(optimizers):
         for group, rate in enumerate(optimizer.rates.get_rates()):
-            yield _rate_name(number, group), rate
+            yield metric_name("lr", number, group), rate
 
 
 @cache
-def _rate_name(optimizer: int, group: int) -> str:
-    return "lr" + f"/optimizer{optimizer}" * bool(optimizer) + f"/group{group}" * bool(group)
+def metric_name(name: str, optimizer: int, group: int = 0) -> str:
+    return name + f"/optimizer{optimizer}" * bool(optimizer) + f"/group{group}" * bool(group)

@@ -13,6 +13,7 @@ from neutral_train.backend.registry import backend_of
 from neutral_train.data import Loader
 from neutral_train.data.collate import stack_samples
 from neutral_train.data.description import describe_data, loader_parts, wrapped_loaders
+from neutral_train.data.loader_state import nested_objects, preserving_state
 from neutral_train.engine.passes import start_pass
 from neutral_train.errors import DataError
 from neutral_train.utils.checks import type_name
@@ -33,16 +34,23 @@ def ordered_pass(loader: Any, ranks: Communicator, purpose: str) -> tuple[Pass, 
         if getattr(loader, "shuffle", None) is True or any(each.shuffle for each in inner):
             raise _unknown_order(loader)
         return zip(itertools.repeat(None), start_pass(loader)), False
-    batches = _sampled(loader, parts) if parts.shuffle is None else _in_order(parts)
+    if parts.shuffle is None:
+        with preserving_state(nested_objects(loader)):  # It may be in the middle of training.
+            batches = _sampled(loader, parts)
+    else:
+        batches = _in_order(parts)
     is_shared = ranks.world_size > 1 and _is_shared(loader, parts, batches, ranks, purpose)
     if is_shared:
         everyone = ranks.exchange(batches, f"the batches of {purpose}")
         batches = list(itertools.chain(*everyone))
     batches = _without_repeats(batches)
     is_drawn = parts.shuffle is None and parts.indices is None  # No fixed subset.
-    if is_drawn and (count := sum(map(len, batches))) != len(parts.dataset):
+    # A subset's sampler, perhaps inside one that makes the batches.
+    subset = getattr(getattr(parts.sampler, "sampler", parts.sampler), "indices", None)
+    wanted = len(subset if isinstance(subset, Sized) else parts.dataset)
+    if is_drawn and (count := sum(map(len, batches))) != wanted:
         raise DataError(
-            f"This loader's sampler gives {count} of the {len(parts.dataset)} samples, so the "
+            f"This loader's sampler gives {count} of the {wanted} samples, so the "
             f"outputs could not be matched with them. {_FIX}"
         )
     own = batches[ranks.rank :: ranks.world_size] if is_shared else batches

@@ -7,6 +7,8 @@ from typing import Any
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import check_int
 
+LIMITS = ("max_epochs", "max_iters", "max_updates")
+
 
 @dataclass
 class Counters:
@@ -44,8 +46,8 @@ class Progress(Counters):
         self.unfinished: dict[str, Any] | None = None
 
     def set_limits(self, max_epochs: int = 0, max_iters: int = 0, max_updates: int = 0) -> None:
-        given = {"max_epochs": max_epochs, "max_iters": max_iters, "max_updates": max_updates}
-        limits = {name: check_int(name, value) for name, value in given.items()}
+        given = zip(LIMITS, (max_epochs, max_iters, max_updates), strict=True)
+        limits = {name: check_int(name, value) for name, value in given}
         if sum(map(bool, limits.values())) != 1:
             found = " and ".join(f"{name}={value}" for name, value in limits.items() if value)
             raise UsageError(

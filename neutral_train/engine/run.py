@@ -154,8 +154,7 @@ class Run:
             hooks.call("on_finish")
             loop.vote("the end of train()")
             state.strategy.all_gather(None, "the return from train()")  # Every file is written.
-            has_ended = state.progress.is_finished or hooks.has_ended_run(hooks.state_dict())
-            note_as_trained(self.manager.writer, state.model.native, has_ended)
+            note_as_trained(self.manager.writer, state.model.native, state.has_ended)
         except BaseException as error:
             self._report(error)
             raise

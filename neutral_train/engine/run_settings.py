@@ -19,6 +19,8 @@ import numpy as np
 from neutral_train.backend.contracts import Optimizer
 from neutral_train.config.argument_values import masked, to_plain
 from neutral_train.data.description import loader_parts, wrapped_loaders
+from neutral_train.engine.optimizer_setup import is_list
+from neutral_train.engine.progress import LIMITS
 from neutral_train.engine.state import RunState
 from neutral_train.lr_scheduler import LRWarmupScheduler
 from neutral_train.optim import OptimizerSpec
@@ -28,7 +30,6 @@ _MOST_ITEMS = 64  # More is data, such as a vocabulary.
 _LONGEST_TEXT = 500
 _DEEPEST = 3
 _IN_OTHER_SECTIONS = ("model", "optimizer", "lr_scheduler", "data_loader", "loss_fn", "seed")
-_LIMITS = ("max_epochs", "max_iters", "max_updates")
 _NO_SETTINGS = ("self", "optimizer", "last_epoch", "verbose", "prefix", "params", "args", "kwargs")
 _FINGERPRINTS = ("size", "shapes", "lr_mult and wd_mult")  # Of `Backend.optimizer_settings`.
 
@@ -37,7 +38,7 @@ def describe_run(state: RunState, schedulers: Sequence[LRWarmupScheduler]) -> di
     """Call it before anything is loaded or trained: a schedule moves its own attributes."""
     arguments = state.arguments
     given = arguments["optimizer"]
-    given = given if isinstance(given, (list, tuple)) else [given]
+    given = given if is_list(given) else [given]
     optimizers = [
         _optimizer(state, each, own, scheduler._clock.base_rates)
         for each, own, scheduler in zip(given, state.optimizers, schedulers, strict=True)
@@ -65,7 +66,7 @@ def present_settings(state: RunState) -> dict[str, Any]:
     """Return `state.settings` as plain values, with secrets masked and the limit as it is now."""
     settings: dict[str, Any] = to_plain(state.settings, _plain)
     if isinstance(trainer := settings.get("trainer"), dict):
-        limits = {name: getattr(state.progress, name) for name in _LIMITS if name in trainer}
+        limits = {name: getattr(state.progress, name) for name in LIMITS if name in trainer}
         if limits.get("max_updates"):  # The iterations follow from it.
             limits["max_iters"] = 0
         trainer.update(limits)

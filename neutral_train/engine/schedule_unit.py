@@ -93,7 +93,7 @@ def counts_epochs(schedule: Any, progress: Progress) -> bool:
     if epochs == 0:
         return False
     if isinstance(schedule, Schedule) and schedule.takes_run_length:
-        return progress.by_epoch and (progress.max_epochs > 1 or not updates)
+        return progress.max_epochs > 1
     onset, length, is_for_updates, warmup = _shape_of(schedule, updates)
     if length and epochs and updates and _log_distance(length, min(epochs, updates)) < math.log(2):
         return _log_distance(length, epochs) <= _log_distance(length, updates)

@@ -91,6 +91,13 @@ class RunState:
     checkpoint_requested: bool = False
 
     @property
+    def has_ended(self) -> bool:
+        """Whether the run has reached its limit, or has stopped early for good."""
+        if self.progress.unfinished is not None:
+            return False
+        return self.progress.is_finished or self.hooks.has_ended_run(self.hooks.state_dict())
+
+    @property
     def how_to_continue(self) -> str:
         """A sentence for the log, after a stop."""
         if self.work_dir is None:

@@ -11,6 +11,7 @@ from neutral_train.backend.contracts import Optimizer, Reading
 from neutral_train.distributed.strategy import BatchResult
 from neutral_train.engine.guard import Fault, fault_in_losses, find_fault
 from neutral_train.engine.objective import TOTAL_LOSS
+from neutral_train.engine.optimizer_setup import metric_name
 from neutral_train.engine.state import RunState
 from neutral_train.engine.window import Turn, Window
 from neutral_train.errors import UsageError
@@ -60,7 +61,8 @@ class Updater:
             norm, fault = self._measure(window, optimizers)
             if fault is None:
                 if state.clip_grad_norm:
-                    state.metrics.record("grad_norm", norm, iteration)
+                    name = metric_name("grad_norm", state.optimizers.index(optimizers[0]))
+                    state.metrics.record(name, norm, iteration)
                 self._clip(optimizers, norm)
                 fault = self._step(window, optimizers, again)
             if fault is not None:

@@ -116,6 +116,12 @@ class BestCheckpointHook(MetricMonitor):
                 )
         elif sum(hook._restores for hook in state.hooks.of_kind(BestCheckpointHook)) > 1:
             raise UsageError("Only one BestCheckpointHook can have restore=True.")
+        elif any(optimizer.state().get("outside") for optimizer in state.optimizers):
+            raise UsageError(
+                "restore=True loads the model's weights, but the optimizer also trains parameters "
+                "outside it, which would no longer fit them. Make those part of the model; or "
+                "leave restore out, and call nt.load_weights for the model alone."
+            )
         elif not state.strategy.communicator.are_all_at("BestCheckpointHook(restore=True)"):
             raise UsageError("Register BestCheckpointHook(restore=True) on every rank.")
 
@@ -192,6 +198,12 @@ class BestCheckpointHook(MetricMonitor):
     def before_iter(self) -> None:
         if self._awaits_file:
             self._tidy()
+        self._keep_thawed()  # A manual step has no `after_backward`.
+
+    def after_backward(self) -> None:
+        self._keep_thawed()
+
+    def _keep_thawed(self) -> None:
         if self._left_out:  # The best file needs these values, and the update would lose them.
             model = self.trainer.run_state.model
             trainable = {name for name, each in model.parameters().items() if each.is_trainable}
@@ -210,9 +222,7 @@ class BestCheckpointHook(MetricMonitor):
 
     def _restore_if_ended(self) -> None:
         state = self.trainer.run_state
-        has_ended = state.progress.is_finished and state.progress.unfinished is None
-        has_ended = has_ended or state.hooks.has_ended_run(state.hooks.state_dict())
-        own = has_ended, self._kept[:1], self._left_out - self._thawed.keys()
+        own = state.has_ended, self._kept[:1], self._left_out - self._thawed.keys()
         has_ended, best, untouched = state.strategy.all_gather(own, _RESTORING)[0]
         if not has_ended:
             _log.info("The run has not ended, so the model keeps its last weights.")

@@ -107,14 +107,14 @@ class LoggerHook(HookBase):
         self._draw()
         if count := state.progress.num_iters_completed - state.start_iter:
             self._say(log_lines.summary_line(count, time.perf_counter() - self._started_at))
-        self._close("finished" if self._has_ended() else "stopped")
+        self._close("finished" if self.trainer.run_state.has_ended else "stopped")
 
     def on_exception(self, error: BaseException) -> None:
         self._draw()  # The bar stays on the screen, so it should show where the run ended.
         if self._says_lines:  # A hook may have raised because of a score, as Optuna's pruning does.
             self._loggers.log_points(self._points(), self.metric_storage.evaluation_names)
         if isinstance(error, (TrainingInterrupted, KeyboardInterrupt)):
-            self._close("finished" if self._has_ended() else "stopped")
+            self._close("finished" if self.trainer.run_state.has_ended else "stopped")
         else:
             self._close("failed")
 
@@ -162,6 +162,8 @@ class LoggerHook(HookBase):
         self._files.last_written = dict(state["last_written"])
         self._last_line, self._knows_its_past = state["last_line"], True
         self._files.tags.replace(state.get("tags", {}).items())
+        if self._says_lines and self.trainer.run_state.progress.num_iters_in_window:
+            return  # A failure undoes the window, but a tracker keeps what it has been sent.
         self._loggers.load_state_dict(state.get("loggers", {"states": {}, "last_sent": {}}))
 
     @property
@@ -170,13 +172,6 @@ class LoggerHook(HookBase):
         if board is None or (board is _DEFAULT_FOLDER and work_dir is None):
             board = self.trainer.tb_log_dir
         return Folders(*(None if each is None else Path(each) for each in (work_dir, board)))
-
-    def _has_ended(self) -> bool:
-        """Whether the run has reached its limit, or has stopped early for good."""
-        state = self.trainer.run_state
-        if state.progress.unfinished is not None:
-            return False
-        return state.progress.is_finished or state.hooks.has_ended_run(state.hooks.state_dict())
 
     def _continues_its_record(self) -> bool:
         """A tracker cannot forget, so a branch from an older or foreign checkpoint is new."""
@@ -193,7 +188,7 @@ class LoggerHook(HookBase):
         # Settings that will train nothing must not pass for the run's.
         settings, will_train = (
             present_settings(state),
-            not state.start_iter or not self._has_ended(),
+            not state.start_iter or not state.has_ended,
         )
         if work_dir is not None:
             settings_file.save(work_dir / state.settings_file, settings, replaces=will_train)

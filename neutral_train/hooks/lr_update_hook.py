@@ -21,6 +21,8 @@ class LRUpdateHook(HookBase):
     def after_iter(self) -> None:
         state = self.trainer.run_state
         if state.progress.ends_window:
+            if self._reader.metric in state.metrics.evaluation_names:
+                self._follow_evaluations()
             reading = self._new_reading(by_epoch=False)
             for scheduler in state.schedulers:
                 scheduler.iter_update(reading)
@@ -37,6 +39,14 @@ class LRUpdateHook(HookBase):
         state = self.trainer.run_state
         if state.progress.is_finished and any(each.needs_metric for each in state.schedulers):
             self._reader.warn_if_never_logged(self.metric_storage)
+
+    def _follow_evaluations(self) -> None:
+        """By epochs, a plateau schedule would miss all but the last of an epoch's scores."""
+        state = self.trainer.run_state
+        if state.metrics.latest_iter.get(self._reader.metric) == state.progress.cur_iter:
+            for scheduler in state.schedulers:
+                if scheduler.needs_metric and scheduler.by_epoch and scheduler.chooses_unit:
+                    scheduler.count_updates()
 
     def _epoch_update(self) -> None:
         reading = self._new_reading(by_epoch=True)

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 from neutral_train.config.argument_values import MASK, holds_mask, masked, to_plain
 from neutral_train.config.yaml_file import Document, KeyPath
 from neutral_train.config.yaml_parser import parse_value
+from neutral_train.engine.progress import LIMITS
 from neutral_train.errors import ConfigError
 from neutral_train.utils.checks import BadArgument, check_int, suggestion
 
 VERSION = 1
 SECTIONS = ("model", "data", "optimizer", "schedule", "trainer")
 _TOP_LEVEL_KEYS = ("version", "task", "backend", "work_dir", "seed", "loss", *SECTIONS)
-LIMITS = ("max_epochs", "max_iters", "max_updates")
 _TEXT_KEYS = ("name", "root", "work_dir")  # A folder may be called 2024 or "no".
 
 Built = TypeVar("Built")

@@ -12,10 +12,11 @@ from neutral_train import optim, schedules
 from neutral_train.backend.registry import frameworks, unavailable_reason
 from neutral_train.config.argument_values import masked, to_plain
 from neutral_train.distributed import get_world_size
+from neutral_train.engine.progress import LIMITS
 from neutral_train.errors import MissingDependencyError, UsageError
 from neutral_train.hooks import EvalHook, LRUpdateHook
 from neutral_train.loggers import CSVLogger, Logger, MLflowLogger, WandbLogger
-from neutral_train.recipes.config import LIMITS, Config
+from neutral_train.recipes.config import Config
 from neutral_train.trainer import Trainer
 from neutral_train.utils.checks import BadArgument, check_choice, check_int
 

@@ -45,6 +45,11 @@ def rebuild(node: Any, pairs: list[tuple[Any, Any]]) -> Any:
     return clone
 
 
+def own_entries(batch: Any) -> Any:
+    """Return a dict batch as one that a step may take entries out of, and any other as it is."""
+    return rebuild(batch, list(batch.items())) if isinstance(batch, Mapping) else batch
+
+
 def _unshare_storage(mapping: object) -> None:
     """A shallow copy of a hand-written mapping still shares the dict inside it."""
     attributes = getattr(mapping, "__dict__", {})

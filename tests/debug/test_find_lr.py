@@ -244,3 +244,18 @@ def test_persistent_workers_keep_their_random_numbers():
 
     kit = kit_for("torch")
     assert next_pass(lambda trainer: find_lr(trainer, **SHORT)) == next_pass(lambda _: None)
+
+
+def test_models_behind_a_method_or_in_a_dict_are_left_as_they_were(kit, trainer_for):
+    class Task:
+        def __init__(self):
+            self.teacher = kit.mlp(norm=True)
+
+        def loss(self, model, batch):
+            wanted = self.teacher(batch[0]) + others["second"](batch[0])
+            return ((model(batch[0]) - wanted) ** 2).mean()
+
+    task, others = Task(), {"second": kit.mlp(norm=True)}
+    find_lr(trainer_for(loss_fn=None, step_fn=task.loss), num_updates=10)
+    for model in (task.teacher, others["second"]):
+        assert_same_bits(kit.weights(model), kit.weights(kit.mlp(norm=True)))

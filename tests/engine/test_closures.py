@@ -99,12 +99,16 @@ def test_a_bad_value_inside_the_step_changes_nothing(kit, build, rule, iteration
     assert resumed.start_iter == iteration
 
 
-def test_an_optimizer_that_only_accepts_a_closure_costs_no_second_pass(kit, trainer_for):
+@pytest.mark.parametrize("is_needed", [False, True])
+def test_an_optional_closure_is_given_only_on_demand_and_costs_no_second_pass(
+    kit, trainer_for, is_needed
+):
     import torch
 
     class Sign(torch.optim.Optimizer):
         def step(self, closure=None):
-            losses.append(float(closure()))
+            assert (closure is not None) == is_needed
+            losses.extend([float(closure())] if is_needed else [])
             for parameter in self.param_groups[0]["params"]:
                 parameter.data -= 0.01 * parameter.grad.sign()
 
@@ -112,7 +116,19 @@ def test_an_optimizer_that_only_accepts_a_closure_costs_no_second_pass(kit, trai
     model.register_forward_hook(lambda *_: passes.append(1))
     (trainer := trainer_for(model, Sign(model.parameters(), {"lr": 1}))).train()
     assert len(passes) == 6
-    assert np.mean(losses) == pytest.approx(trainer.metric_storage["total_loss"].global_avg)
+    assert sum(losses) == pytest.approx(is_needed * trainer.metric_storage["total_loss"].global_sum)
+
+
+def test_sam_evaluates_again_after_a_change_too_small_for_a_norm_to_show(kit, trainer_for):
+    class Popping(nt.Trainer):
+        def compute_loss(self, batch):
+            passes.append(self.cur_iter)
+            return ((batch.pop("y") - self.model(batch["x"])) ** 2).mean()
+
+    model, passes = kit.mlp((4, 256, 2)).bfloat16(), []
+    batches = [{"x": x, "y": y} for x, y in kit.batches()]
+    trainer_for(model, optimizer_for("SAM", model), None, batches, Popping, max_epochs=1).train()
+    assert passes == [0, 0, 1, 1, 2, 2]
 
 
 def test_what_cannot_be_evaluated_again_is_refused_with_the_weights_as_they_were(kit, trainer_for):

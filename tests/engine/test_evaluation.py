@@ -105,3 +105,8 @@ def test_a_backward_pass_in_an_eval_hook_is_told_what_to_do(kit, trainer_for):
     trainer.register_hook(nt.EvalHook(1, lambda: trainer.model(x).sum().backward()))
     with pytest.raises(RuntimeError, match=r"with torch\.enable_grad"):
         trainer.train()
+
+
+def test_a_models_own_scores_stay_beside_its_loss(kit):
+    model = kit.layer(lambda x: {"loss": x.mean(), "hit": x[:, 0], "logits": x})
+    assert nt.evaluate(model, [np.array([[1.0, 3], [0, 4]])]) == {"loss": 2, "hit": 0.5}

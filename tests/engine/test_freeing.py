@@ -1,5 +1,6 @@
 """A search trains many models in one process, and the garbage collector cannot see a GPU fill."""
 
+import copy
 import gc
 import logging
 import weakref
@@ -50,6 +51,7 @@ def test_a_dropped_trainer_frees_its_model(kit, trainer_for, without_the_collect
 def test_a_hook_that_is_kept_still_works(kit, trainer_for):
     trainer, ema = trainer_for(model := kit.mlp()), nt.EMAHook(0.5)
     trainer.register_hook(ema)
+    copy.copy(trainer)  # Dropping that takes nothing from this one.
     trainer.train()
     with ema.averaged():
         expected = kit.weights(model)

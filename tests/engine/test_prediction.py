@@ -83,3 +83,17 @@ def test_an_mx_io_iterator_loses_its_padding_and_must_not_shuffle(kit):
     np.testing.assert_allclose(found, nt.predict(model, x), atol=1e-6)
     with pytest.raises(DataError, match="data set's order"):
         nt.predict(model, NDArrayIter(x, y, 4, shuffle=True))
+
+
+@pytest.mark.needs("torch")
+def test_a_subsets_sampler_gives_its_rows_and_is_not_moved_on(kit):
+    import torch
+
+    generator, inputs, model = torch.Generator(), kit.data()[0], kit.mlp()
+    sampler = torch.utils.data.SubsetRandomSampler([5, 1, 3], generator)
+    before, outputs = (
+        generator.get_state(),
+        nt.predict(model, nt.data.Loader(inputs, 2, sampler=sampler)),
+    )
+    np.testing.assert_allclose(outputs, nt.predict(model, inputs[1:6:2]), atol=1e-6)
+    assert torch.equal(generator.get_state(), before)

@@ -207,3 +207,22 @@ def test_what_cannot_work_is_refused(scored):
         scored(best(restore=True), best(restore=True)).train()
     with pytest.raises(UsageError, match="keep"):
         best(keep=0)
+
+
+def test_a_base_that_a_late_hook_thaws_is_restored(kit, trainer_for):
+    optimizer = kit.native_sgd(model := kit.mlp(), 0.1)
+    nt.freeze_module(model[0])
+    trainer = trainer_for(model, optimizer, checkpoint_frozen=False)
+    thaw = hook(10, before_iter=lambda t: t.cur_iter == 4 and nt.unfreeze_module(model[0]))
+    score = nt.EvalHook(1, lambda: {"score": trainer.cur_epoch})
+    trainer.register_hooks([thaw, score, nt.BestCheckpointHook("score", "min", restore=True)])
+    trainer.train()
+    assert_same_bits(kit.weights(model[0]), kit.weights(kit.mlp()[0]))
+
+
+def test_restoring_a_model_without_the_head_that_trained_with_it_is_refused(kit, trainer_for):
+    both = kit.mlp()
+    trainer = trainer_for(both[0], kit.native_sgd(both, 0.1))
+    trainer.register_hook(nt.BestCheckpointHook("total_loss", "min", restore=True))
+    with pytest.raises(UsageError, match="parameters outside"):
+        trainer.train()

@@ -5,7 +5,7 @@ import pytest
 
 import neutral_train as nt
 from neutral_train.errors import UsageError
-from support import assert_same_bits, jsonl_points, stop_after
+from support import assert_same_bits, hook, jsonl_points, stop_after
 
 
 # An epoch has five batches, and an update two.
@@ -59,3 +59,21 @@ def test_epochs_that_cannot_be_seen_are_refused(kit, trainer_for):
     trainer.register_hook(nt.EvalHook(1, dict, unit="epoch"))
     with pytest.raises(UsageError, match="unit='update'"):
         trainer.train()
+
+
+def test_a_plateau_schedule_reads_every_score_within_an_epoch_also_when_resumed(trainer_for):
+    for stop in (3, None):
+        trainer = trainer_for(scheduler=nt.schedules.Plateau(patience=0, factor=0.5))
+        trainer.register_hooks(
+            [nt.EvalHook(1, lambda: {"Eval Metric": 1}, unit="update"), stop_after(stop)]
+        )
+        trainer.train()
+    assert (trainer.start_iter, trainer.lr) == (4, 0.1 / 2**5)
+
+
+def test_another_hook_may_drive_an_evaluation(trainer_for):
+    trainer, inner = trainer_for(), nt.EvalHook(1, lambda: {"score": 1})
+    inner.trainer = trainer
+    trainer.register_hook(hook(after_epoch=lambda _: inner.after_epoch()))
+    trainer.train()
+    assert trainer.metric_storage["score"].global_sum == 2

@@ -240,3 +240,14 @@ def test_names_in_the_table_stay_text_and_apart():
         logger.log_metrics({name: math.inf}, step)
     shown = ["'=1+1", "' +a", "'-a", "'@a", "'=1+1_2", r"\t=a", r'a,"b"\n', "step_2", "größe"]
     assert table("a.csv") == {name: [(step, math.inf)] for step, name in enumerate(shown)}
+
+
+def test_a_failure_inside_a_window_sends_nothing_twice(trainer_for):
+    logger, options = Recorder(), {"max_updates": 3, "accumulate": 3, "log_period": 1}
+    (first := trainer_for(loggers=[logger], **options)).register_hook(
+        hook(after_iter=lambda t: 1 / (t.cur_iter - 4))
+    )
+    with pytest.raises(ZeroDivisionError):
+        first.train()
+    trainer_for(loggers=[logger], **options).train()
+    assert [step for step, _ in logger.points["total_loss"]] == list(range(9))
