@@ -9,6 +9,7 @@ from neutral_train.backend.registry import get_backend
 from neutral_train.errors import ConversionError, MissingDependencyError
 from neutral_train.utils.checks import listing
 from neutral_train_convert.building import ConvertedModel, convert
+from neutral_train_convert.differences import InputNeeded
 from neutral_train_convert.export import ExampleInput, Export
 from neutral_train_convert.translate import translate
 
@@ -42,14 +43,12 @@ def convert_and_verify(
     from neutral_train_convert.mxnet_graphs.shapes import guess_shapes
     from neutral_train_convert.verification import verify
 
-    inputs = inputs or guess_shapes(export, converted.inputs) or ()
-    if not inputs:
-        fix = "To verify, and get a test, convert again with the shape, such as `2x1x8x8 --force`."
-        return Conversion(converted, f"Not verified: no usual input shape fits the graph. {fix}")
+    if not (inputs := inputs or guess_shapes(export, converted.inputs) or ()):
+        raise InputNeeded(
+            f"{export.origin} does not tell the shape of {listing(converted.inputs)}, and no usual "
+            "one fits. The check needs a shape for each input, such as 2x1x8x8."
+        )
     verification = verify(converted, inputs)
-    if not verification.worst:
-        reason = "MXNet gives no output to compare on this input. Give a real one, as a .npy file."
-        return Conversion(converted, f"Not verified: {reason}")
     return Conversion(converted, str(verification), verification)
 
 

@@ -10,7 +10,9 @@ from torch import nn
 from neutral_train.errors import UsageError
 from neutral_train.utils.files import StrPath
 from neutral_train.utils.text import printable, table
-from neutral_train_convert.conversion import convert_and_verify
+from neutral_train_convert.building import convert
+from neutral_train_convert.conversion import Conversion, convert_and_verify
+from neutral_train_convert.differences import InputNeeded
 from neutral_train_convert.export import ExampleInput, Export
 from neutral_train_convert.files import read_export
 from neutral_train_convert.folder import write_folder
@@ -27,7 +29,11 @@ def convert_to_module(
         isinstance(s, Sequence) and all(type(n) is int and n > 0 for n in s) for s in shapes
     ):
         raise UsageError(f"input_shapes looks like [(2, 3, 224, 224)], not {shapes!r:.60}.")
-    conversion = convert_and_verify(read_export(symbol_file, params_file), shapes, verify)
+    export = read_export(symbol_file, params_file)
+    try:
+        conversion = convert_and_verify(export, shapes, verify)
+    except InputNeeded as error:  # Like a missing MXNet, it does not stop a program.
+        conversion = Conversion(convert(export), f"Not verified: {error}")
     level = logging.WARNING if verify and not conversion.verification else logging.INFO
     _log.log(level, "%s", conversion.verdict)
     for note in conversion.notes:

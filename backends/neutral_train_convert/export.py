@@ -25,6 +25,7 @@ class Export:
     frozen: set[str] = field(default_factory=set)
     constants: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
+    block: Any = None  # The live block that was traced, if any.
 
     def note_factor(self, weight: str, key: str, factor: float) -> None:
         """`key` is "lr_mult" or "wd_mult"."""

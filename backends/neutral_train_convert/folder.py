@@ -14,13 +14,14 @@ from neutral_train.utils.files import atomic_write, write_text
 from neutral_train_convert.conversion import Conversion
 from neutral_train_convert.formatting import WIDTH
 from neutral_train_convert.helpers import checking
+from neutral_train_convert.recording import record
 
-_RECORDING = {"format": "neutral_train.port_recording", "format_version": "1"}
+_RECORDING = {"format": "neutral_train.port_recording", "format_version": "2"}
 _FILES = {
     "model.py": "the model, as the class Model",
     "weights.safetensors": "its weights",
     "weight_map.yaml": "the original's names for them, to resume a Gluon checkpoint",
-    "recording.safetensors": "what MXNet computed",
+    "recording.safetensors": "what the verified model computed",
     "test_model.py": "checks the model against the recording, under pytest",
 }
 _USAGE = """\
@@ -42,7 +43,7 @@ with safe_open(HERE / "recording.safetensors", "pt") as file:
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])
-def test_the_model_computes_what_mxnet_did(case):
+def test_the_model_computes_what_it_did_when_it_was_verified(case):
     # Not imported, because cached bytecode can hide an edit.
     model = runpy.run_path(str(HERE / "model.py"))["Model"]().double()
     model.load_state_dict(load_file(HERE / "weights.safetensors"))
@@ -73,19 +74,20 @@ def write_folder(conversion: Conversion, folder: Path) -> dict[str, str]:
     about = "\n\n".join(["A model converted from MXNet. To use it:", _USAGE, *paragraphs])
     about = about.replace("\\", "\\\\").replace('"""', r"\"\"\"")
     state = {name: tensor.clone() for name, tensor in converted.model.state_dict().items()}
+    recording = record(converted.model, verification) if verification else None
     try:
         write_text(folder / "model.py", f'"""{about}\n"""\n\n{converted.source.code}')
         with atomic_write(folder / "weights.safetensors") as partial:
             save_file(state, partial, {"format": "pt"})
         converted.weight_map().save(folder / "weight_map.yaml")
-        if verification is None:
+        if recording is None:
             for name in ("recording.safetensors", "test_model.py"):
                 (folder / name).unlink(missing_ok=True)  # They were of another model.
         else:
-            recording = {name: t.contiguous().clone() for name, t in verification.recording.items()}
-            metadata = {**_RECORDING, "cases": json.dumps(verification.cases)}
+            tensors = {name: t.contiguous().clone() for name, t in recording.tensors.items()}
+            metadata = {**_RECORDING, "cases": json.dumps(recording.cases)}
             with atomic_write(folder / "recording.safetensors") as partial:
-                save_file(recording, partial, metadata)
+                save_file(tensors, partial, metadata)
             write_text(folder / "test_model.py", _test_source())
     except (OSError, SafetensorError) as error:
         raise UsageError(f"Cannot write into {folder}: {error}.") from error

@@ -1,43 +1,33 @@
 """Other weights to check with. Fresh ones hide mistakes: norms start alike, and much is zero."""
 
+from collections.abc import Iterable, Mapping
+
 import torch
-from torch import nn
-
-from neutral_train_convert.building import ConvertedModel
-from neutral_train_convert.helpers.checking import Tensors
 
 
-def perturbed_weights(
-    converted: ConvertedModel, random: torch.Generator
+def perturbed(
+    weights: Mapping[str, torch.Tensor], variances: Iterable[str]
 ) -> dict[str, torch.Tensor]:
     """Only what is small or all zero changes, so that a recording can hold it."""
-    state, changed = converted.model.state_dict(), {}
-    for weight, (place, *_) in converted.source.places.items():
-        values = state[place]
-        if weight in converted.export.constants or not values.is_floating_point():
-            continue
+    random, changed, variances = torch.Generator().manual_seed(0), {}, set(variances)
+    for name, values in weights.items():
         is_vector = sum(side > 1 for side in values.shape) <= 1
         if is_vector or not values.any():
             noise = torch.randn(values.shape, generator=random)
-            if place.endswith("var"):
-                changed[place] = values * (0.3 * noise).exp()
+            if name in variances:
+                changed[name] = values * (0.3 * noise).exp()
             else:
                 scale = 0.2 if is_vector else 0.5 / values[0].numel() ** 0.5
-                changed[place] = values + noise * scale
+                changed[name] = values + noise * scale
     return changed
 
 
-def batch_norms(model: nn.Module) -> dict[str, nn.modules.batchnorm._BatchNorm]:
-    named = model.named_modules()
-    return {path: each for path, each in named if isinstance(each, nn.modules.batchnorm._BatchNorm)}
-
-
-def statistics_of(model: nn.Module) -> Tensors:
-    """The variances are padded, as one from a few values may be nearly zero."""
-    statistics = {}
-    for path, layer in batch_norms(model).items():
-        assert layer.running_mean is not None and layer.running_var is not None
-        variance = layer.running_var + 0.1 * layer.running_var.mean()
-        statistics[f"{path}.running_mean"] = layer.running_mean.float()
-        statistics[f"{path}.running_var"] = variance.float()
-    return statistics
+def batch_statistic(
+    before: torch.Tensor, after: torch.Tensor, momentum: float, is_variance: bool
+) -> torch.Tensor:
+    """Return what a running statistic was moved towards by one batch."""
+    if not momentum or torch.equal(before, after) or not after.isfinite().all():
+        return before
+    batch = before + (after - before) / momentum
+    # A variance from a few values may be nearly zero.
+    return batch.abs() + 0.1 * batch.abs().mean() if is_variance else batch

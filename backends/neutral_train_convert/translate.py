@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from neutral_train.errors import ConversionError
 from neutral_train.utils.checks import listing
@@ -20,9 +20,32 @@ _LAYER_NAME = re.compile("Convolution|Deconvolution|FullyConnected|Embedding|.*N
 _WEIGHT_NAME = re.compile(r"(^|_)(weight|bias|gamma|beta|(moving|running)_(mean|var))$")
 
 
-def translate(export: Export) -> Program:
+class Written(NamedTuple):
+    """What the rules wrote for each node, before anything is dropped, shared or folded."""
+
+    graphs: list[Graph]
+    outputs: dict[Node, list[Value]]  # Each node comes after those that it uses.
+    statements: list[Statement]
+    layers: dict[str, Layer]
+    helpers: list[Callable[..., Any]]
+
+
+def _graphs(export: Export) -> list[Graph]:
     first, *others = (parse_graph(text, export.origin) for text in export.graphs.values())
-    graphs = [first, *(share_nodes(first, other) for other in others)]
+    return [first, *(share_nodes(first, other) for other in others)]
+
+
+def apply_rules(export: Export) -> Written:
+    graphs = _graphs(export)
+    done = _Translation(export, graphs)
+    helpers = [helper for op in done._operators.values() for helper in op._helpers]
+    # An input that no graph takes may still be asked for its device.
+    outputs = {Node("null", name, {}, []): [value] for name, value in done._inputs.items()}
+    return Written(graphs, outputs | done._outputs, done._statements, done._layers, helpers)
+
+
+def translate(export: Export) -> Program:
+    graphs = _graphs(export)
     translation = _Translation(export, graphs)
     returned = [
         _expression(export.structures.get(mode), [translation.value_at(e) for e in graph.outputs])

@@ -1,285 +1,167 @@
-"""Runs the graph and the converted model side by side, and keeps MXNet's results."""
+"""Verifies a conversion: each operator against MXNet, then the code that joins them."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import nn
 
-from neutral_train.errors import ConversionError
-from neutral_train.utils.checks import listing
-from neutral_train.utils.text import last_line, shapes_text
-from neutral_train_convert import finite_differences, perturbation
+from neutral_train.utils.text import shapes_text
 from neutral_train_convert.building import ConvertedModel
-from neutral_train_convert.export import ExampleInput, Values
-from neutral_train_convert.graph import Graph, parse_graph
-from neutral_train_convert.helpers import checking
-from neutral_train_convert.inputs import first_layers
-from neutral_train_convert.mxnet_graphs import running
-from neutral_train_convert.mxnet_graphs.faults import has_a_faulty_backward
-
-# MXNet rounds some operators' settings and coordinates to float32, even in a float64 graph.
-_LIMITS = {
-    "float64": {"output": 1e-6, "gradient": 1e-5, "slope": 1e-3},
-    "float32": {"output": 1e-4, "gradient": 1e-2},
-}
-_WIDEST_LIMITS = {"output": 1e-3, "gradient": 5e-2, "slope": 1e-3}
-_CASES = (("eval", "own"), ("eval", "changed"), ("train", "changed"))
-
-
-class Mismatch(ConversionError):
-    _exit_status = 1
-
-
-class _CannotRun(ConversionError):
-    pass
+from neutral_train_convert.differences import InputNeeded, Mismatch
+from neutral_train_convert.export import ExampleInput, Shape
+from neutral_train_convert.helpers.checking import Tensors
+from neutral_train_convert.mxnet_graphs.eager import check_eager
+from neutral_train_convert.mxnet_graphs.examples import examples
+from neutral_train_convert.mxnet_graphs.running import CannotRun, Reference
+from neutral_train_convert.mxnet_graphs.shapes import other_shapes
+from neutral_train_convert.operator_check import OperatorCheck
+from neutral_train_convert.steps import Key, plans
+from neutral_train_convert.wiring_check import WiringCheck
 
 
 @dataclass
 class Verification:
-    float_type: str
-    shapes: list[tuple[int, ...]]
-    recording: dict[str, torch.Tensor]
-    cases: list[dict[str, Any]] = field(default_factory=list)
-    worst: dict[str, float] = field(default_factory=dict)  # By "output", "gradient" or "slope".
-    notes: list[str] = field(default_factory=list)
-    met_nan: bool = False
+    shapes: list[list[Shape]]  # Of the inputs, for each size that was checked.
+    worst: dict[str, float]  # Of the operators, by "output", "gradient" or "slope".
+    in_float32: list[str]  # The operators that were not compared in float64.
+    notes: list[str]
+    example: list[torch.Tensor]
+    changed: Tensors  # Other weights, by the module's names.
+    training_outputs: list[torch.Tensor]
+
+    @property
+    def float_type(self) -> str:
+        return "float32" if self.in_float32 else "float64"
 
     def __str__(self) -> str:
         words = {"output": "outputs", "gradient": "gradients", "slope": "numerical slopes"}
-        found = " and ".join(
-            f"{words[kind]} within {error:.0e}" for kind, error in self.worst.items()
-        )
-        return (
-            f"Verified against MXNet in {self.float_type}, at {shapes_text(self.shapes)}: {found}."
-        )
+        found = [
+            f"{word} within {self.worst[k]:.0e}" for k, word in words.items() if k in self.worst
+        ]
+        but = f" ({', '.join(self.in_float32)} in float32)" * bool(self.in_float32)
+        sizes = " and at ".join(map(shapes_text, self.shapes))
+        errors = f": each operator's {' and '.join(found)}" * bool(found)
+        return f"Verified against MXNet in float64{but}, at {sizes}{errors}."
 
 
 def verify(converted: ConvertedModel, inputs: Sequence[ExampleInput]) -> Verification:
     """Raise `Mismatch` unless the converted model computes what MXNet does."""
-    random = np.random.RandomState(0)
-    graph = parse_graph(next(iter(converted.export.graphs.values())), converted.export.origin)
-    example = [
-        _example(graph, *pair, random) for pair in zip(converted.inputs, inputs, strict=True)
-    ]
-    has_real_values = any(isinstance(each, np.ndarray) for each in inputs)
+    given = dict(zip(converted.inputs, inputs, strict=True))
+    example = examples(converted.export, given)
+    is_made_up = not any(isinstance(each, np.ndarray) for each in inputs)
     try:
-        report = _compare(converted, example)
-    except ConversionError as error:
-        if "more than 1 value per channel" not in str(error) or any(len(x) > 1 for x in example):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            try:
+                return _Check(converted, given).run(example, is_strict=is_made_up)
+            except InputNeeded:  # It may take a root or a logarithm.
+                if not is_made_up:
+                    raise
+                return _Check(converted, given, abs).run(example, is_strict=False)
+    except Mismatch as error:
+        if "more than 1 value per channel" not in str(error) or any(
+            len(x) > 1 for x in example.values()
+        ):
             raise
-        # Unlike MXNet's, PyTorch's BatchNorm refuses to train on one value.
-        report = verify(converted, [(2, *x.shape[1:]) for x in example])
-        if has_real_values:
-            report.notes.append("Random inputs stood in for yours: BatchNorm needs two samples.")
-        return report
-    if report.met_nan and not has_real_values:  # It may take a root or a logarithm.
-        return _compare(converted, [abs(x) for x in example])
+    # Unlike MXNet's, PyTorch's BatchNorm refuses to train on one value.
+    report = verify(converted, [(2, *x.shape[1:]) for x in example.values()])
+    if not is_made_up:
+        report.notes.append("Random inputs stood in for yours: BatchNorm needs two samples.")
     return report
 
 
-def _example(
-    graph: Graph, name: str, given: ExampleInput, random: np.random.RandomState
-) -> NDArray[Any]:
-    layers = first_layers(graph, name)
-    counts = [layer.attributes["input_dim"] for layer in layers if layer.op == "Embedding"]
-    if isinstance(given, np.ndarray):
-        if given.dtype.kind not in "biuf" or not given.ndim or not given.size:
-            raise ConversionError(f"An input must be an array of numbers, not {given!r:.40}.")
-    elif not 0 < math.prod(given) < 2**28:
-        raise ConversionError(
-            f"Give a small input with no length of 0, not {shapes_text([given])}."
-        )
-    elif counts:
-        given = random.randint(0, int(counts[0].removesuffix("L")), given)
-    else:
-        given = random.standard_normal(given)
-    return np.array(given, np.int64 if counts else np.float32)
-
-
-def _compare(converted: ConvertedModel, example: Sequence[NDArray[Any]]) -> Verification:
-    try:
-        return _Comparison(converted, example, "float64").run()
-    except _CannotRun:
-        return _Comparison(converted, example, "float32").run()
-
-
-class _Comparison:
+class _Check:
     def __init__(
-        self, converted: ConvertedModel, example: Sequence[NDArray[Any]], float_type: str
+        self, converted: ConvertedModel, given: Mapping[str, ExampleInput], adjust: Any = np.asarray
     ) -> None:
-        self._converted, self._float_type = converted, float_type
-        self._example = dict(zip(converted.inputs, example, strict=True))
-        self._recording = {f"input/{n}": torch.tensor(x) for n, x in enumerate(example)}
-        self._report = Verification(float_type, [x.shape for x in example], self._recording)
-        self._random = torch.Generator().manual_seed(0)
-        self._graph_names = {
-            places[0]: weight for weight, places in converted.source.places.items()
-        }
+        self._converted, self._export = converted, converted.export
+        self._given, self._adjust = given, adjust
+        is_wide = any(w.dtype == np.float64 for w in self._export.weights.values())
+        float_type = torch.float64 if is_wide else torch.float32
+        self._weights = {name: _tensor(w, float_type) for name, w in self._export.weights.items()}
+        self._plans = plans(self._export)
+        self._references = {mode: Reference(p.text, p.graph) for mode, p in self._plans.items()}
+        self._operators = OperatorCheck(self._export.origin, float_type)
+        self._wiring = WiringCheck(converted, self._plans, self._weights, float_type)
+        self._notes: list[str] = []
 
-    def run(self) -> Verification:
-        for mode, weights in _CASES:
-            case = {
-                "name": f"{mode}, {weights} weights",
-                "training": mode == "train",
-                "weights": weights,
-                "float_type": self._float_type,
-                "limits": dict(_LIMITS[self._float_type]),
-            }
-            self._check(case, mode)
-            if weights == "own":
-                self._change_weights()
-        return self._report
-
-    def _change_weights(self) -> None:
-        changed = perturbation.perturbed_weights(self._converted, self._random)
-        self._recording |= {f"changed/{place}": values for place, values in changed.items()}
-        # With statistics that fit the example, its signal neither dies out nor saturates.
-        case = {"name": "", "training": True, "weights": "changed", "float_type": self._float_type}
-        model = checking.prepared(self._converted.model, self._recording, case)
-        if norms := perturbation.batch_norms(model).values():
-            for layer in norms:
-                layer.momentum = 1.0
-            self._run_torch(model, case)
-            statistics = perturbation.statistics_of(model)
-            self._recording |= {f"changed/{place}": values for place, values in statistics.items()}
-
-    def _run_torch(self, model: nn.Module, case: dict[str, Any]) -> dict[str, torch.Tensor]:
-        try:
-            return checking.results(model, self._recording, case)
-        except Exception as error:  # A rule of the user's may have written anything.
-            raise _CannotRun(
-                f"The converted model fails on {shapes_text(self._report.shapes)}: "
-                f"{last_line(error)}"
-            ) from error
-
-    def _run_mxnet(self, graph: str, values: dict[str, Any], is_training: bool) -> list[Any]:
-        try:
-            return running.outputs(graph, values, is_training, self._float_type)
-        except ConversionError as error:
-            raise _CannotRun(str(error)) from error
-
-    def _check(self, case: dict[str, Any], mode: str) -> None:
-        export, name = self._converted.export, case["name"]
-        graph = export.graphs.get(mode) or next(iter(export.graphs.values()))
-        changed = checking.under(f"{case['weights']}/", self._recording)
-        values = export.weights | self._example
-        values |= {self._graph_names[place]: tensor.numpy() for place, tensor in changed.items()}
-        outputs = self._run_mxnet(graph, values, case["training"])
-        if any(output is None for output in outputs):
-            self._report.notes.append(
-                f"Not compared ({name}): outputs that depend on how `topk` orders equal values."
-            )
-        for n, output in enumerate(outputs):
-            self._report.met_nan |= output is not None and bool(np.isnan(output).any())
-            if output is not None and output.size and not np.isfinite(output).any():
-                outputs[n] = None
-                self._report.notes.append(
-                    f"Not compared ({name}): output {n}, which is not finite."
-                )
-        if all(output is None for output in outputs):
-            return
-        expected = {f"output/{n}": torch.tensor(y) for n, y in enumerate(outputs) if y is not None}
-        weighting = [self._weighting(y) for y in outputs] if case["training"] else []
-        for n, weights in enumerate(weighting):
-            if weights is not None:
-                self._recording[f"{name}/weighting/{n}"] = torch.tensor(weights)
-        found = self._run_torch(
-            checking.prepared(self._converted.model, self._recording, case), case
-        )
-        self._require(found, expected, case)
-        if checking.under("gradient/", found):
-            expected |= self._check_gradients(found, case, graph, values, weighting)
-        elif case["training"]:
-            self._report.notes.append("No gradient was compared: no finite output has one.")
-        self._recording |= {f"{name}/{key}": tensor for key, tensor in expected.items()}
-        self._report.cases.append(case)
-
-    def _weighting(self, output: Any) -> NDArray[Any] | None:
-        """Each output counts about the same, whatever its scale."""
-        if output is None or output.dtype.kind != "f" or not np.isfinite(output).all():
-            return None
-        noise = torch.randn(output.shape, generator=self._random).numpy()
-        return np.asarray(noise / max(float(np.abs(output).mean()), 1e-20), np.float32)
-
-    def _check_gradients(
-        self,
-        found: checking.Tensors,
-        case: dict[str, Any],
-        graph: str,
-        values: dict[str, Any],
-        weighting: list[Any],
-    ) -> dict[str, torch.Tensor]:
-        names = self._graph_names | {f"input {n}": name for n, name in enumerate(self._example)}
-        wanted = {key: names[key] for key in checking.under("gradient/", found)}
-        gradients = running.gradients(graph, values, weighting, self._float_type)
-        why = "MXNet has no backward pass for this graph on a CPU"
-        if gradients is not None:
-            whole = {
-                key: gradients.get(name, np.zeros(values[name].shape))
-                for key, name in wanted.items()
-            }
-            expected = {
-                f"gradient/{key}": checking.sample(torch.from_numpy(g)).double().clone()
-                for key, g in whole.items()
-            }
-            try:
-                return self._require(found, expected, case)
-            except Mismatch:
-                if not has_a_faulty_backward(graph):
-                    raise
-                why = "MXNet's backward pass is not the derivative of its forward pass"
-        if self._float_type != "float64" or finite_differences.stops_gradients(
-            parse_graph(graph, "")
+    def run(self, arrays: Mapping[str, Any], is_strict: bool) -> Verification:
+        example = {name: torch.from_numpy(self._adjust(x)) for name, x in arrays.items()}
+        for training in (True, False):
+            self._check_operators(example, training, is_first=True)
+        outputs = self._wiring.run(example, self._operators.learnt)
+        if is_strict and self._wiring.met_nan:
+            raise InputNeeded("It gives NaN.")
+        shapes = [[tuple(x.shape) for x in example.values()]]
+        if other := self._check_another_size(example):
+            shapes.append(other)
+        else:
+            self._wiring.compare(example, False, {})
+        if blind := sorted(
+            {n for (_, n), is_finite in self._wiring.finite.items() if not is_finite}
         ):
-            self._report.notes.append(f"{why}, so the gradients were not compared.")
-            return {}
-
-        def outputs_for(moved: Values) -> list[Any]:
-            return self._run_mxnet(graph, {**values, **moved}, True)
-
-        leaves = {name: values[name] for name in wanted.values()}
-        for step in finite_differences.STEPS:
-            expected = finite_differences.slopes(outputs_for, leaves, weighting, step)
-            if not checking.beyond_limits(checking.errors(found, expected), case):
-                break
-        self._report.notes.append(
-            f"{why}. PyTorch's agrees with central differences of MXNet's outputs."
-        )
-        return self._require(found, expected, case)
-
-    def _require(
-        self, found: checking.Tensors, expected: dict[str, torch.Tensor], case: dict[str, Any]
-    ) -> dict[str, torch.Tensor]:
-        measured = checking.errors(found, expected)
-        if checking.beyond_limits(measured, case):
-            case["limits"] = self._limits_above_rounding(found, case)
-        if faults := checking.beyond_limits(measured, case):
-            raise Mismatch(
-                f"The conversion of {self._converted.export.origin} differs from MXNet "
-                f"({case['name']}, {self._float_type}): {listing(faults, 3)}."
+            raise InputNeeded(
+                f"Output {blind[0]} of {self._export.origin} has no finite value on this input, so "
+                "it cannot be verified. Give a real input, as a .npy file."
             )
-        for name, error in measured.items():
-            kind = name.partition("/")[0]
-            self._report.worst[kind] = max(error, self._report.worst.get(kind, 0))
-        return expected
+        operators, places = self._operators, self._converted.source.places
+        self._notes += [
+            f"{name} {text}." for text, own in operators.remarks.items() for name in sorted(own)
+        ]
+        changed = {
+            place: w for name, w in self._wiring.changed.items() for place in places[name][:1]
+        }
+        return Verification(
+            shapes,
+            operators.worst,
+            sorted(operators.in_float32),
+            list(dict.fromkeys(self._notes)),
+            list(example.values()),
+            changed,
+            outputs,
+        )
 
-    def _limits_above_rounding(
-        self, found: checking.Tensors, case: dict[str, Any]
-    ) -> dict[str, float]:
-        """A deep net may magnify a float32 rounding. See how far one moves the converted model."""
-        model = checking.prepared(self._converted.model, self._recording, case)
-        with torch.no_grad():
-            for parameter in model.parameters():
-                parameter.add_(
-                    1e-7 * parameter * torch.randn(parameter.shape, generator=self._random)
-                )
-        limits = dict(case["limits"])
-        for name, error in checking.errors(self._run_torch(model, case), found).items():
-            kind = name.partition("/")[0]
-            limits[kind] = max(limits[kind], min(30 * error, _WIDEST_LIMITS[kind]))
-        return limits
+    def _check_operators(self, example: Tensors, training: bool, is_first: bool) -> None:
+        plan, reference = self._plans[training], self._references[training]
+        given: dict[Key, torch.Tensor] = dict((self._weights | dict(example)).items())
+        edges = [edge for step in plan.steps for edge in step.outputs]
+        values = reference.values(edges, given, training)
+        if is_first and self._export.block is not None:
+            self._notes += check_eager(self._export, plan.graph, reference, values, given, training)
+        self._operators.run(plan, reference, values, given, training, probes=is_first)
+
+    def _check_another_size(self, example: Tensors) -> list[Shape] | None:
+        """A rule or the writer may have baked in a length."""
+        first = {name: tuple(x.shape) for name, x in example.items()}
+        nodes = {mode: {step.node for step in plan.steps} for mode, plan in self._plans.items()}
+        modes = [False] if nodes[True] <= nodes[False] else [False, True]
+        for shapes in other_shapes(self._export, first):
+            resized = {
+                name: _resized(each, shape) if isinstance(each, np.ndarray) else shape
+                for (name, each), shape in zip(self._given.items(), shapes, strict=True)
+            }
+            arrays = examples(self._export, resized)
+            other = {name: torch.from_numpy(self._adjust(x)) for name, x in arrays.items()}
+            try:
+                for training in modes:
+                    self._check_operators(other, training, is_first=False)
+            except CannotRun:  # Some operators refuse a size only when they run.
+                continue
+            for training in modes:
+                self._wiring.compare(other, training, {})
+            return shapes
+        return None
+
+
+def _tensor(array: Any, float_type: torch.dtype) -> torch.Tensor:
+    tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    return tensor.to(float_type) if tensor.is_floating_point() else tensor
+
+
+def _resized(array: Any, shape: Shape) -> Any:
+    """Repeat or cut each axis, so that real ids stay ids."""
+    return array[
+        np.ix_(*(np.arange(new) % old for new, old in zip(shape, array.shape, strict=True)))
+    ]

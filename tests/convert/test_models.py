@@ -87,7 +87,7 @@ def run_its_test(folder="converted"):
     test = runpy.run_path(f"{folder}/test_model.py")
     assert len(test["CASES"]) == 3
     for case in test["CASES"]:
-        test["test_the_model_computes_what_mxnet_did"](case)
+        test["test_the_model_computes_what_it_did_when_it_was_verified"](case)
 
 
 def test_an_export_becomes_a_trainable_module(mx, net, caplog):
@@ -348,8 +348,8 @@ def test_a_rule_of_ones_own_is_used_and_checked(mx, capsys):
     rules = "from neutral_train_torch.convert import rule\nrule('gammaln')(lambda op: f'{op.x}.%s')"
     try:
         for method, status, said in [
-            ("exp()", 1, "output/0 is off"),
-            ("lgamma().detach() + 0 * {op.x}", 1, "gradient/input 0 is off"),
+            ("exp()", 1, "output 0 is off"),
+            ("lgamma().detach() + 0 * {op.x}", 1, "gradient of input 0 is off"),
             ("lgamma()", 0, "Verified"),
         ]:
             Path("rules.py").write_text(rules % method)

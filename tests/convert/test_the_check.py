@@ -45,9 +45,9 @@ def convert(mx, caplog):
     [
         ("tanh(dense(log(x)))", (2, 32), "gradients within"),
         ("dense(log(-abs(x)))", (2, 32), "Not verified"),
-        ("dense(LeakyReLU(dense(x), act_type='prelu'))", (2, 4), "central differences"),
+        ("dense(LeakyReLU(dense(x), act_type='prelu'))", (2, 4), "gradients within"),
         ("SoftmaxOutput(LeakyReLU(dense(x), act_type='gelu'))", (2, 4), "central differences"),
-        ("SoftmaxOutput(dense(BlockGrad(dense(x))))", (2, 4), "gradients were not compared"),
+        ("SoftmaxOutput(dense(BlockGrad(dense(x))))", (2, 4), "gradients within"),
         ("BatchNorm(dense(x))", (1, 8), "at 2x8"),
         (
             "broadcast_mul(Embedding(x, input_dim=3, output_dim=2), expand_dims(x != 0, -1))",
@@ -55,7 +55,7 @@ def convert(mx, caplog):
             "gradients within",
         ),
         ("max(repeat(InstanceNorm(x), 2, axis=2), axis=2)", (2, 3, 4), "float32"),
-        ("topk(relu(dense(x) - 99), k=2, ret_typ='both')", (2, 4), "orders equal values"),
+        ("topk(relu(dense(x) - 99), k=2, ret_typ='both')", (2, 4), "compared without ties"),
     ],
 )
 def test_a_right_conversion_passes(convert, expression, shape, said):
@@ -65,10 +65,10 @@ def test_a_right_conversion_passes(convert, expression, shape, said):
 @pytest.mark.parametrize(
     ("expression", "name", "wrong", "said"),
     [
-        ("tanh(dense(log(x)))", "tanh", "{} * 100", "output/0"),
-        ("tanh(dense(x))", "tanh", "({} * 1.0001).tanh()", "output/0"),
-        ("dense(x) + BlockGrad(dense(x))", "BlockGrad", "{}", "gradient/"),
-        ("SoftmaxOutput(tanh(dense(x)))", "tanh", "{0}.tanh().detach() + 0 * {0}", "slope/"),
+        ("tanh(dense(log(x)))", "tanh", "{} * 100", "output 0"),
+        ("tanh(dense(x))", "tanh", "({} * 1.0001).tanh()", "output 0"),
+        ("dense(x) + BlockGrad(dense(x))", "BlockGrad", "{}", "gradient of"),
+        ("SoftmaxOutput(tanh(dense(x)))", "tanh", "{0}.tanh().detach() + 0 * {0}", "gradient of"),
         ("tanh(dense(x))", "tanh", "F.nope({})", "nope"),
         ("tanh(dense(x))", "tanh", "{} +", "tanh has a rule that wrote"),
     ],

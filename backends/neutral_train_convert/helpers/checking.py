@@ -1,4 +1,7 @@
-"""Checks the model against what MXNet computed from the same inputs and weights."""
+"""Checks that an edited model still computes what it did when it was converted.
+
+The recording holds PyTorch's numbers, from the code that was verified against MXNet.
+"""
 
 import copy
 import math
@@ -14,16 +17,6 @@ Tensors = Mapping[str, torch.Tensor]
 def sample(tensor: torch.Tensor) -> torch.Tensor:
     """Of each gradient, the recording keeps at most 256 evenly spread values."""
     return tensor.reshape(-1)[:: tensor.numel() // 256 | 1][:256]
-
-
-def direction(count: int, number: int) -> torch.Tensor:
-    """A fixed pattern of changes, along which slopes are measured."""
-    return torch.cos(torch.arange(count, dtype=torch.float64) * (1.7 + number) + count)
-
-
-def pattern(drawn: torch.Tensor) -> torch.Tensor:
-    """What MXNet took in place of random values."""
-    return ((torch.arange(drawn.numel()) * 633 % 1024 + 0.5) / 1024).view_as(drawn)
 
 
 def under(prefix: str, tensors: Tensors) -> dict[str, torch.Tensor]:
@@ -44,7 +37,7 @@ def flattened(output: Any) -> Iterator[torch.Tensor]:
 def prepared(
     model: nn.Module, recording: Tensors, case: Mapping[str, Any]
 ) -> nn.Module:
-    """Return a copy in the case's type and mode, with its weights and no chance."""
+    """Return a copy in the case's type and mode, with its weights and no dropout."""
     float_type = getattr(torch, case["float_type"])
     model = copy.deepcopy(model).to("cpu", float_type)
     model.load_state_dict(under(f"{case['weights']}/", recording), strict=False)
@@ -53,33 +46,32 @@ def prepared(
             layer.p = 0.0
         elif isinstance(layer, nn.RNNBase):
             layer.dropout = 0.0
-        elif type(layer).__name__ == "RandomDraw":
-            layer.register_forward_hook(lambda _, __, y: pattern(y).to(float_type))
     return model.train(case["training"])
 
 
-class Float32Coordinates(torch.overrides.TorchFunctionMode):
-    """Bilinear resizing finds its places in float32, as MXNet's does in any type.
+class Repeatable(torch.overrides.TorchFunctionMode):
+    """Every random draw starts from one seed, so their order does not matter.
 
-    A deep net would magnify that rounding until it hid every other difference.
+    In float64, what asks for float32 gets float64.
     """
+
+    def __init__(self, float_type: torch.dtype) -> None:
+        super().__init__()
+        self.float_type, self.draws = float_type, 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if func is not nn.functional.interpolate or kwargs["mode"] != "bilinear":
-            return func(*args, **kwargs)
-        if kwargs["size"] is None:  # A scale factor places the points in another way.
-            return func(*args, **kwargs)
-        x = args[0]
-        size, shares = func(x[:1, :1].detach(), **kwargs).shape[2:], []
-        for old, new in zip(x.shape[2:], size, strict=True):
-            along = kwargs | {"size": (new, 1)}
-            share = func(torch.eye(old)[None, :, :, None], **along)[0, :, :, 0].to(x)
-            first = (share > 0).int().argmax(0, keepdim=True)
-            shares.append(share.scatter_add(0, first, 1 - share.sum(0, keepdim=True)))
-        return shares[0].T @ x @ shares[1]
+        def widened(value: Any) -> Any:
+            return self.float_type if value is torch.float32 else value
+
+        if func is torch.Tensor.float:
+            return args[0].to(self.float_type)
+        kwargs = {name: widened(value) for name, value in (kwargs or {}).items()}
+        before = torch.default_generator.manual_seed(0).get_state()
+        result = func(*map(widened, args), **kwargs)
+        self.draws += not torch.equal(before, torch.get_rng_state())
+        return result
 
 
 def results(
@@ -91,10 +83,11 @@ def results(
     inputs = [x.to(float_type) if x.is_floating_point() else x for x in inputs]
     weighting = under(f"{case['name']}/weighting/", recording)
     leaves = {f"input {n}": x for n, x in enumerate(inputs) if x.is_floating_point()}
-    with torch.set_grad_enabled(bool(weighting)), Float32Coordinates():
+    with torch.set_grad_enabled(bool(weighting)), torch.random.fork_rng(devices=[]):
         for leaf in leaves.values():
             leaf.requires_grad_(bool(weighting))
-        outputs = list(flattened(model(*inputs)))
+        with Repeatable(float_type):
+            outputs = list(flattened(model(*inputs)))
         pairs = [(outputs[int(n)], weights) for n, weights in weighting.items()]
         if terms := [(y * w).sum() for y, w in pairs if y.requires_grad]:
             torch.autograd.backward(terms)
@@ -109,16 +102,13 @@ def results(
 def errors(found: Tensors, expected: Tensors) -> dict[str, float]:
     """Outputs by their largest difference, gradients by its norm. Both are relative."""
     measured = {}
-    norms = [float(t.norm()) for t in under("gradient/", found).values()]
+    gradients = under("gradient/", expected).values()
+    norms = [float(t.nan_to_num(0, 0, 0).norm()) for t in gradients]
     for name, theirs in expected.items():
-        kind, _, key = name.partition("/")
-        if kind == "slope":
-            gradients = under("gradient/", found).values()
-            slope = sum(float(g @ direction(len(g), int(key))) for g in gradients)
-            measured[name] = abs(slope - float(theirs)) / (math.hypot(*norms) or 1)
-        elif kind == "weighting":
+        kind = name.partition("/")[0]
+        if kind == "weighting":
             continue
-        elif name not in found or found[name].shape != theirs.shape:
+        if name not in found or found[name].shape != theirs.shape:
             measured[name] = math.inf
         elif theirs.numel():
             ours, theirs = found[name].double(), theirs.double()

@@ -1,38 +1,52 @@
-"""The graphs whose gradients plain MXNet does not give, or gives wrongly.
+"""What is known of MXNet's operators that bears on how they can be judged.
 
 A conversion is checked against MXNet's own operators, never against our substitutes for them.
 """
 
-import json
-from typing import Any
+import re
 
-from mxnet import sym
+from neutral_train_convert.graph import Node
+
+_RANDOM = re.compile(
+    "Dropout|_shuffle|_(random|sample)_(?!pdf).*|_npi_(uniform|normal|bernoulli|choice|multinomial"
+    "|gamma|exponential|laplace|logistic|gumbel|pareto|rayleigh|weibull|powerd)(_n)?"
+)
+# On a CPU a recurrent layer ignores its dropout in float32 only. A norm must wait for no device.
+STEADY_SETTINGS = {"RNN": {"p": "0"}, "_contrib_SyncBatchNorm": {"ndev": "1"}}
 
 
-def lacks_a_backward(nodes: list[Any], float_type: str) -> bool:
-    """Whether the backward pass must not even be tried."""
+def is_random(operator: str) -> bool:
+    return bool(_RANDOM.fullmatch(operator))
 
-    def lacks(node: dict[str, Any]) -> bool:
-        if node["op"] == "Deconvolution":  # It would crash the process.
-            return float_type == "float32" and nodes[node["inputs"][1][0]]["op"] != "null"
-        if node["op"] == "SequenceLast":  # Its gradient is wrong, and differs from run to run.
-            return True
+
+def has_a_faulty_backward(node: Node) -> bool:
+    """Whether its backward pass is known not always to be the derivative of its forward pass."""
+    attributes = node.attributes
+    return (
         # An output layer of the Module API gives its loss's gradient, whatever it is handed.
-        return bool(node["op"].endswith(("Output", "ModulatedDeformableConvolution")))
+        node.op.endswith(("Output", "DeformableConvolution"))
+        or node.op in ("Softmax", "SoftmaxActivation", "RNN", "SequenceLast", "moments")
+        or attributes.get("act_type") in ("selu", "prelu")
+        or (node.op == "LeakyReLU" and attributes.get("slope", "").startswith("-"))
+        or (attributes.get("pool_type"), attributes.get("pooling_convention")) == ("avg", "full")
+    )
 
-    return any(map(lacks, nodes))
+
+def lacks_a_backward(node: Node) -> bool:
+    """Whether the backward pass must not even be tried: it would read memory that nobody wrote."""
+    return node.op == "SequenceLast" and len(node.inputs) == 1
 
 
-def has_a_faulty_backward(graph: str) -> bool:
-    """Whether the backward pass is known not always to be the derivative of the forward pass."""
+def computes_in_float32(node: Node) -> bool:
+    """Whether float64 arrays would gain nothing: it rounds its coordinates, or is a user's code."""
+    return node.op in ("_contrib_BilinearResize2D", "Custom")
 
-    def is_faulty(node: dict[str, Any]) -> bool:
-        attributes = node.get("attrs", {})
-        pooling = attributes.get("pool_type"), attributes.get("pooling_convention")
-        return (
-            node["op"] in ("max", "min", "RNN")
-            or attributes.get("act_type") in ("selu", "prelu")
-            or (pooling == ("avg", "full") and attributes.get("global_pool") != "True")
-        )
 
-    return any(map(is_faulty, json.loads(sym.load_json(graph).tojson())["nodes"]))
+def takes_boxes(node: Node) -> bool:
+    """Whether its inputs mix classes, scores and corners, so that random values are not valid."""
+    return bool(re.search("box_|MultiBox|Proposal", node.op))
+
+
+def leaves_ties_open(node: Node) -> bool:
+    """Whether it ranks its first input, and promises no order for equal values."""
+    return bool(re.search("topk|argsort|Proposal", node.op))

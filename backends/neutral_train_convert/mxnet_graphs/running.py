@@ -1,127 +1,191 @@
-"""Runs a graph on the CPU, in a chosen float type and with nothing left to chance."""
+"""Runs a graph, or one operator of it, in MXNet on the CPU."""
 
 import json
-import math
-import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
+import torch
 from mxnet import MXNetError, autograd, cpu, nd, sym
 
 from neutral_train.errors import ConversionError
-from neutral_train.utils.text import last_line
-from neutral_train_convert.export import Values
-from neutral_train_convert.mxnet_graphs.faults import lacks_a_backward
-from neutral_train_convert.mxnet_graphs.shapes import inferred
-from neutral_train_convert.mxnet_graphs.ties import heads_after_ties
-from neutral_train_mxnet.graphs import to_symbol
+from neutral_train.utils.text import last_line, printable
+from neutral_train_convert.graph import Edge, Graph, Node
+from neutral_train_convert.mxnet_graphs.faults import STEADY_SETTINGS, is_random
+from neutral_train_convert.mxnet_graphs.shapes import inferred, semantics_of
+from neutral_train_convert.steps import Arrays, Key, key_of
+from neutral_train_mxnet.graphs import Json, to_json, to_symbol
 
-_AS_FLOATS = ("float16", "float32", "float64", "int64")  # Gluon's users pass indices as floats.
 _FLOAT32_BY_DEFAULT = ("topk", "argsort", "one_hot", "Embedding", "_zeros", "_ones", "_arange")
 
 
-def _rewritten(graph: str, float_type: str) -> dict[str, Any]:
-    content: dict[str, Any] = json.loads(sym.load_json(graph).tojson())  # Today's spelling.
-    for node in content["nodes"]:
-        attributes = node.setdefault("attrs", {})
-        attributes.pop("__dtype__", None)
-        default = "float32" if node["op"] in _FLOAT32_BY_DEFAULT else ""
-        if attributes.get("dtype", default).startswith("float"):
-            attributes["dtype"] = float_type
-        if node["op"] in ("Dropout", "RNN"):
-            attributes["p"] = "0"
-    return content
+class CannotRun(ConversionError):
+    pass
 
 
-def _fix_the_draws(nodes: list[Any]) -> Values:
-    """Turn random operators into variables. The PyTorch side puts in the same pattern."""
-    values = {}
-    for n, node in enumerate(nodes):
-        if node["op"] in ("_random_uniform", "_random_normal"):
-            settings = node["attrs"]
-            shape = [int(side) for side in re.findall(r"\d+", settings.get("shape", ""))] or [1]
-            shift = float(settings.get("low", settings.get("loc", 0)))
-            scale = float(settings.get("high", 1)) - shift
-            scale = scale if node["op"] == "_random_uniform" else float(settings.get("scale", 1))
-            pattern = (np.arange(math.prod(shape)).reshape(shape) * 633 % 1024 + 0.5) / 1024
-            node.update(op="null", name=f"draw {n}", attrs={})
-            values[node["name"]] = pattern * scale + shift
-    return values
+@contextmanager
+def _running(graph: Json) -> Iterator[None]:
+    try:
+        with semantics_of(graph):
+            yield
+    except (MXNetError, ValueError, TypeError, IndexError, NotImplementedError) as error:
+        with suppress(Exception):  # Other queued operators may have failed, and would raise later.
+            nd.waitall()
+        raise CannotRun(
+            f"MXNet itself cannot run the graph on this input: {last_line(error)}"
+        ) from error
 
 
-def _arguments(symbol: sym.Symbol, values: Values, float_type: str) -> dict[str, nd.NDArray]:
-    names = set(symbol.list_inputs())
-    if names - values.keys():  # A loss's label, which the output does not depend on.
-        shapes = inferred(symbol, {}, values) or {}
-        labels = {name: np.zeros(shapes.get(name, 1)) for name in names if name not in values}
-        values = {**labels, **values}
-    return {
-        name: nd.array(array, cpu(), float_type if array.dtype in _AS_FLOATS else array.dtype)
-        for name, array in values.items()
-        if name in names
-    }
+def to_mxnet(tensor: torch.Tensor) -> nd.NDArray:
+    values = tensor.detach().numpy()
+    return nd.array(values, cpu(), values.dtype)
 
 
-def _call(symbol: sym.Symbol, arguments: dict[str, nd.NDArray]) -> list[nd.NDArray]:
-    results = nd.CachedOp(symbol)(*(arguments[name] for name in symbol.list_inputs()))
+def to_torch(array: nd.NDArray) -> torch.Tensor:
+    return torch.from_numpy(np.asarray(array.asnumpy()))
+
+
+def _listed(results: Any) -> list[nd.NDArray]:
     return list(results) if isinstance(results, list) else [results]
 
 
-def outputs(graph: str, values: Values, training: bool, float_type: str) -> list[Any]:
-    """An output that depends on the order of equal values is None."""
-    try:
-        content = _rewritten(graph, float_type)
-        nodes, heads = content["nodes"], list(content["heads"])
-        values = {**values, **_fix_the_draws(nodes)}
-        rankings = [n for n, node in enumerate(nodes) if node["op"] == "topk"]
-        content["heads"] += [nodes[n]["inputs"][0] for n in rankings]
-        symbol = to_symbol(content)
-        with autograd.pause(train_mode=training):
-            results = [
-                each.asnumpy() for each in _call(symbol, _arguments(symbol, values, float_type))
+class Reference:
+    """A graph as MXNet itself reads it, with each of our nodes matched to one of its own."""
+
+    def __init__(self, text: str, graph: Graph) -> None:
+        with _running(json.loads(text)):
+            self.content = to_json(sym.load_json(text))
+        self.nodes: list[Json] = self.content["nodes"]
+        for entry in self.nodes:
+            entry.setdefault("attrs", {}).pop("__dtype__", None)
+            entry["attrs"] |= STEADY_SETTINGS.get(entry["op"], {})
+        self.numbers: dict[Node, int] = {}
+        self._match(graph.outputs)
+
+    def _match(self, heads: Sequence[Edge]) -> None:
+        """Follow both sides' edges from the outputs, so that a misread edge cannot pass."""
+        waiting = [(heads, self.content["heads"], "the outputs")]
+        while waiting:
+            ours, theirs, where = waiting.pop()
+            is_alike = len(ours) == len(theirs)
+            for (node, output), (number, index, *_) in zip(ours, theirs, strict=False):
+                entry = self.nodes[number]
+                if node.is_variable:
+                    is_alike &= (entry["op"], entry["name"]) == ("null", node.name)
+                    continue
+                if node not in self.numbers:
+                    waiting.append((node.inputs, entry["inputs"], f"the inputs of {node.name}"))
+                is_alike &= (self.numbers.setdefault(node, number), output) == (number, index)
+            if not is_alike:
+                raise ConversionError(printable(f"MXNet reads {where} in another way than we do."))
+
+    def values(self, edges: Sequence[Edge], given: Arrays, training: bool) -> dict[Key, nd.NDArray]:
+        """Run the whole graph. Return its variables, and the values of `edges`."""
+        nodes, firsts = [], dict[str, int]()
+        same: dict[int, int] = {}  # Like draws give the same values, so their order is no matter.
+        for n, entry in enumerate(self.nodes):
+            inputs = [[same[source], *rest] for source, *rest in entry["inputs"]]
+            nodes.append(entry | {"inputs": inputs})
+            call = repr((entry["op"], entry["attrs"], inputs))
+            same[n] = firsts.setdefault(call, n) if is_random(entry["op"]) else n
+        places = {edge: (same[self.numbers[edge[0]]], edge[1]) for edge in edges}
+        own = [(same[n], index) for n, index, *_ in self.content["heads"]]
+        heads = list(dict.fromkeys([*own, *places.values()]))
+        with _running(self.content), autograd.pause(train_mode=training):
+            symbol = to_symbol(self.content | {"nodes": nodes, "heads": [[*h, 0] for h in heads]})
+            names = symbol.list_inputs()
+            variables = {name: to_mxnet(given[name]) for name in set(names) if name in given}
+            if unknown := set(names) - variables.keys():  # Such as a label that no output needs.
+                shapes = inferred(symbol, {}, variables) or {}
+                kind = np.result_type(
+                    np.float32,
+                    *(
+                        each.dtype
+                        for each in variables.values()
+                        if np.dtype(each.dtype).kind == "f"
+                    ),
+                )
+                variables |= {name: nd.zeros(shapes.get(name, 1), cpu(), kind) for name in unknown}
+            results = _listed(nd.CachedOp(symbol)(*map(variables.get, names)))
+            for each in results:
+                each.wait_to_read()
+        found = dict(zip(heads, results, strict=True))
+        return {**variables, **{edge: found[place] for edge, place in places.items()}}
+
+    def part(self, outputs: Sequence[Edge], known: Collection[Key]) -> "Part":
+        """Cut out what gives `outputs` from the nearest variables and `known` edges."""
+        nodes: list[Json] = []
+        places: dict[Key | Node, int] = {}
+        keys: dict[str, Key] = {}
+
+        def place(edge: Edge, is_cut: bool) -> list[int]:
+            item = key_of(edge) if is_cut else edge[0]
+            if item not in places:
+                entry: Json = {"op": "null", "inputs": [], "attrs": {}}
+                if not is_cut:
+                    inputs = [place(e, e[0].is_variable or e in known) for e in edge[0].inputs]
+                    entry = self.nodes[self.numbers[edge[0]]] | {"inputs": inputs}
+                places[item] = len(nodes)
+                nodes.append(entry | {"name": f"part{len(nodes)}"})
+                if is_cut:
+                    keys[nodes[-1]["name"]] = key_of(edge)
+            return [places[item], 0 if is_cut else edge[1], 0]
+
+        heads = [place(edge, False) for edge in outputs]
+        variables = [n for n, entry in enumerate(nodes) if entry["op"] == "null"]
+        graph = {"nodes": nodes, "arg_nodes": variables, "heads": heads}
+        return Part(graph | {"attrs": self.content["attrs"]}, keys)
+
+
+class Part:
+    """One operator, with any that its rule took in."""
+
+    def __init__(self, graph: Json, keys: Mapping[str, Key]) -> None:
+        self.graph, self.keys = graph, keys
+        self._compiled: dict[bool, tuple[Any, list[Key]]] = {}
+
+    def _call(self, arrays: Mapping[Key, nd.NDArray], is_wide: bool) -> list[nd.NDArray]:
+        if is_wide not in self._compiled:
+            nodes = [_widened(each) if is_wide else each for each in self.graph["nodes"]]
+            symbol = to_symbol(self.graph | {"nodes": nodes})
+            order = [self.keys[name] for name in symbol.list_inputs()]
+            # A CachedOp needs an input.
+            self._compiled[is_wide] = nd.CachedOp(symbol) if order else symbol.eval, order
+        operator, order = self._compiled[is_wide]
+        return _listed(operator(*map(arrays.get, order)))
+
+    def outputs(self, given: Arrays, training: bool, float_type: torch.dtype) -> list[torch.Tensor]:
+        with _running(self.graph), autograd.pause(train_mode=training):
+            arrays = {key: to_mxnet(given[key]) for key in self.keys.values()}
+            return list(map(to_torch, self._call(arrays, float_type == torch.float64)))
+
+    def differentiated(
+        self,
+        given: Arrays,
+        leaves: Sequence[Key],
+        weighting: Sequence[torch.Tensor | None],
+        float_type: torch.dtype,
+    ) -> tuple[list[torch.Tensor], dict[Key, torch.Tensor]]:
+        """Train once. Return the outputs, and each leaf's gradient or other input's new value."""
+        with _running(self.graph):
+            arrays = {key: to_mxnet(given[key]) for key in self.keys.values()}
+            for key in leaves:
+                arrays[key].attach_grad()
+            with autograd.record():
+                results = self._call(arrays, float_type == torch.float64)
+            heads = [
+                nd.zeros_like(y) if w is None else to_mxnet(w).astype(y.dtype, copy=False)
+                for y, w in zip(results, weighting, strict=True)
             ]
-    except MXNetError as error:
-        _drain()
-        raise ConversionError(
-            f"MXNet itself cannot run the graph on this input: {last_line(error)}"
-        ) from error
-    ranked = dict(zip(rankings, results[len(heads) :], strict=True))
-    unsure = heads_after_ties(nodes, heads, ranked)
-    return [None if is_unsure else each for is_unsure, each in zip(unsure, results, strict=False)]
+            outputs = list(map(to_torch, results))
+            autograd.backward(results, heads)
+            nd.waitall()
+            return outputs, {k: to_torch(a.grad if k in leaves else a) for k, a in arrays.items()}
 
 
-def gradients(
-    graph: str, values: Values, weighting: Sequence[Any], float_type: str
-) -> Values | None:
-    """Differentiate the weighted sum of the training outputs. Return None if MXNet cannot."""
-    content = _rewritten(graph, float_type)
-    if lacks_a_backward(content["nodes"], float_type):
-        return None
-    values = {**values, **_fix_the_draws(content["nodes"])}
-    content["heads"] = [
-        head for head, w in zip(content["heads"], weighting, strict=True) if w is not None
-    ]
-    symbol = to_symbol(content)
-    try:
-        arguments = _arguments(symbol, values, float_type)
-        leaves = {n: arguments[n] for n in symbol.list_arguments() if values[n].dtype.kind == "f"}
-        for leaf in leaves.values():
-            leaf.attach_grad()
-        with autograd.record():
-            results = _call(symbol, arguments)
-        given = (w for w in weighting if w is not None)
-        autograd.backward(
-            results, [nd.array(w, cpu(), y.dtype) for w, y in zip(given, results, strict=True)]
-        )
-        return {name: leaf.grad.asnumpy() for name, leaf in leaves.items()}
-    except MXNetError:
-        _drain()
-        return None
-
-
-def _drain() -> None:
-    """Other queued operators may have failed too, and would raise in some later call."""
-    with suppress(MXNetError):
-        nd.waitall()
+def _widened(entry: Json) -> Json:
+    default = "float32" if entry["op"] in _FLOAT32_BY_DEFAULT else ""
+    if entry["attrs"].get("dtype", default) != "float32":
+        return entry
+    return entry | {"attrs": entry["attrs"] | {"dtype": "float64"}}

@@ -1,18 +1,28 @@
 """Finds input shapes that a graph accepts, since an export does not state them."""
 
+import itertools
 import json
+import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
-from mxnet import MXNetError, sym
+from mxnet import MXNetError, sym, util
 
+from neutral_train.errors import ConversionError
+from neutral_train.utils.text import last_line
 from neutral_train_convert.export import Export, Shape, Values
 
 _BATCH = 2  # BatchNorm needs two.
 _SIDES = (64, 32, 28, 96, 112, 128, 224, 227, 256, 299, 331, 416, 480, 512)
 _FIRST_LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "Embedding", "RNN")
+
+
+def semantics_of(graph: Mapping[str, Any]) -> Any:
+    """Return the scope that a graph runs in. In NumPy mode a length may be 0, and a rank too."""
+    is_marked = graph.get("attrs", {}).get("is_np_shape", [0, 0])[1]
+    return util.np_shape(bool(is_marked) or any(n["op"].startswith("_np") for n in graph["nodes"]))
 
 
 def inferred(
@@ -26,7 +36,7 @@ def inferred(
             arguments, outputs, states = symbol.infer_shape(
                 **{name: known[name] for name in symbol.list_inputs() if name in known}
             )
-    except MXNetError:
+    except (MXNetError, ValueError, TypeError):  # The last for a variable named "self".
         return None
     if arguments is None or not all(all(shape) for shape in outputs):
         return None
@@ -34,13 +44,36 @@ def inferred(
     return dict(zip(names, [*arguments, *states], strict=True))
 
 
+class Fitting:
+    """Tries input shapes on all the graphs of an export."""
+
+    def __init__(self, export: Export) -> None:
+        self._weights, self._graphs = export.weights, []
+        for text in export.graphs.values():
+            with semantics_of(content := json.loads(text)):
+                self._graphs.append((content, sym.load_json(text)))
+        with semantics_of(content):
+            graphs = (json.loads(symbol.tojson()) for _, symbol in self._graphs)
+            self.nodes: list[list[Any]] = [graph["nodes"] for graph in graphs]
+
+    def completed(self, given: Mapping[str, Shape], inputs: Sequence[str]) -> list[Shape] | None:
+        """Return a shape for each input, if `given` fits and decides the others."""
+        known = dict(given)
+        for content, symbol in self._graphs:
+            with semantics_of(content):
+                if (shapes := inferred(symbol, known, self._weights)) is None:
+                    return None
+            known |= {name: shapes[name] for name in inputs if name in shapes}
+        return [known[name] for name in inputs] if known.keys() >= set(inputs) else None
+
+
 def guess_shapes(export: Export, inputs: Sequence[str]) -> list[Shape] | None:
-    """Return small input shapes that the graphs accept, if there are any among the usual."""
+    """Return small input shapes that the graphs accept, if any can be found."""
     try:
-        symbols = [sym.load_json(graph) for graph in export.graphs.values()]
-    except MXNetError:
-        return None
-    nodes = json.loads(symbols[-1].tojson())["nodes"]
+        fitting = Fitting(export)
+    except MXNetError as error:
+        raise ConversionError(f"MXNet cannot read {export.origin}: {last_line(error)}") from error
+    nodes = fitting.nodes[-1]
     sides = list(_SIDES)
     if any(node["op"] == "topk" for node in nodes):  # It needs enough values to choose from.
         sides.insert(0, 128)
@@ -48,13 +81,63 @@ def guess_shapes(export: Export, inputs: Sequence[str]) -> list[Shape] | None:
     deferred = (node["inputs"][1][0] for node in nodes if node["op"] == "FullyConnected")
     if any(nodes[n]["op"] == "null" and nodes[n]["name"] not in export.weights for n in deferred):
         sides = [224, 299, *sides]
-    candidates = [_candidates(nodes, name, export.weights, sides) for name in inputs]
+    candidates = [
+        _stated(nodes, name) + _candidates(nodes, name, export.weights, sides) for name in inputs
+    ]
     for n in range(max(map(len, candidates), default=0)):
         shapes = [own[min(n, len(own) - 1)] for own in candidates]
-        given = dict(zip(inputs, shapes, strict=True))
-        if all(inferred(symbol, given, export.weights) for symbol in symbols):
-            return shapes
+        given = list(zip(inputs, shapes, strict=True))
+        for count in range(1, len(inputs) + 1):  # The first inputs may decide the others.
+            if found := fitting.completed(dict(given[:count]), inputs):
+                return found
+    if inputs and any(node["op"] == "FullyConnected" for node in nodes):
+        for shape in _every_size(candidates[0][0]):
+            if found := fitting.completed({inputs[0]: shape}, inputs):
+                return found
     return None
+
+
+def _stated(nodes: list[Any], name: str) -> list[Shape]:
+    """A variable may carry its shape, with 0 or -1 for what is left open."""
+    texts = (n.get("attrs", {}).get("__shape__") for n in nodes if n["name"] == name)
+    lengths = [int(n) for n in re.findall(r"-?\d+", next(filter(None, texts), ""))]
+    shapes = (
+        tuple(n if n > 0 else side if axis else _BATCH for axis, n in enumerate(lengths))
+        for side in (_SIDES if len(lengths) > 3 else (5,))
+    )
+    return list(dict.fromkeys(shapes)) if lengths else []
+
+
+def _every_size(usual: Shape) -> Iterator[Shape]:
+    """A dense layer after convolutions fixes the size to a narrow range. Round ones come first."""
+    sides = sorted(range(4, 400), key=lambda n: (-min(n & -n, 16), n)) if len(usual) > 2 else []
+    yield from ((*usual[:2], *[n] * (len(usual) - 2)) for n in sides)
+    if len(usual) == 4:
+        pairs = itertools.product(range(16, 321, 16), repeat=2)
+        yield from ((*usual[:2], *pair) for pair in sorted(pairs, key=lambda p: abs(p[0] - p[1])))
+
+
+def other_shapes(export: Export, given: Mapping[str, Shape]) -> Iterator[list[Shape]]:
+    """Yield shapes that the graphs accept too: another batch and size, or else one of the two."""
+    fitting, first = Fitting(export), next(iter(given.values()), ())
+    batches = [{0: 3 if first[0] == 2 else 2}] if first else []
+    sizes = [{1: first[1] + 1}] if len(first) in (2, 3) else []
+    if len(first) > 3:  # Odd and unequal sides show how a rule rounds, and which axis is which.
+        moves = ((-7, -10), (3, 6), (0, -32), (0, 32), (0, 64))
+        sizes = [{len(first) - 2: first[-2] + h, len(first) - 1: first[-1] + w} for h, w in moves]
+    for change in [*(b | s for b in batches for s in sizes), *batches, *sizes]:
+        moved = {
+            name: tuple(
+                change[axis] if axis in change and n == first[axis] else n
+                for axis, n in enumerate(shape)
+            )
+            for name, shape in given.items()
+        }
+        if min(change.values()) > 0:
+            for known in (moved, dict([next(iter(moved.items()))]))[: len(given)]:
+                if found := fitting.completed(known, list(given)):
+                    yield found
+                    break
 
 
 def _candidates(nodes: list[Any], name: str, weights: Values, sides: Sequence[int]) -> list[Shape]:

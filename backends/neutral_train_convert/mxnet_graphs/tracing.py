@@ -32,7 +32,7 @@ def export(model: Block, origin: str, shapes: Sequence[Shape]) -> tuple[Export, 
         _materialise(parameters, result, shapes)
         _read_weights(parameters, result)
     result.ranks = {name: len(shape) for name, shape in zip(inputs, shapes, strict=False)}
-    result.known_as = dict(names)
+    result.known_as, result.block = dict(names), model
     for name, parameter in parameters.items():
         if isinstance(parameter, gluon.Constant):
             result.constants.add(name)
