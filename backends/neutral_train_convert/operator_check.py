@@ -29,7 +29,6 @@ from neutral_train_convert.steps import Arrays, Key, Plan, Step, key_of
 LIMITS = {
     torch.float64: {"output": 1e-6, "gradient": 1e-5},
     torch.float32: {"output": 1e-4, "gradient": 1e-3},
-    torch.float16: {"output": 4e-3, "gradient": 2e-2},
 }
 _SLOPE_LIMIT = 1e-4
 _LARGEST_IN_FLOAT64 = 2**24  # Values in an operator's inputs.
@@ -55,10 +54,9 @@ class OperatorCheck:
         probes: bool,
     ) -> None:
         """`values` are MXNet's, from one run of the whole graph on `given`."""
-        known = {edge for step in plan.steps for edge in step.outputs}
         reached = {key_of(edge) for edge in plan.graph.outputs} if training and probes else set()
         for step in reversed(plan.steps):  # As gradients go.
-            part = reference.part(step.outputs, known)
+            part = reference.part(step.outputs, values)
             keys = list(dict.fromkeys([*part.keys.values(), *step.reads]))
             inputs = {key: given[key] if key in given else to_torch(values[key]) for key in keys}
             trial = _Trial(self, step, part, inputs, training)
@@ -115,10 +113,10 @@ class _Trial:
         errors = self._output_errors(found, expected)
         if self.draws:
             return
-        if self._beyond(errors, torch.float32, expected) and not self._is_excused(expected):
-            self._require(errors, torch.float32, expected, "the graph's values")
+        if _beyond(errors, torch.float32) and not self._is_excused():
+            self._require(errors, torch.float32, "the graph's values")
 
-    def _is_excused(self, expected: Sequence[torch.Tensor]) -> bool:
+    def _is_excused(self) -> bool:
         """Whether ties, rounding or an overflow are all that sets the two sides apart."""
         inputs, base = self._inputs, self._check.float_type
         if faults.leaves_ties_open(self._node):
@@ -171,7 +169,7 @@ class _Trial:
                 errors["output of the running mean"] = relative_error(arrays[name], after[name])
         if faults.computes_in_float32(self._node):
             float_type = torch.float32
-        self._require(errors, float_type, expected, "random values")
+        self._require(errors, float_type, "random values")
         if not is_weighted:
             return None
         ours = self._gradients(found, arrays, weighting)
@@ -186,11 +184,8 @@ class _Trial:
                 )
                 for key, g in theirs.items()
             }
-            if not (
-                self._beyond(errors, float_type, expected)
-                and faults.has_a_faulty_backward(self._node)
-            ):
-                return self._require(errors, float_type, expected, "random values")
+            if not (_beyond(errors, float_type) and faults.has_a_faulty_backward(self._node)):
+                return self._require(errors, float_type, "random values")
         return self._hold_to_slopes(_in_type(inputs, torch.float64), weighting)
 
     def _hold_to_slopes(self, inputs: Arrays, weighting: Sequence[torch.Tensor | None]) -> None:
@@ -315,7 +310,7 @@ class _Trial:
         ranks = torch.randperm(x.numel(), generator=self._check.random).view(x.shape)
         return {
             **inputs,
-            key: ((ranks + 0.5) / x.numel() if x.is_floating_point() else ranks).to(x),
+            key: ((ranks + 0.5) / x.numel() - 0.5 if x.is_floating_point() else ranks).to(x),
         }
 
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
@@ -340,23 +335,8 @@ class _Trial:
             errors[f"output {n}"] = relative_error(ours, theirs)
         return errors
 
-    def _beyond(
-        self, errors: Mapping[str, float], float_type: torch.dtype, expected: Sequence[torch.Tensor]
-    ) -> list[str]:
-        types = {float_type, *(y.dtype for y in (*expected, *self._inputs.values()))}
-        limits = LIMITS[torch.float16 if torch.float16 in types else float_type]
-        return [
-            f"{what} is off by {e:.1e}" for what, e in errors.items() if e > limits[what.split()[0]]
-        ]
-
-    def _require(
-        self,
-        errors: Mapping[str, float],
-        float_type: torch.dtype,
-        expected: Sequence[torch.Tensor],
-        where: str,
-    ) -> None:
-        if beyond := self._beyond(errors, float_type, expected):
+    def _require(self, errors: Mapping[str, float], float_type: torch.dtype, where: str) -> None:
+        if beyond := _beyond(errors, float_type):
             raise self._mismatch(f"{beyond[0]} on {where}")
         self._check.passed(errors)
 
@@ -391,15 +371,22 @@ class _Trial:
             raise self._mismatch(f"its code fails with {last_line(error)}") from error
 
 
+def _beyond(errors: Mapping[str, float], float_type: torch.dtype) -> list[str]:
+    limits = LIMITS[float_type]
+    return [
+        f"{what} is off by {e:.1e}" for what, e in errors.items() if e > limits[what.split()[0]]
+    ]
+
+
 @contextmanager
 def _without_inner_dropout(code: nn.Module) -> Iterator[None]:
     """On a CPU MXNet's recurrent layers ignore theirs."""
-    rates = {each: each.dropout for each in code.modules() if isinstance(each, nn.RNNBase)}
+    rates = {m: rate for m in code.modules() if isinstance(rate := vars(m).get("dropout"), float)}
     for layer in rates:
-        layer.dropout = 0.0
+        vars(layer)["dropout"] = 0.0
     yield
     for layer, rate in rates.items():
-        layer.dropout = rate
+        vars(layer)["dropout"] = rate
 
 
 def _in_type(arrays: Arrays, float_type: torch.dtype) -> dict[Key, torch.Tensor]:

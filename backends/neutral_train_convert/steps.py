@@ -55,7 +55,7 @@ class Code(nn.Module):
         }
         self.train(training)
         results: list[torch.Tensor] = torch.func.functional_call(
-            self, {**own, **weights}, tuple(values)
+            self, {**own, **weights}, tuple(values), tie_weights=False
         )
         return results
 

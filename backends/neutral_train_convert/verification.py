@@ -14,8 +14,8 @@ from neutral_train_convert.export import ExampleInput, Shape
 from neutral_train_convert.helpers.checking import Tensors
 from neutral_train_convert.mxnet_graphs.eager import check_eager
 from neutral_train_convert.mxnet_graphs.examples import examples
-from neutral_train_convert.mxnet_graphs.running import CannotRun, Reference
-from neutral_train_convert.mxnet_graphs.shapes import other_shapes
+from neutral_train_convert.mxnet_graphs.running import CannotRun, Reference, to_mxnet
+from neutral_train_convert.mxnet_graphs.shapes import other_shapes, semantics_of
 from neutral_train_convert.operator_check import OperatorCheck
 from neutral_train_convert.steps import Key, plans
 from neutral_train_convert.wiring_check import WiringCheck
@@ -83,6 +83,8 @@ class _Check:
         self._weights = {name: _tensor(w, float_type) for name, w in self._export.weights.items()}
         self._plans = plans(self._export)
         self._references = {mode: Reference(p.text, p.graph) for mode, p in self._plans.items()}
+        with semantics_of(self._references[True].content):
+            self._their_weights = {name: to_mxnet(w) for name, w in self._weights.items()}
         self._operators = OperatorCheck(self._export.origin, float_type)
         self._wiring = WiringCheck(converted, self._plans, self._weights, float_type)
         self._notes: list[str] = []
@@ -127,7 +129,9 @@ class _Check:
         plan, reference = self._plans[training], self._references[training]
         given: dict[Key, torch.Tensor] = dict((self._weights | dict(example)).items())
         edges = [edge for step in plan.steps for edge in step.outputs]
-        values = reference.values(edges, given, training)
+        with semantics_of(reference.content):
+            inputs = {name: to_mxnet(x) for name, x in example.items()}
+        values = reference.values(edges, self._their_weights | inputs, training)
         if is_first and self._export.block is not None:
             self._notes += check_eager(self._export, plan.graph, reference, values, given, training)
         self._operators.run(plan, reference, values, given, training, probes=is_first)

@@ -44,8 +44,8 @@ def prepared(
     for layer in model.modules():
         if isinstance(layer, nn.Dropout):
             layer.p = 0.0
-        elif isinstance(layer, nn.RNNBase):
-            layer.dropout = 0.0
+        elif isinstance(getattr(layer, "dropout", None), float):  # A recurrent one.
+            vars(layer)["dropout"] = 0.0
     return model.train(case["training"])
 
 

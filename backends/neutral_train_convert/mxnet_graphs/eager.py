@@ -19,7 +19,7 @@ from neutral_train.utils.text import last_line, printable
 from neutral_train_convert.differences import Mismatch, relative_error
 from neutral_train_convert.export import Export
 from neutral_train_convert.graph import Graph, Node
-from neutral_train_convert.mxnet_graphs.faults import STEADY_SETTINGS, is_random
+from neutral_train_convert.mxnet_graphs.faults import ADJUSTED, comparable, is_random
 from neutral_train_convert.mxnet_graphs.running import Reference, to_mxnet, to_torch
 from neutral_train_convert.steps import Arrays, Key, key_of
 from neutral_train_mxnet.blocks import Block, all_parameters, walk
@@ -50,9 +50,7 @@ def check_eager(
         )
 
     weights = {
-        each: to_mxnet(given[each.name])
-        for each in all_parameters(block).values()
-        if each.name in given
+        each: values[each.name] for each in all_parameters(block).values() if each.name in given
     }
     draws = _Draws(graph, values)
     with _unhybridized(block, weights), patch.object(nd.register, "_imperative_invoke", draws):
@@ -71,6 +69,8 @@ def check_eager(
             if changed := [name for name, now in _state(block).items() if state.get(name) != now]:
                 raise refusal(f"each call changes {changed[0]}")
     for parameter, array in weights.items():
+        if parameter.grad_req != "null" and array.ndim > 1:  # State is not kept there.
+            continue
         now = to_torch(array)
         if relative_error(now, given[parameter.name]) and (now != 1).any():  # As by `fix_gamma`.
             raise refusal(f"it writes to {parameter.name}")
@@ -92,14 +92,15 @@ class _Draws:
     def __init__(self, graph: Graph, values: Mapping[Key, nd.NDArray]) -> None:
         self._invoke, self._values = nd.register._imperative_invoke, values
         self._nodes = [node for node in graph.nodes if is_random(node.op) and (node, 0) in values]
-        self._names = names_by_handle({"Dropout", *STEADY_SETTINGS, *(n.op for n in self._nodes)})
+        self._names = names_by_handle({"Dropout", *ADJUSTED, *(n.op for n in self._nodes)})
         self.has_others = False
 
     def __call__(
         self, handle: int, arrays: Any, keys: Any, texts: Any, out: Any, *rest: Any
     ) -> Any:
-        name = self._names.get(handle, "")
-        settings = dict(zip(keys, texts, strict=True)) | STEADY_SETTINGS.get(name, {})
+        if (name := self._names.get(handle)) is None:
+            return self._invoke(handle, arrays, keys, texts, out, *rest)
+        settings = comparable(name, dict(zip(keys, texts, strict=True)))
         result = self._invoke(handle, arrays, list(settings), list(settings.values()), out, *rest)
         if not is_random(name):
             return result
@@ -127,7 +128,7 @@ class _Draws:
 
 @contextmanager
 def _unhybridized(block: Block, weights: Mapping[Any, nd.NDArray]) -> Iterator[None]:
-    """The block gets copies of the weights, so it is left as it was."""
+    """The block runs on the check's weights, so its own are left as they were."""
     with ExitStack() as stack:
         for _, each in walk(block):
             if getattr(each, "_active", False):

@@ -4,6 +4,8 @@ A conversion is checked against MXNet's own operators, never against our substit
 """
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from neutral_train_convert.graph import Node
 
@@ -12,7 +14,16 @@ _RANDOM = re.compile(
     "|gamma|exponential|laplace|logistic|gumbel|pareto|rayleigh|weibull|powerd)(_n)?"
 )
 # On a CPU a recurrent layer ignores its dropout in float32 only. A norm must wait for no device.
-STEADY_SETTINGS = {"RNN": {"p": "0"}, "_contrib_SyncBatchNorm": {"ndev": "1"}}
+_SETTINGS = {"RNN": {"p": "0"}, "_contrib_SyncBatchNorm": {"ndev": "1"}}
+ADJUSTED = (*_SETTINGS, "Cast", "amp_cast")
+
+
+def comparable(operator: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings to run an operator with. Like the weights, 16 bits become 32."""
+    kept = {name: value for name, value in settings.items() if name != "__dtype__"}
+    if kept.get("dtype") in ("float16", "bfloat16"):
+        kept["dtype"] = "float32"
+    return kept | _SETTINGS.get(operator, {})
 
 
 def is_random(operator: str) -> bool:

@@ -1,7 +1,7 @@
 """Runs a graph, or one operator of it, in MXNet on the CPU."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from mxnet import MXNetError, autograd, cpu, nd, sym
 from neutral_train.errors import ConversionError
 from neutral_train.utils.text import last_line, printable
 from neutral_train_convert.graph import Edge, Graph, Node
-from neutral_train_convert.mxnet_graphs.faults import STEADY_SETTINGS, is_random
+from neutral_train_convert.mxnet_graphs.faults import comparable, is_random
 from neutral_train_convert.mxnet_graphs.shapes import inferred, semantics_of
 from neutral_train_convert.steps import Arrays, Key, key_of
 from neutral_train_mxnet.graphs import Json, to_json, to_symbol
@@ -39,7 +39,9 @@ def _running(graph: Json) -> Iterator[None]:
 
 def to_mxnet(tensor: torch.Tensor) -> nd.NDArray:
     values = tensor.detach().numpy()
-    return nd.array(values, cpu(), values.dtype)
+    array = nd.empty(values.shape, cpu(), values.dtype)
+    array._sync_copyfrom(values)  # `nd.array` would copy twice.
+    return array
 
 
 def to_torch(array: nd.NDArray) -> torch.Tensor:
@@ -57,9 +59,7 @@ class Reference:
         with _running(json.loads(text)):
             self.content = to_json(sym.load_json(text))
         self.nodes: list[Json] = self.content["nodes"]
-        for entry in self.nodes:
-            entry.setdefault("attrs", {}).pop("__dtype__", None)
-            entry["attrs"] |= STEADY_SETTINGS.get(entry["op"], {})
+        _make_comparable(self.nodes)
         self.numbers: dict[Node, int] = {}
         self._match(graph.outputs)
 
@@ -74,13 +74,15 @@ class Reference:
                 if node.is_variable:
                     is_alike &= (entry["op"], entry["name"]) == ("null", node.name)
                     continue
-                if node not in self.numbers:
+                if node not in self.numbers and entry["inputs"]:  # Ours may get one for a length.
                     waiting.append((node.inputs, entry["inputs"], f"the inputs of {node.name}"))
                 is_alike &= (self.numbers.setdefault(node, number), output) == (number, index)
             if not is_alike:
                 raise ConversionError(printable(f"MXNet reads {where} in another way than we do."))
 
-    def values(self, edges: Sequence[Edge], given: Arrays, training: bool) -> dict[Key, nd.NDArray]:
+    def values(
+        self, edges: Sequence[Edge], given: Mapping[str, nd.NDArray], training: bool
+    ) -> dict[Key, nd.NDArray]:
         """Run the whole graph. Return its variables, and the values of `edges`."""
         nodes, firsts = [], dict[str, int]()
         same: dict[int, int] = {}  # Like draws give the same values, so their order is no matter.
@@ -95,17 +97,11 @@ class Reference:
         with _running(self.content), autograd.pause(train_mode=training):
             symbol = to_symbol(self.content | {"nodes": nodes, "heads": [[*h, 0] for h in heads]})
             names = symbol.list_inputs()
-            variables = {name: to_mxnet(given[name]) for name in set(names) if name in given}
-            if unknown := set(names) - variables.keys():  # Such as a label that no output needs.
-                shapes = inferred(symbol, {}, variables) or {}
-                kind = np.result_type(
-                    np.float32,
-                    *(
-                        each.dtype
-                        for each in variables.values()
-                        if np.dtype(each.dtype).kind == "f"
-                    ),
-                )
+            variables = dict(given)
+            if unknown := set(names) - given.keys():  # Such as a label that no output needs.
+                shapes = inferred(symbol, {}, given) or {}
+                is_wide = any(each.dtype == np.float64 for each in given.values())
+                kind = "float64" if is_wide else "float32"
                 variables |= {name: nd.zeros(shapes.get(name, 1), cpu(), kind) for name in unknown}
             results = _listed(nd.CachedOp(symbol)(*map(variables.get, names)))
             for each in results:
@@ -113,7 +109,7 @@ class Reference:
         found = dict(zip(heads, results, strict=True))
         return {**variables, **{edge: found[place] for edge, place in places.items()}}
 
-    def part(self, outputs: Sequence[Edge], known: Collection[Key]) -> "Part":
+    def part(self, outputs: Sequence[Edge], known: Mapping[Key, nd.NDArray]) -> "Part":
         """Cut out what gives `outputs` from the nearest variables and `known` edges."""
         nodes: list[Json] = []
         places: dict[Key | Node, int] = {}
@@ -124,8 +120,13 @@ class Reference:
             if item not in places:
                 entry: Json = {"op": "null", "inputs": [], "attrs": {}}
                 if not is_cut:
-                    inputs = [place(e, e[0].is_variable or e in known) for e in edge[0].inputs]
-                    entry = self.nodes[self.numbers[edge[0]]] | {"inputs": inputs}
+                    entry = dict(self.nodes[self.numbers[edge[0]]])
+                    if entry["inputs"]:
+                        edges = edge[0].inputs
+                        entry["inputs"] = [place(e, e[0].is_variable or e in known) for e in edges]
+                    elif edge in known and entry["op"] in ("_zeros", "_ones", "_full"):
+                        # Only the whole graph tells a length that was left open.
+                        entry["attrs"] = entry["attrs"] | {"shape": str(known[edge].shape)}
                 places[item] = len(nodes)
                 nodes.append(entry | {"name": f"part{len(nodes)}"})
                 if is_cut:
@@ -184,7 +185,17 @@ class Part:
             return outputs, {k: to_torch(a.grad if k in leaves else a) for k, a in arrays.items()}
 
 
+def _make_comparable(nodes: list[Json]) -> None:
+    for entry in nodes:
+        entry["attrs"] = comparable(entry["op"], entry.get("attrs", {}))
+        for graph in entry.get("subgraphs", ()):
+            _make_comparable(graph["nodes"])
+
+
 def _widened(entry: Json) -> Json:
+    if graphs := entry.get("subgraphs"):
+        inner = [graph | {"nodes": list(map(_widened, graph["nodes"]))} for graph in graphs]
+        return entry | {"subgraphs": inner}
     default = "float32" if entry["op"] in _FLOAT32_BY_DEFAULT else ""
     if entry["attrs"].get("dtype", default) != "float32":
         return entry
