@@ -1,10 +1,14 @@
 """Measures how far two results are apart."""
 
 import math
+from collections.abc import Mapping
+from typing import TypeVar
 
 import torch
 
 from neutral_train.errors import ConversionError
+
+_Name = TypeVar("_Name")
 
 
 class Mismatch(ConversionError):
@@ -23,20 +27,39 @@ def relative_error(ours: torch.Tensor, theirs: torch.Tensor, least: float = 1e-3
         return 0.0
     if not (ours.dtype == theirs.dtype and ours.is_floating_point()):
         ours, theirs = ours.double(), theirs.double()
-    gap, size = float((ours - theirs).abs().max()), theirs.abs()
-    if math.isfinite(gap) and (largest := float(size.max())) < 1e3:
+    gap, largest = _largest(ours - theirs), _largest(theirs)
+    if math.isfinite(gap) and largest < 1e3:
         return gap / max(largest, least)
     differs = (ours != theirs) & ~(ours.isnan() & theirs.isnan())
     gap = float(torch.where(differs, ours - theirs, 0).abs().max())
     if not math.isfinite(gap):
         return math.inf
     # A mask's -1e9 on both sides must not make all else look small.
-    size = torch.where(differs, size, size.clamp(max=1e3)).nan_to_num(0)
+    size = torch.where(differs, theirs.abs(), theirs.abs().clamp(max=1e3)).nan_to_num(0)
     return gap / max(float(size.max()), least)
 
 
-def largest(tensor: torch.Tensor) -> float:
-    return float(tensor.detach().nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
+def gradient_errors(
+    pairs: Mapping[_Name, tuple[torch.Tensor, torch.Tensor]], share: float, least: float = 0
+) -> dict[_Name, float]:
+    """A gradient that cancels out, as a bias's before a BatchNorm, is all rounding.
+
+    So none counts as smaller than `share` of the largest one, or of `least`.
+    """
+    if all(torch.equal(*pair) for pair in pairs.values()):
+        return dict.fromkeys(pairs, 0.0)
+    finite, sizes = dict(pairs), [least]
+    for name, (ours, theirs) in pairs.items():
+        if not math.isfinite(size := _largest(theirs)):  # There is no gradient to agree with there.
+            finite[name] = ours.where(theirs.isfinite(), 0), theirs.nan_to_num(0, 0, 0)
+            size = _largest(finite[name][1])
+        sizes.append(size)
+    floor = share * max(sizes) + 1e-30
+    return {name: relative_error(*pair, floor) for name, pair in finite.items()}
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    return float(torch.stack(tensor.aminmax()).abs().max()) if tensor.numel() else 0.0
 
 
 def kind_of(tensor: torch.Tensor) -> str:

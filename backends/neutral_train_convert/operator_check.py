@@ -15,11 +15,12 @@ from neutral_train.utils.text import last_line, printable, shapes_text
 from neutral_train_convert.differences import (
     Mismatch,
     distribution_gap,
+    gradient_errors,
     kind_of,
-    largest,
     relative_error,
 )
 from neutral_train_convert.finite_differences import slope_error
+from neutral_train_convert.graph import Node
 from neutral_train_convert.helpers.checking import Repeatable
 from neutral_train_convert.mxnet_graphs import faults
 from neutral_train_convert.mxnet_graphs.running import CannotRun, Part, Reference, to_torch
@@ -31,6 +32,7 @@ LIMITS = {
     torch.float32: {"output": 1e-4, "gradient": 1e-3},
 }
 _SLOPE_LIMIT = 1e-4
+_OF_ANY_SIZE = ("Convolution", "BatchNorm", "Activation", "LeakyReLU", "elemwise_add", "clip")
 _LARGEST_IN_FLOAT64 = 2**24  # Values in an operator's inputs.
 
 
@@ -42,6 +44,8 @@ class OperatorCheck:
         self.in_float32: set[str] = set()  # Operators.
         self.remarks: dict[str, set[str]] = {}  # With the operators that each is about.
         self.learnt: set[Key] = set()  # What a gradient reaches, which is therefore no index.
+        self._nodes: set[Node] = set()
+        self._calls: set[Any] = set()
         self._probed: set[Any] = set()
 
     def run(
@@ -58,26 +62,28 @@ class OperatorCheck:
         for step in reversed(plan.steps):  # As gradients go.
             part = reference.part(step.outputs, values)
             keys = list(dict.fromkeys([*part.keys.values(), *step.reads]))
+            call = (
+                step.code,
+                repr(part.graph),
+                *map(keys.index, [*step.values, *step.weights.values()]),
+            )
+            sized = (call, training, *((values[key].shape, values[key].dtype) for key in keys))
+            if step.node in self._nodes and sized in self._calls:  # Both have had their turn.
+                continue
+            self._nodes.add(step.node)
+            self._calls.add(sized)
             inputs = {key: given[key] if key in given else to_torch(values[key]) for key in keys}
             trial = _Trial(self, step, part, inputs, training)
             expected = [to_torch(values[edge]) for edge in step.outputs]
-            wanted = [
-                e in reached and y.is_floating_point()
-                for e, y in zip(step.outputs, expected, strict=True)
-            ]
             trial.on_the_graphs_values(expected)
+            pairs = zip(step.outputs, expected, strict=True)
+            wanted = tuple(edge in reached and y.is_floating_point() for edge, y in pairs)
             if any(wanted):
                 reached |= trial.differentiable
-            identity = (
-                step.code,
-                repr(part.graph),
-                *(keys.index(key) for key in (*step.values, *step.weights.values())),
-                *((x.shape, x.dtype) for x in inputs.values()),
-                # Without statistics or draws, what holds for training holds for evaluation.
-                training if step.statistics or trial.draws else None,
-            )
-            if probes and (identity, tuple(wanted)) not in self._probed:
-                self._probed |= {(identity, tuple(wanted)), (identity, (False,) * len(wanted))}
+            # Without statistics or draws, what holds for training holds for evaluation.
+            probe = (call, sized[2:], training if step.statistics or trial.draws else None)
+            if probes and (probe, wanted) not in self._probed:
+                self._probed |= {(probe, wanted), (probe, (False,) * len(wanted))}
                 (trial.on_many_draws if trial.draws else trial.on_random_values)(expected, wanted)
         self.learnt |= reached
 
@@ -144,6 +150,7 @@ class _Trial:
 
     def on_random_values(self, outputs: Sequence[torch.Tensor], wanted: Sequence[bool]) -> None:
         """A graph's own values may hide a mistake: fresh norms are alike, and signals die out."""
+        outputs = self._shrink() or outputs
         weighting = self._weighting(outputs, wanted)
         is_large = sum(x.numel() for x in self._inputs.values()) > _LARGEST_IN_FLOAT64
         float_type = self._check.float_type
@@ -155,6 +162,27 @@ class _Trial:
         if float_type == torch.float32:
             self._check.in_float32.add(self._node.rule_name)
         return self._probe(float_type, weighting)
+
+    def _shrink(self) -> list[torch.Tensor] | None:
+        """Go on with a corner of a large image, if the operator takes one. Return its outputs.
+
+        Float64 is slow, and the whole image has been compared in float32.
+        """
+        if self._node.op not in _OF_ANY_SIZE:
+            return None
+        images = [key for key in self._inputs if key not in self._step.weights.values()]
+        shapes = {self._inputs[key].shape for key in images}
+        if len(shapes) != 1 or len(shape := shapes.pop()) < 4 or max(shape[2:]) < 12:
+            return None
+        # Each side keeps its remainder by the usual strides.
+        corner: Any = (..., *(slice(min(n, 6 + n % 6)) for n in shape[2:]))
+        small = {**self._inputs, **{key: self._inputs[key][corner].contiguous() for key in images}}
+        try:
+            outputs = self._part.outputs(small, self._training, self._check.float_type)
+        except CannotRun:
+            return None
+        self._inputs = small
+        return outputs
 
     def _probe(self, float_type: torch.dtype, weighting: Sequence[torch.Tensor | None]) -> None:
         for inputs in self._random_inputs(float_type):
@@ -174,16 +202,10 @@ class _Trial:
             return None
         ours = self._gradients(found, arrays, weighting)
         if after is not None:
-            # Rounding is all that there is in a gradient that cancels out.
             theirs = {key: after[key] if key in after else 0 * ours[key] for key in ours}
             share = 1e-8 if float_type == torch.float64 else 1e-2
-            least = share * max([1, *map(largest, theirs.values())])
-            errors = {
-                f"gradient of {self._name(key)}": relative_error(
-                    torch.where(g.isfinite(), ours[key], g), g, least
-                )
-                for key, g in theirs.items()
-            }
+            by_key = gradient_errors({key: (ours[key], theirs[key]) for key in ours}, share, 1)
+            errors = {f"gradient of {self._name(key)}": error for key, error in by_key.items()}
             if not (_beyond(errors, float_type) and faults.has_a_faulty_backward(self._node)):
                 return self._require(errors, float_type, "random values")
         return self._hold_to_slopes(_in_type(inputs, torch.float64), weighting)

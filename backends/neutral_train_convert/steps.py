@@ -96,7 +96,7 @@ class Step:
         )
 
 
-@dataclass
+@dataclass(eq=False)
 class Plan:
     """One graph as steps. A node whose outputs no rule reads has none."""
 

@@ -82,7 +82,8 @@ class _Check:
         float_type = torch.float64 if is_wide else torch.float32
         self._weights = {name: _tensor(w, float_type) for name, w in self._export.weights.items()}
         self._plans = plans(self._export)
-        self._references = {mode: Reference(p.text, p.graph) for mode, p in self._plans.items()}
+        references = {plan: Reference(plan.text, plan.graph) for plan in set(self._plans.values())}
+        self._references = {mode: references[plan] for mode, plan in self._plans.items()}
         with semantics_of(self._references[True].content):
             self._their_weights = {name: to_mxnet(w) for name, w in self._weights.items()}
         self._operators = OperatorCheck(self._export.origin, float_type)

@@ -12,7 +12,7 @@ from neutral_train.utils.checks import listing
 from neutral_train.utils.text import last_line, printable, shapes_text
 from neutral_train_convert import perturbation
 from neutral_train_convert.building import ConvertedModel
-from neutral_train_convert.differences import Mismatch, kind_of, largest, relative_error
+from neutral_train_convert.differences import Mismatch, gradient_errors, kind_of, relative_error
 from neutral_train_convert.helpers.checking import Repeatable, Tensors, flattened
 from neutral_train_convert.steps import Key, Plan
 
@@ -106,7 +106,7 @@ class WiringCheck:
                     self._run(is_module, example, training, changed, differentiates, float_type)
                     for is_module in (False, True)
                 )
-                problem = self._difference(found, expected, differentiates)
+                problem = self._difference(found, expected)
             except Exception as error:  # A rule of the user's may have written anything.
                 problem = problem or f"it fails with {last_line(error)}"
                 raise self._mismatch(f"{problem}, {where}") from error
@@ -167,7 +167,7 @@ class WiringCheck:
                 torch.autograd.backward(terms)
         return _Results([y.detach() for y in outputs], arrays, mode.draws)
 
-    def _difference(self, found: _Results, expected: _Results, differentiates: bool) -> str:
+    def _difference(self, found: _Results, expected: _Results) -> str:
         if len(found.outputs) != len(expected.outputs):
             return f"it has {len(found.outputs)} outputs, not {len(expected.outputs)}"
         if found.draws != expected.draws:
@@ -179,24 +179,11 @@ class WiringCheck:
             errors[f"output {n}"] = relative_error(ours, theirs)
         for name in self._statistics:
             errors[name] = relative_error(found.arrays[name], expected.arrays[name])
-        if differentiates:
-            gradients = {
-                name: [
-                    torch.zeros_like(x)
-                    if (g := side.arrays.get(name, x.detach()).grad) is None
-                    else g
-                    for side in (found, expected)
-                ]
-                for name, x in expected.arrays.items()
-                if x.requires_grad
-            }
-            unequal = {name: pair for name, pair in gradients.items() if not torch.equal(*pair)}
-            if unequal:  # A bias before a BatchNorm has no gradient but rounding errors.
-                least = 1e-4 * max(largest(theirs) for _, theirs in gradients.values()) + 1e-30
-                errors |= {
-                    f"the gradient of {n}": relative_error(a, b, least)
-                    for n, (a, b) in unequal.items()
-                }
+        leaves = {name: x for name, x in expected.arrays.items() if x.requires_grad}
+        pairs = {
+            n: (_gradient(found.arrays.get(n, x.detach())), _gradient(x)) for n, x in leaves.items()
+        }
+        errors |= {f"the gradient of {n}": e for n, e in gradient_errors(pairs, 1e-4).items()}
         return listing([f"{what} is off by {e:.1e}" for what, e in errors.items() if e > _LIMIT], 3)
 
     def _mismatch(self, problem: str) -> Mismatch:
@@ -204,6 +191,10 @@ class WiringCheck:
         return Mismatch(
             printable(f"The code written for {origin} differs from its graph: {problem}.")
         )
+
+
+def _gradient(leaf: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
 
 
 def weighting(output: torch.Tensor, random: torch.Generator) -> torch.Tensor:

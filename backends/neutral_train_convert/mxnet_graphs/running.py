@@ -107,7 +107,7 @@ class Reference:
             for each in results:
                 each.wait_to_read()
         found = dict(zip(heads, results, strict=True))
-        return {**variables, **{edge: found[place] for edge, place in places.items()}}
+        return dict([*variables.items(), *((edge, found[place]) for edge, place in places.items())])
 
     def part(self, outputs: Sequence[Edge], known: Mapping[Key, nd.NDArray]) -> "Part":
         """Cut out what gives `outputs` from the nearest variables and `known` edges."""

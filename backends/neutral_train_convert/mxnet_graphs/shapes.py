@@ -123,7 +123,9 @@ def other_shapes(export: Export, given: Mapping[str, Shape]) -> Iterator[list[Sh
     batches = [{0: 3 if first[0] == 2 else 2}] if first else []
     sizes = [{1: first[1] + 1}] if len(first) in (2, 3) else []
     if len(first) > 3:  # Odd and unequal sides show how a rule rounds, and which axis is which.
-        moves = ((-7, -10), (3, 6), (0, -32), (0, 32), (0, 64))
+        moves = [(-7, -10), (3, 6), (0, -32), (0, 32), (0, 64)]
+        if (half := min(first[-2:]) // 64 * 32) > 32:  # Quicker, and still not tiny.
+            moves = [(-7 - half, -10 - half), (-half, 32 - half), *moves]
         sizes = [{len(first) - 2: first[-2] + h, len(first) - 1: first[-1] + w} for h, w in moves]
     for change in [*(b | s for b in batches for s in sizes), *batches, *sizes]:
         moved = {
