@@ -16,7 +16,11 @@ BUILT_IN: dict[str, Rule] = {}
 USERS_RULES: dict[str, Rule] = {}  # Apart, because the built-in ones may be loaded later.
 _REQUIRED: Any = object()
 _AS_INPUT: Any = object()
-_HINTS = re.compile(r"__\w+__|workspace|cudnn_tune|cudnn_off|num_args|ctx|ctx_group|(lr|wd)_mult")
+# The last four may start with an input's name, as `weight_lr_mult` does.
+_HINTS = re.compile(
+    r"__\w+__|workspace|cudnn_tune|cudnn_off|num_args|ctx|profiler_scope"
+    r"|(\w+_)?(ctx_group|(lr|wd)_mult|force_mirroring|mirror_stage)"
+)
 
 
 class Unsupported(Exception):
@@ -38,9 +42,9 @@ def rule(*names: str) -> Callable[[AnyRule], AnyRule]:
 
     Example::
 
-        @rule("gammaln")
-        def gammaln(op):
-            return f"{op.x}.lgamma()"
+        @rule("Custom:swish")
+        def swish(op):
+            return f"F.silu({op.x})"
     """
 
     def register(function: AnyRule) -> AnyRule:
@@ -141,10 +145,21 @@ class Operator:
             name: The attribute's name.
             default: Its value if the node lacks it. Without one, the node is refused.
         """
+        return self._tuple(name, default, int)
 
-        def parse(text: str) -> tuple[int | None, ...]:
+    def numbers(self, name: str, default: Any = _REQUIRED) -> Any:
+        """Like `integers`, for floats.
+
+        Args:
+            name: The attribute's name.
+            default: Its value if the node lacks it. Without one, the node is refused.
+        """
+        return self._tuple(name, default, float)
+
+    def _tuple(self, name: str, default: Any, kind: type) -> Any:
+        def parse(text: str) -> tuple[Any, ...]:
             words = (word.strip().removesuffix("L") for word in text.strip("([])").split(","))
-            return tuple(None if word == "None" else int(word) for word in words if word)
+            return tuple(None if word == "None" else kind(word) for word in words if word)
 
         values = self._read(name, default, parse)
         return values if values or default is _REQUIRED else default

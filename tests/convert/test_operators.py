@@ -1,11 +1,14 @@
 """Each rule against MXNet's operator, forward and backward. Not through the built-in check."""
 
+import runpy
+
 import numpy as np
 import pytest
 
 from neutral_train.errors import ConversionError
 from neutral_train_torch import from_mxnet
-from support.operator_cases import BOTH, CASES, CUBE, IMAGE, ROWS, call, cases
+from support import ROOT
+from support.operator_cases import BOTH, CASES, CUBE, FLOAT32_CASES, IMAGE, ROWS, call, cases
 
 pytestmark = pytest.mark.needs("torch", "mxnet")
 
@@ -99,6 +102,10 @@ def test_forward_and_backward(mx, expression, shapes):
         *cases(
             [CUBE], "cast(a * 9, 'int32') / 2", "broadcast_mod(cast(a * 9, 'int64'), size_array(a))"
         ),
+        *cases([ROWS], "gamma(a * 2)"),
+        *cases([(4, 5, 3)], "image.to_tensor(cast(abs(a) * 50, 'uint8'))"),
+        *cases([(2, 4, 5, 3)], "image.to_tensor(a)"),
+        *cases([(3, 2, 4), (2, 3)], "CTCLoss(a, ones_like(b))"),  # They cannot fit.
         *cases([(4,)], "a + arange(4)", "a + arange(1, 4, 1.5, repeat=2)", "a + zeros((4,))"),
         *cases(
             [ROWS], "one_hot(round(a * 2), 3)", "one_hot(round(a), 2, on_value=3, off_value=-1)"
@@ -157,6 +164,7 @@ BOXES = "concat(round(a), slice_axis(b, 2, 0, 1), tanh(c) - 1, tanh(c * 3) + 1.5
             ),
         ),
         *cases([(2, 30, 1), (2, 30, 1), (2, 30, 2)], f"contrib.box_nms({BOXES}, 0.3, -0.5)"),
+        *FLOAT32_CASES,
     ],
 )
 def test_operators_in_float32(mx, expression, shapes):
@@ -210,20 +218,66 @@ def test_dropout(mx, options):
     assert torch.equal(model.eval()(ones), ones) == ("training" in options)
 
 
-@pytest.mark.parametrize("draw", ["uniform(", "uniform(-1, 3, ", "normal(", "normal(2, 0.5, "])
+LIKE = "random.{}_like(a, {})"
+A, B = "(a + 2)", "(a + 0.4)"
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        *(
+            f"a + random.{each}shape=(100, 200))"
+            for each in (
+                "uniform(",
+                "uniform(-1, 3, ",
+                "normal(",
+                "normal(2, 0.5, ",
+                "gamma(2, 3, ",
+            )
+        ),
+        "a + cast(random.randint(-2, 5, (100, 200)), 'float32')",
+        *(
+            LIKE.format(*each)
+            for each in [
+                ("uniform", "low=-1, high=3"),
+                ("normal", "loc=2, scale=0.5"),
+                ("gamma", "alpha=0.5, beta=3"),
+                ("exponential", "lam=4"),
+                ("poisson", "lam=4"),
+                ("negative_binomial", "k=3, p=0.25"),
+                ("generalized_negative_binomial", "mu=3, alpha=0.5"),
+                ("generalized_negative_binomial", "mu=3, alpha=0"),
+            ]
+        ),
+        f"sample_uniform({B}, {A})",
+        f"sample_normal({A}, {B}, shape=(2, 1))",
+        *(f"sample_{name}({A}, {B})" for name in ("gamma", "negative_binomial")),
+        f"sample_generalized_negative_binomial({A}, {B})",
+        *(f"sample_{name}({A}, shape=2)" for name in ("exponential", "poisson")),
+        "sample_multinomial(softmax(a + contrib.arange_like(a) % 200 / 50), shape=(20, 10))",
+        "sample_multinomial(softmax(stack(a, a + 1, a, axis=2)), dtype='float32')",
+        "sample_multinomial(softmax(a + contrib.arange_like(a) % 200 / 50), 200, True)[1]",
+    ],
+)
 def test_random_values_have_the_distribution_of_mxnets(mx, draw):
     import torch
 
-    symbol = eval(f"a + random.{draw}shape=(200, 100))", {**vars(mx.sym), "a": mx.sym.var("a")})
-    exported(mx, symbol, [(200, 100)], "float32", np.random)
-    model = from_mxnet("m-symbol.json", "m.params", input_shapes=[(200, 100)])
-    zeros = torch.zeros(200, 100)
+    symbol = eval(draw, {**vars(mx.sym), "a": mx.sym.var("a")})
+    symbol.save("m-symbol.json")
+    mx.nd.save("m.params", {"unused": mx.nd.ones(1)})
+    model, zeros = from_mxnet("m-symbol.json", "m.params", verify=False), torch.zeros(100, 200)
     torch.manual_seed(0)
     mx.random.seed(0)
-    ours, theirs = model.eval()(zeros), symbol.eval(a=mx.nd.zeros((200, 100)))[0].asnumpy()
-    shares = [0.02, 0.25, 0.5, 0.75, 0.98]
-    np.testing.assert_allclose(np.quantile(ours, shares), np.quantile(theirs, shares), atol=0.08)
-    assert not torch.equal(model(zeros), ours)
+    ours = model.eval()(zeros).numpy()
+    theirs = symbol.eval(a=mx.nd.zeros((100, 200)))[0].asnumpy()
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    # Kolmogorov and Smirnov's distance, of which 0.025 has a chance below 1e-5.
+    points = np.quantile(theirs, np.linspace(0, 1, 50)) + 1e-4
+    shares = [(each.reshape(-1, 1) <= points).mean(0) for each in (ours, theirs)]
+    np.testing.assert_allclose(*shares, atol=0.025)
+    assert not np.array_equal(model(zeros), ours)
+    if "sample_" in draw and "multinomial" not in draw:
+        assert not model(zeros.requires_grad_()).requires_grad
 
 
 DEFORMABLE = [
@@ -262,15 +316,20 @@ def test_deformable_convolution(mx, options, groups, size):
 def test_all_that_is_unsupported_is_listed_at_once(mx):
     a = mx.sym.var("a")
     nhwc = mx.sym.Pooling(a, kernel=(2, 2), layout="NHWC", name="pool")
-    random = mx.sym.LeakyReLU(mx.sym.gammaln(nhwc, name="first"), act_type="rrelu")[0]
-    mx.sym.gammaln(mx.sym.relu(random, surprise=1), name="second").save("m-symbol.json")
+    random = mx.sym.LeakyReLU(mx.sym.shuffle(nhwc, name="first"), act_type="rrelu")[0]
+    mx.sym.shuffle(mx.sym.relu(random, surprise=1), name="second").save("m-symbol.json")
     mx.nd.save("m.params", {"unused": mx.nd.ones(1)})
     with pytest.raises(ConversionError) as raised:
         from_mxnet("m-symbol.json", "m.params")
     for part in (
         "layout=NHWC (at pool)",
-        "gammaln has no rule (at first, second)",
+        "_shuffle has no rule (at first, second)",
         "rrelu",
         "surprise=1",
     ):
         assert part in str(raised.value)
+
+
+def test_the_docs_list_the_rules_that_there_are():
+    script = runpy.run_path(str(ROOT / "docs/make_operators.py"))
+    assert script["PAGE"].read_text() == script["page"](), "Run `python docs/make_operators.py`."

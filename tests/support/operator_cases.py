@@ -283,3 +283,105 @@ CASES = [
         "a * ones((2, 3, 4), 'float64') + full((2, 3, 4), 2, 'float64')",
     ),
 ]
+
+
+STEPS = (4, 3, 2)  # Steps, samples and features.
+LENGTHS = "BlockGrad(clip(round(abs(b) * 3), 1, 4))"
+SQUARES = (2, 3, 3)
+POSITIVE_DEFINITE = "broadcast_add(linalg_syrk(a), eye(3, dtype='float64'))"
+OPEN = "zeros((0, 4), 'float64')"
+
+CASES += [
+    *cases(
+        [ROWS],
+        *(f"{name}(a * 2)" for name in "gammaln degrees radians cbrt rcbrt rint".split()),
+        "rint(round(a * 4) / 2)",
+        "gamma(abs(a) + 0.1)",
+        "erfinv(tanh(a) / 2)",
+        "smooth_l1(a)",
+        "smooth_l1(a, scalar=2)",
+        "contrib.gradientmultiplier(a, scalar=-0.5)",
+        "contrib.div_sqrt_dim(a)",
+        *call("a * eye(3, 4, dtype='float64'", k=[0, 1, -2]),
+        "dot(a, eye(4, dtype='float64'))",
+        "a * contrib.arange_like(a, start=2, step=0.5, repeat=3)",
+        "broadcast_mul(a, contrib.arange_like(a, axis=-1))",
+    ),
+    *cases([ROWS, ROWS], "hypot(a, b)"),
+    *cases(
+        [CUBE],
+        *call("prod(a", axis=[(), 1, (0, -1)], keepdims=BOTH),
+        "nansum(a + BlockGrad(log(a > 0) * 0), axis=1)",
+        "mean(a, axis=-2, exclude=True)",
+        "split_v2(a, 2, axis=2)",
+        "split_v2(a, (1, 3), axis=-1)",
+        "split_v2(a, 3, axis=1, squeeze_axis=True)",
+        *call("Reshape(a", target_shape=[(0, 12), (3, 0, 2)], keep_highest=BOTH),
+        "Reshape(a, shape=(0, -1), target_shape=(0, 0))",
+    ),
+    *cases([(3,)], "mean(a, axis=0, exclude=True)"),
+    *cases(
+        [ROWS],
+        f"{OPEN} + a",
+        f"concat(FullyConnected({OPEN} + 1, num_hidden=2), a)",
+        "a * ones((3, 0), 'float64')",
+    ),
+    *cases([(2, 4)], "scatter_nd(a, stack(arange(2), 2 - arange(2)), (2, 3, 4))"),
+    *cases([ROWS, (3,)], f"softmax_cross_entropy(a * 2, {LENGTHS} - 1)"),
+    *cases([ROWS, (3,)], f"softmax_cross_entropy(a * 30, {LENGTHS} - 1)"),
+    *cases(
+        [STEPS, (3,)],
+        f"SequenceMask(a, {LENGTHS}, True)",
+        f"SequenceMask(a, {LENGTHS} - 1, True, value=-2.5)",
+        f"SequenceMask(swapaxes(sum(a, axis=2), 0, 1), {LENGTHS}, True, axis=1)",
+        f"SequenceReverse(a, {LENGTHS}, True)",
+        f"SequenceLast(a, {LENGTHS}, True)",
+        f"SequenceLast(swapaxes(a, 0, 1), {LENGTHS}, True, axis=1)",
+    ),
+    *cases(
+        [(4, 2, 4), (4, 2)],
+        f"softmax(a, cast({LENGTHS} - 1, 'int32'), use_length=True)",
+        f"softmax(a, cast(transpose({LENGTHS}), 'int32'), 0, 2.0, use_length=True)",
+    ),
+    *cases(
+        [SQUARES] * 2,
+        *call("linalg_trmm(a, b, alpha=2", transpose=BOTH, rightside=BOTH, lower=BOTH),
+        *call("linalg_trsm(a + 3, b, alpha=2", transpose=BOTH, rightside=BOTH, lower=BOTH),
+        "linalg_gemm(a, b, a, transpose_a=True, alpha=2, beta=0.5)",
+    ),
+    *cases(
+        [SQUARES],
+        *call("linalg_syrk(a, alpha=2", transpose=BOTH),
+        f"linalg_potrf({POSITIVE_DEFINITE})",
+        f"linalg_sumlogdiag({POSITIVE_DEFINITE})",
+        *(f"linalg_{name}(a)" for name in ("inverse", "det")),
+        *(f"linalg_{name}diag(a, offset={k})" for name in ("extract", "make") for k in (0, -1)),
+    ),
+]
+
+# MXNet has these in float32 only.
+LABELS = "BlockGrad(clip(round(abs(b) * 2), 0, 3))"
+FLOAT32_CASES = [
+    *cases([(4, 2, 12)], "contrib.interleaved_matmul_selfatt_qk(a, heads=2)"),
+    *cases([(4, 3, 12), (6, 4, 4)], "contrib.interleaved_matmul_selfatt_valatt(a, b, heads=2)"),
+    *cases([(5, 3, 4), (4, 3, 8)], "contrib.interleaved_matmul_encdec_qk(a, b, heads=2)"),
+    *cases([(4, 3, 8), (6, 5, 4)], "contrib.interleaved_matmul_encdec_valatt(a, b, heads=2)"),
+    *cases(
+        [(7, 5, 4), (5, 3)],
+        f"CTCLoss(a, {LABELS})",
+        f"CTCLoss(a, {LABELS} - 1, blank_label='last')",
+    ),
+    *cases(
+        [(7, 5, 4), (5, 3), (5,)],
+        f"CTCLoss(a, {LABELS}, 6 + (c > 0), use_data_lengths=True)",
+        f"CTCLoss(a, maximum({LABELS}, 1), 6 + (c > 0), 1 + (c < 1), True, True)",
+    ),
+    *cases(
+        [(2, 3, 4, 5)],
+        "image.normalize(a, mean=(0.5, 1, -1), std=(2, 0.5, 1))",
+        "image.normalize(a, mean=0.5, std=2)",
+    ),
+    *cases(
+        [(3, 4, 3)], "image.normalize(a, mean=(0.5, 1, -1), std=1)", "image.crop(a, 1, 0, 2, 3)"
+    ),
+]

@@ -101,14 +101,3 @@ class Pool(nn.Module):
         for axis, step in enumerate(self.stride):
             x = x.unfold(2 + axis, self.kernel_size[axis], step).sum(-1)
         return x
-
-
-class RandomDraw(nn.Module):
-    """New values at each call, in both modes: from 0 to 1, or standard normal."""
-
-    def __init__(self, shape: tuple[int, ...], normal: bool = False) -> None:
-        super().__init__()
-        self.shape, self.normal = shape, normal
-
-    def forward(self, device: torch.device | str) -> torch.Tensor:
-        return (torch.randn if self.normal else torch.rand)(self.shape, device=device)

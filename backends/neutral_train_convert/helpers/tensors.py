@@ -11,8 +11,8 @@ def depth_to_space(x: torch.Tensor, size: int) -> torch.Tensor:
 
 def space_to_depth(x: torch.Tensor, size: int) -> torch.Tensor:
     rows, columns = x.shape[2] // size, x.shape[3] // size
-    x = x.reshape(len(x), -1, rows, size, columns, size).permute(0, 3, 5, 1, 2, 4)
-    return x.reshape(len(x), -1, rows, columns)
+    x = x.reshape(x.shape[0], -1, rows, size, columns, size).permute(0, 3, 5, 1, 2, 4)
+    return x.reshape(x.shape[0], -1, rows, columns)
 
 
 def other_axes(x: torch.Tensor, axes: tuple[int, ...]) -> list[int]:
@@ -20,3 +20,13 @@ def other_axes(x: torch.Tensor, axes: tuple[int, ...]) -> list[int]:
     if not others:  # PyTorch would take an empty list for all of them.
         raise ValueError(f"An input of rank {x.ndim} has no axis beside {axes}.")
     return others
+
+
+def product(
+    x: torch.Tensor, axes: int | tuple[int, ...] | list[int], keepdim: bool = False
+) -> torch.Tensor:
+    """`torch.prod` takes one axis only."""
+    axes = [axes] if isinstance(axes, int) else axes
+    for axis in axes:
+        x = x.prod(axis, keepdim=True)
+    return x if keepdim else x.squeeze(tuple(axes))

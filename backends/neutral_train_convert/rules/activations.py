@@ -2,9 +2,10 @@
 
 from torch import nn
 
+from neutral_train_convert.helpers import sequences
 from neutral_train_convert.operator import Operator, Result, Unsupported, rule
 from neutral_train_convert.program import Value
-from neutral_train_convert.rules.common import stored_shape
+from neutral_train_convert.rules.common import cast, dtype, stored_shape
 
 _FUNCTIONS = {
     "relu": "F.relu",
@@ -46,12 +47,14 @@ def hard_sigmoid(op: Operator) -> Result:
 
 @rule("softmax", "log_softmax", "softmin")
 def softmax(op: Operator) -> Result:
-    if op.flag("use_length") or len(op.inputs) > 1:
+    temperature, axis, name = op.number("temperature", 1), op.integer("axis", -1), dtype(op, None)
+    x = cast(op.x, name) if name else str(op.x)
+    x += f" / {temperature}" * (temperature != 1)
+    if not op.flag("use_length"):
+        return f"F.{op.kind}({x}, dim={axis})"
+    if op.kind != "softmax":
         raise op.refusal("use_length")
-    op.choice("dtype", (), None)
-    temperature = op.number("temperature", 1)
-    x = op.x if temperature == 1 else f"{op.x} / {temperature}"
-    return f"F.{op.kind}({x}, dim={op.integer('axis', -1)})"
+    return f"{op.helper(sequences.masked_softmax)}({x}, {op.inputs[1]}, dim={axis})"
 
 
 def _softmax_of_each_sample(x: Value) -> str:

@@ -12,6 +12,10 @@ _UNARY = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     "negative": "neg",
     "fix": "trunc",
+    "erfinv": "erfinv",
+    "gammaln": "lgamma",
+    "degrees": "rad2deg",
+    "radians": "deg2rad",
     "BlockGrad": "detach",
 }
 _COMPARISONS = {
@@ -29,6 +33,7 @@ _BINARY = {
     "div": "{a} / {b}",
     "mod": "{a} % {b}",
     "power": "torch.pow({a}, {b})",
+    "hypot": "torch.hypot({a}, {b})",
     "maximum": "torch.maximum({a}, {b})",
     "minimum": "torch.minimum({a}, {b})",
     # MXNet's truths are 0 and 1 in the type of the operands.
@@ -43,13 +48,20 @@ _OF_ARRAYS = {
     **{f"{'elemwise' * (name in ('add', 'sub', 'mul', 'div'))}_{name}": name for name in _BINARY},
     **{"_Plus": "add", "_plus": "add", "_Minus": "sub", "_minus": "sub"},  # noqa: PIE800
     **{"_Mul": "mul", "_mul": "mul", "_Div": "div", "_div": "div"},  # noqa: PIE800
+    **{"_Power": "power", "_Maximum": "maximum", "_Minimum": "minimum"},  # noqa: PIE800
+    "_grad_add": "add",
 }
 _OF_NUMBERS = {
-    "_plus_scalar": "add",
-    "_minus_scalar": "sub",
+    **{"_plus_scalar": "add", "_PlusScalar": "add"},  # noqa: PIE800
+    **{"_minus_scalar": "sub", "_MinusScalar": "sub"},  # noqa: PIE800
     **{f"_{name}_scalar": name for name in ("mul", "div", "mod", "power", *_COMPARISONS)},
+    **{f"_{name.title()}Scalar": name for name in ("mul", "div", "power")},
 }
-_REVERSED = {"_rminus_scalar": "sub", "_rdiv_scalar": "div", "_rpower_scalar": "power"}
+_REVERSED = {
+    **{"_rminus_scalar": "sub", "_RMinusScalar": "sub"},  # noqa: PIE800
+    **{f"_r{name}_scalar": name for name in ("div", "power")},
+    **{f"_R{name.title()}Scalar": name for name in ("div", "power")},
+}
 
 
 @rule(*_UNARY)
@@ -63,6 +75,27 @@ def round_half_away(op: Operator) -> Result:
     return f"{op.x}.trunc() + (2 * {op.x}.frac()).trunc()"
 
 
+@rule("rint")
+def round_half_down(op: Operator) -> Result:
+    return f"({op.x} - 0.5).ceil()"
+
+
+@rule("cbrt", "rcbrt")
+def cube_root(op: Operator) -> Result:
+    return f"{op.x}.sign() * {op.x}.abs() ** ({-1 if op.kind == 'rcbrt' else 1} / 3)"
+
+
+@rule("gamma")
+def gamma(op: Operator) -> Result:
+    """It is negative between -1 and 0, -3 and -2, and so on."""
+    return f"{op.x}.lgamma().exp() * (1 - 2 * ({op.x}.floor().clamp(max=0) % 2))"
+
+
+@rule("_contrib_gradientmultiplier")
+def scaled_gradient(op: Operator) -> Result:
+    return f"{op.x}.detach() + {_scalar(op)} * ({op.x} - {op.x}.detach())"
+
+
 @rule("logical_not")
 def logical_not(op: Operator) -> Result:
     return f"({op.x} == 0).to({op.x}.dtype)"
@@ -71,6 +104,15 @@ def logical_not(op: Operator) -> Result:
 @rule("_copy", "identity")
 def identity(op: Operator) -> Result:
     return op.x
+
+
+@rule("amp_cast", "amp_multicast")
+def automatic_cast(op: Operator) -> Result:
+    """They move among float32 and the 16-bit types, which are all float32 here."""
+    op.ignore("num_outputs", "cast_narrow")
+    if dtype(op) != "float32":
+        raise op.refusal("dtype")
+    return op.inputs
 
 
 @rule("Cast")
@@ -92,6 +134,7 @@ def _widest_rank(values: Sequence[Value]) -> int | None:
 
 @rule(*_OF_ARRAYS)
 def of_two_arrays(op: Operator) -> Result:
+    op.ignore("axis")  # MXNet does, and Gluon's CosineEmbeddingLoss gives one.
     a, b = op.inputs
     rank = _widest_rank(op.inputs) if op.kind.startswith("broadcast") else a.rank or b.rank
     return op.result(_binary(_OF_ARRAYS[op.kind], a, b, a), rank)
@@ -112,9 +155,9 @@ def of_an_array_and_a_number(op: Operator) -> Result:
     return _binary(_OF_NUMBERS[op.kind], op.x, _scalar(op), op.x)
 
 
-@rule("_maximum_scalar", "_minimum_scalar")
+@rule("_maximum_scalar", "_minimum_scalar", "_MaximumScalar", "_MinimumScalar")
 def limit(op: Operator) -> Result:
-    return f"{op.x}.clamp({'min' if 'max' in op.kind else 'max'}={_scalar(op)})"
+    return f"{op.x}.clamp({'min' if 'max' in op.kind.lower() else 'max'}={_scalar(op)})"
 
 
 @rule("clip")

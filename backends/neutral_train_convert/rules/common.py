@@ -7,8 +7,7 @@ from neutral_train_convert.operator import Operator, Unsupported
 from neutral_train_convert.program import Value
 
 _CHANNELS_FIRST = ("NCW", "NCHW", "NCDHW")
-# MXNet computes in no 16-bit type on a CPU, so such a graph could not be checked.
-_TYPES = ("float32", "float64", "int8", "uint8", "int32", "int64")
+_TYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64")
 
 
 def are_stored(weights: Mapping[str, Value]) -> bool:
@@ -38,8 +37,13 @@ def short(sides: tuple[int, ...]) -> Any:
     return sides[0] if len(set(sides)) == 1 else sides
 
 
-def dtype(op: Operator) -> Any:
-    return op.choice("dtype", _TYPES, "float32")
+def dtype(op: Operator, default: str | None = "float32") -> Any:
+    """The 16-bit types become float32, as their weights do."""
+    name = op.choice("dtype", _TYPES, default)
+    if name in ("float16", "bfloat16"):
+        op.note("What MXNet computed in 16 bits is in float32. `torch.autocast` lowers it again.")
+        return "float32"
+    return name
 
 
 def cast(expression: object, name: str) -> str:
@@ -54,6 +58,10 @@ def plus(rank: int | None, change: int) -> int | None:
 def tidy(number: float) -> float:
     """Write 2.0 as 2."""
     return int(number) if float(number).is_integer() and abs(number) < 1e9 else number
+
+
+def affine(expression: str, scale: object, shift: object) -> str:
+    return expression + f" * {scale}" * (scale != 1) + f" + {shift}" * (shift != 0)
 
 
 def at_least_1d(op: Operator, expression: str, rank: int | None) -> Value:

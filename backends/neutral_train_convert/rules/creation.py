@@ -1,9 +1,9 @@
 """Operators that make new arrays."""
 
-from neutral_train_convert.helpers import layers
+from neutral_train_convert.open_lengths import LIKE_AXIS
 from neutral_train_convert.operator import Operator, Result, Unsupported, rule
 from neutral_train_convert.program import Value
-from neutral_train_convert.rules.common import dtype, tidy
+from neutral_train_convert.rules.common import affine, dtype, tidy
 
 
 def _made(op: Operator, call: str, rank: int) -> Value:
@@ -15,11 +15,34 @@ def _made(op: Operator, call: str, rank: int) -> Value:
 
 @rule("_zeros", "_ones", "_full")
 def filled(op: Operator) -> Result:
-    shape = op.integers("shape")
-    if min(shape) <= 0:
-        raise Unsupported("with a length left open, as an unrolled cell's first state has")
-    value = f"{op.number('value')}, " if op.kind == "_full" else ""
-    return _made(op, f"torch.{op.kind[1:]}({shape}, {value}{{}})", len(shape))
+    shape, word = op.integers("shape"), op.kind[1:]
+    value = f", {op.number('value')}" if word == "full" else ""
+    if min(shape) > 0:
+        return _made(op, f"torch.{word}({shape}{value}, {{}})", len(shape))
+    if not op.inputs:
+        raise Unsupported("with a length left open, which no later operator tells")
+    dtype(op)  # The operator where the two meet needs them in one type.
+    lengths = (str(n) if n > 0 else f"{op.x}.shape[{op.integer(LIKE_AXIS)}]" for n in shape)
+    return op.result(f"{op.x}.new_{word}([{', '.join(lengths)}]{value})", len(shape))
+
+
+@rule("_eye")
+def eye(op: Operator) -> Result:
+    rows, offset = op.integer("N"), op.integer("k", 0)
+    columns = op.integer("M", 0) or rows
+    if offset:
+        return _made(op, f"torch.ones({rows}, {columns}, {{}}).triu({offset}).tril({offset})", 2)
+    return _made(op, f"torch.eye({rows}{f', {columns}' * (columns != rows)}, {{}})", 2)
+
+
+@rule("_contrib_arange_like")
+def arange_like(op: Operator) -> Result:
+    x, axis, repeat = op.x, op.integer("axis", None), op.integer("repeat", 1)
+    count = f"{x}.numel()" if axis is None else f"{x}.shape[{axis}]"
+    numbers = f"torch.arange({count}, dtype={x}.dtype, device={x}.device)"
+    numbers += f" // {repeat}" * (repeat != 1)
+    numbers = affine(numbers, tidy(op.number("step", 1)), tidy(op.number("start", 0)))
+    return f"({numbers}).view_as({x})" if axis is None else op.result(numbers, 1)
 
 
 @rule("_arange")
@@ -32,22 +55,6 @@ def arange(op: Operator) -> Result:
     count = op.integer("repeat", 1)
     repeated = f".repeat_interleave({count})" * (count != 1)
     return _made(op, f"torch.arange({', '.join(str(tidy(n)) for n in limits)}, {{}}){repeated}", 1)
-
-
-@rule("_random_uniform", "_random_normal")
-def drawn(op: Operator) -> Result:
-    op.choice("dtype", ("float32",), None)
-    shape, is_normal = op.integers("shape", (1,)), op.kind == "_random_normal"
-    if min(shape) <= 0:
-        raise op.refusal("shape")
-    if is_normal:
-        shift, scale = op.number("loc", 0.0), op.number("scale", 1.0)
-    else:
-        shift = op.number("low", 0.0)
-        scale = op.number("high", 1.0) - shift
-    draw = f"{op.layer(layers.RandomDraw, shape, normal=is_normal)}({op.device})"
-    scaled = draw + f" * {tidy(scale)}" * (scale != 1) + f" + {tidy(shift)}" * (shift != 0)
-    return op.result(scaled, len(shape), False)
 
 
 @rule("zeros_like", "ones_like")

@@ -80,6 +80,14 @@ def gather(op: Operator) -> Result:
     return at_least_1d(op, f"{op.x}[{op.inputs[1]}.long().unbind()]", None)
 
 
+@rule("scatter_nd")
+def scatter(op: Operator) -> Result:
+    (x, indices), shape = op.inputs, op.integers("shape")
+    return op.result(
+        f"{x}.new_zeros({shape}).index_put({indices}.long().unbind(), {x})", len(shape)
+    )
+
+
 @rule("one_hot")
 def one_hot(op: Operator) -> Result:
     """An index that is out of range gives no hot value."""

@@ -86,7 +86,7 @@ def dense(op: Operator) -> Result:
     weights, width, flattens = _weights(op, 1), op.integer("num_hidden"), op.flag("flatten", True)
     x = str(op.x)
     if flattens and op.x.rank != 2:
-        x = f"{x}.flatten(1)" if op.x.rank and op.x.rank > 2 else f"{x}.reshape(len({x}), -1)"
+        x = f"{x}.flatten(1)" if op.x.rank and op.x.rank > 2 else f"{x}.reshape({x}.shape[0], -1)"
     rank = 2 if flattens else op.x.rank
     if not are_stored(weights):
         return op.result(f"F.linear({x}, {', '.join(map(str, weights.values()))})", rank)
@@ -95,24 +95,15 @@ def dense(op: Operator) -> Result:
     return op.result(f"{layer}({x})", rank)
 
 
-@rule("Embedding")
+@rule("Embedding", "_contrib_SparseEmbedding")
 def embedding(op: Operator) -> Result:
-    op.ignore("sparse_grad", "dtype")
+    op.ignore("sparse_grad", "deterministic", "dtype")
     count, width, weight = op.integer("input_dim"), op.integer("output_dim"), op.inputs[1]
     indices, rank = f"{op.x}.long().clamp(0, {count - 1})", plus(op.x.rank, 1)
     if weight.shape is None:
         return op.result(f"F.embedding({indices}, {weight})", rank, False)
     layer = op.layer(nn.Embedding, count, width, weights={"weight": weight})
     return op.result(f"{layer}({indices})", rank, False)
-
-
-@rule("batch_dot", "_linalg_gemm2")
-def batched_product(op: Operator) -> Result:
-    a, b = (f"{x}{'.mT' * op.flag(f'transpose_{n}')}" for x, n in zip(op.inputs, "ab", strict=True))
-    if op.integer("axis", -2) != -2:
-        raise op.refusal("axis")
-    alpha = op.number("alpha", 1)
-    return f"{a} @ {b}" if alpha == 1 else f"{alpha} * ({a} @ {b})"
 
 
 @rule("dot")

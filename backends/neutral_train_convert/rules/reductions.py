@@ -5,40 +5,51 @@ from neutral_train_convert.operator import Operator, Result, Unsupported, rule
 from neutral_train_convert.program import Value
 from neutral_train_convert.rules.common import at_least_1d, cast, dtype, plus
 
-_METHODS = {"sum": "sum", "mean": "mean", "max": "amax", "min": "amin"}
+_METHODS = {"sum": "sum", "mean": "mean", "max": "amax", "min": "amin", "nansum": "nansum"}
 
 
 def _reduce(op: Operator, call: str) -> Value:
-    """`call` has {} for the axes and `keepdim`."""
+    """`call` has {x} for the input, and {over} for the axes and `keepdim`."""
     x, axes, keeps = op.x, op.integers("axis", ()), op.flag("keepdims")
     if op.flag("exclude") and axes:
+        if x.rank is None and len(axes) == 1 and not keeps:  # One value a sample, as losses give.
+            first = f".movedim({axes[0]}, 0)" * (axes[0] != 0)
+            rows = op.result(f"{x}{first}.reshape({x}.shape[{axes[0]}], -1)", 2)
+            return op.result(call.format(x=rows, over=1), 1)
         if x.rank is None:
             others = f"{op.helper(tensors.other_axes)}({x}, {axes})"
             return op.result(
-                call.format(f"{others}, keepdim={keeps}"), None if keeps else len(axes)
+                call.format(x=x, over=f"{others}, keepdim={keeps}"), None if keeps else len(axes)
             )
         axes = tuple(n for n in range(x.rank) if n not in {axis % x.rank for axis in axes})
         if not axes:
             return x
     if not axes:
         rank = x.rank if keeps else 0
-        return at_least_1d(op, call.format(f"list(range({x}.ndim)), keepdim={keeps}"), rank)
+        return at_least_1d(
+            op, call.format(x=x, over=f"list(range({x}.ndim)), keepdim={keeps}"), rank
+        )
     arguments = f"{axes[0] if len(axes) == 1 else axes}{', keepdim=True' * keeps}"
     if keeps:
-        return op.result(call.format(arguments))
-    return at_least_1d(op, call.format(arguments), plus(x.rank, -len(axes)))
+        return op.result(call.format(x=x, over=arguments))
+    return at_least_1d(op, call.format(x=x, over=arguments), plus(x.rank, -len(axes)))
 
 
 @rule(*_METHODS)
 def reduction(op: Operator) -> Result:
     if op.x.is_integer and op.kind == "mean":
         raise Unsupported("of integers")
-    return _reduce(op, f"{op.x}.{_METHODS[op.kind]}({{}})")
+    return _reduce(op, f"{{x}}.{_METHODS[op.kind]}({{over}})")
+
+
+@rule("prod")
+def product(op: Operator) -> Result:
+    return _reduce(op, f"{op.helper(tensors.product)}({{x}}, {{over}})")
 
 
 @rule("norm")
 def norm(op: Operator) -> Result:
-    return _reduce(op, f"torch.linalg.vector_norm({op.x}, {op.integer('ord', 2)}, {{}})")
+    return _reduce(op, f"torch.linalg.vector_norm({{x}}, {op.integer('ord', 2)}, {{over}})")
 
 
 @rule("argmax", "argmin")

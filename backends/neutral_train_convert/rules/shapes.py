@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from neutral_train_convert.operator import Operator, Result, rule
+from neutral_train_convert.operator import Operator, Result, Unsupported, rule
 from neutral_train_convert.program import Value
 from neutral_train_convert.rules.common import at_least_1d, plus
 
@@ -38,9 +38,12 @@ def _lengths(x: Value, codes: Sequence[int], backwards: bool) -> list[str]:
 
 @rule("Reshape")
 def reshape(op: Operator) -> Result:
-    if op.integers("target_shape", ()) or op.flag("keep_highest"):
-        raise op.refusal("target_shape", "keep_highest")
-    codes = op.integers("shape")
+    codes, target = op.integers("shape", ()), op.integers("target_shape", ())
+    keeps_first = op.flag("keep_highest")
+    if not codes:  # The old spelling, where 0 is what is left.
+        codes = (0,) * keeps_first + tuple(n or -1 for n in target[keeps_first:])
+        if not target or op.flag("reverse"):
+            raise op.refusal("shape", "target_shape")
     lengths = _lengths(op.x, codes, op.flag("reverse"))
     rank: int | None = len(lengths)
     if -2 in codes:
@@ -69,7 +72,9 @@ def reshape_like(op: Operator) -> Result:
 @rule("Flatten")
 def flatten(op: Operator) -> Result:
     x = op.x
-    return op.result(f"{x}.flatten(1)" if (x.rank or 0) > 1 else f"{x}.reshape(len({x}), -1)", 2)
+    return op.result(
+        f"{x}.flatten(1)" if (x.rank or 0) > 1 else f"{x}.reshape({x}.shape[0], -1)", 2
+    )
 
 
 @rule("transpose")
@@ -114,16 +119,30 @@ def stack(op: Operator) -> Result:
     return op.result(f"torch.stack({listed}, dim={op.integer('axis', 0)})", plus(rank, 1))
 
 
-@rule("SliceChannel")
-def split(op: Operator) -> Result:
-    count, axis = op.integer("num_outputs"), op.integer("axis", 1)
-    squeezes = op.flag("squeeze_axis")
+def _parts(op: Operator, count: int, call: str) -> Result:
+    """`call` has {} for the axis."""
+    axis, squeezes = op.integer("axis", 1), op.flag("squeeze_axis")
     if not 0 < count <= 10_000:
-        raise op.refusal("num_outputs")
+        raise Unsupported(f"into {count} parts")
     if squeezes and op.x.rank != 1:
         whole = f"{op.x}.unbind({axis})" if count > 1 else f"{op.x}.squeeze({axis})"
         return op.results(whole, count, plus(op.x.rank, -1))
-    return op.results(f"{op.x}.chunk({count}, dim={axis})", count) if count > 1 else op.x
+    return op.results(f"{op.x}.{call.format(axis)}", count) if count > 1 else op.x
+
+
+@rule("SliceChannel")
+def split(op: Operator) -> Result:
+    count = op.integer("num_outputs")
+    return _parts(op, count, f"chunk({count}, dim={{}})")
+
+
+@rule("_split_v2")
+def split_at(op: Operator) -> Result:
+    sections, starts = op.integer("sections", 0), op.integers("indices", ())
+    if not sections and starts[:1] != (0,):
+        raise op.refusal("indices")
+    cuts = sections or list(starts[1:])
+    return _parts(op, sections or len(starts), f"tensor_split({cuts}, dim={{}})")
 
 
 @rule("tile")
