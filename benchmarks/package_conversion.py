@@ -10,7 +10,6 @@ import argparse
 import os
 import re
 import sys
-import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
@@ -118,3 +117,44 @@ MODELS = {
         for name in ("DeepAR", "feed-forward", "transformer", "WaveNet")
     },
 }
+# Its weight dropout happens in `Parameter.data`, where no trace sees it.
+REFUSED = ("AWD-LSTM",)
+
+
+def outcome(name, folder):
+    """Return whether the model was verified, and what the converter said."""
+    from neutral_train.errors import ConversionError
+    from neutral_train_convert.conversion import convert_and_verify
+    from neutral_train_convert.folder import write_folder
+    from neutral_train_convert.mxnet_graphs.tracing import export
+
+    np.random.seed(0)
+    mx.random.seed(0)
+    net, inputs = MODELS[name]()
+    net.initialize(mx.init.Xavier())
+    inputs = [x.astype(np.float32) for x in inputs]
+    try:
+        conversion = convert_and_verify(export(net, "It", [x.shape for x in inputs])[0], inputs)
+    except ConversionError as error:
+        return False, " ".join(str(error).split())
+    if folder:
+        write_folder(conversion, folder / re.sub(r"\W+", "_", name))
+    return conversion.verification is not None, " ".join([conversion.verdict, *conversion.notes])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("pattern", nargs="?", default="", help="only the names that match this")
+    parser.add_argument("-o", "--output", type=Path, help="a folder to keep the conversions in")
+    args, surprises = parser.parse_args(), 0
+    warnings.simplefilter("ignore")
+    print("| Network | Outcome |\n|---|---|")
+    for name in (name for name in MODELS if re.search(args.pattern, name)):
+        is_verified, said = outcome(name, args.output)
+        surprises += is_verified == (name in REFUSED)
+        print(f"| {name} | {said} |", flush=True)
+    return int(surprises > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -18,7 +18,7 @@ def body_text(graph: Mapping[str, Any]) -> str:
         {**node, "name": f"step{n}", "attrs": _without_marks(node.get("attrs", {}))}
         for n, node in enumerate(graph["nodes"])
     ]
-    return json.dumps({"nodes": nodes, "heads": graph["heads"]})
+    return json.dumps({"nodes": nodes, "heads": graph["heads"]}, sort_keys=True)
 
 
 def _without_marks(attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,21 +30,25 @@ def bind_open_lengths(graph: Graph) -> Graph:
     for node in nodes if unbound else ():
         for place, edge in enumerate(node.inputs):
             users[edge[0]].append((node, place))
-    while unbound:
-        waiting = set(unbound)  # What needs unbound zeros cannot tell their length.
+    peers = {node: list(_peers(node, *found, users)) for node, found in unbound.items()}
+    while peers:
+        waiting = set(peers)  # What needs unbound zeros cannot tell their length.
         for node in nodes:
             if any(source in waiting for source, _ in node.inputs):
                 waiting.add(node)
-        count = len(unbound)
-        for node, (axis, rank) in list(unbound.items()):
-            for peer, peer_axis in _peers(node, axis, rank, users):
-                if peer[0] not in waiting:
-                    node.inputs, node.attributes[LIKE_AXIS] = [peer], str(peer_axis)
-                    del unbound[node]
-                    break
-        nodes = _inputs_first(nodes)
-        if len(unbound) == count:
+        ready = [
+            (distance, node, edge, axis)
+            for node, own in peers.items()
+            for distance, (edge, axis) in enumerate(own)
+            if edge[0] not in waiting
+        ]
+        if not ready:
             break
+        # A far one would pull a later step of the cell forward.
+        _, node, edge, axis = min(ready, key=lambda each: each[0])
+        node.inputs, node.attributes[LIKE_AXIS] = [edge], str(axis)
+        del peers[node]
+        nodes = _inputs_first(nodes)
     return Graph(nodes, graph.outputs)
 
 
@@ -75,7 +79,8 @@ def _peers(
             )
             if joins:
                 # A condition may have fewer axes.
-                yield from ((edge, axis) for edge in node.inputs[node.op == "where" :])
+                edges = node.inputs[node.op == "where" :]
+                yield from ((edge, axis) for edge in edges if edge[0] not in seen)
             keeps = place == 0 and (
                 _KEEPS_THE_SHAPE.fullmatch(node.op)
                 or (axis == 0 and node.op in _KEEPS_THE_BATCH)

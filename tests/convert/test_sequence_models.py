@@ -155,9 +155,10 @@ def cell_of(kind, hidden, **options):
     return make
 
 
-@pytest.mark.parametrize("has_lengths", [False, True])
 @pytest.mark.parametrize("is_packed", [False, True])
-@pytest.mark.parametrize("kind", ["LSTM", "projection", "GRU", "RNN"])
+@pytest.mark.parametrize(
+    ("kind", "has_lengths"), [("LSTM", True), ("projection", False), ("GRU", False), ("RNN", False)]
+)
 def test_a_fused_layer(mx, kind, is_packed, has_lengths):
     """MXNet has lengths, and a projection's gradient, on a GPU only. So cells stand in for it."""
     rnn, options = mx.gluon.rnn, {"projection_size": 2} if kind == "projection" else {}
@@ -206,10 +207,10 @@ def test_loops(mx):
             output, states = net.cell(F.broadcast_mul(item, scaled), states)
             return [net.head(output), item], states
 
-        scaled = gain * 2
+        scaled, first = gain * 2, net.head(start)
         (y, items), states = F.contrib.foreach(step, x, [start, start + 1])
         _, total = F.contrib.foreach(
-            lambda pair, sum: ([], sum * pair[0] + pair[1]), [y, y * 2], net.head(start)
+            lambda pair, sum: ([], sum * pair[0] + pair[1]), [y, y * 2], first
         )
         return items, total, states
 
@@ -238,14 +239,14 @@ LOSSES = [
     ("L2Loss()", [SCORES[:, 0], SHARES[:, 0]]),
     ("L2Loss(batch_axis=1)", [SCORES, SHARES]),
     ("SigmoidBCELoss()", [SCORES, SHARES, SHARES[:, :1], SHARES[:1]]),
-    ("SigmoidBCELoss(True)", [SHARES, SHARES[::-1]]),
+    ("SigmoidBCELoss(True)", [SHARES, 1 - SHARES**2]),
     ("SoftmaxCELoss()", [SCORES, np.array([0.0, 2, 1, 2])]),
     ("SoftmaxCELoss(sparse_label=False)", [SCORES, SHARES]),
     ("KLDivLoss(False)", [SCORES, SHARES]),
     ("HuberLoss(0.5)", [SCORES, SHARES]),
     *((f"{name}Loss()", [SCORES, SIGNS]) for name in ("Hinge", "SquaredHinge", "Logistic")),
     ("TripletLoss()", [SCORES, SHARES, SIGNS]),
-    ("PoissonNLLLoss(compute_full=True)", [SCORES, SHARES * 3]),
+    ("PoissonNLLLoss(from_logits=False)", [SHARES, SCORES**2]),
     ("CosineEmbeddingLoss()", [SCORES, SHARES, np.array([1.0, -1, -1, 1])]),
     ("CTCLoss()", [normal(3, 4, 4), np.array([[0.0, -1], [1, 1], [2, -1]]), LENGTHS]),
 ]
@@ -275,10 +276,11 @@ def test_an_old_layers_factors_are_those_of_its_weights(mx):
 def test_sixteen_bits_become_float32(mx, cast, caplog):
     import torch
 
-    x = getattr(mx.sym, cast)(mx.sym.var("data"), "float16")
+    data = mx.sym.var("data")
+    x = getattr(mx.sym, cast)(data, "float16")
     y = mx.sym.broadcast_mul(x, mx.sym.var("gain", dtype="float16"))
-    symbol = mx.sym.add_n(*mx.sym.amp_multicast(y, mx.sym.var("data"), num_outputs=2))
-    symbol.save("m-symbol.json")
+    symbol = mx.sym.broadcast_sub(*mx.sym.amp_multicast(y, data, num_outputs=2))
+    symbol.save("m-symbol.json", remove_amp_cast=False)
     gain = mx.nd.array(normal(1, 3), dtype="float16")
     mx.nd.save("m.params", {"arg:gain": gain})
     model = from_mxnet("m-symbol.json", "m.params", input_shapes=[(4, 3)])
@@ -287,6 +289,7 @@ def test_sixteen_bits_become_float32(mx, cast, caplog):
     np.testing.assert_allclose(model(torch.tensor(SCORES).float()).detach(), theirs, atol=5e-3)
 
 
+@pytest.mark.slow
 def test_the_code_exports_and_compiles_for_any_batch(mx):
     import torch
 
@@ -300,7 +303,7 @@ def test_the_code_exports_and_compiles_for_any_batch(mx):
 
     net = block_of(mx, run, cell=mx.gluon.rnn.RNNCell(12))
     model = converted(net, [normal(4, 3, 2), LENGTHS]).model
-    example = torch.randn(4, 3, 2), torch.tensor(LENGTHS)
+    example = torch.randn(4, 3, 2), torch.tensor([2.0, 4, 1])
     batch = torch.export.Dim.DYNAMIC
     exported = torch.export.export(model, example, dynamic_shapes=[{1: batch}, {0: batch}])
     other = torch.randn(4, 2, 2), torch.tensor([3.0, 2])

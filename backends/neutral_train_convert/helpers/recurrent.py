@@ -1,7 +1,5 @@
 """What PyTorch's recurrent layers do not do by themselves."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
@@ -26,19 +24,22 @@ class PackedRNN(nn.Module):
         self.num_layers, self.bidirectional = num_layers, bidirectional
         self.dropout = float(dropout)
 
-    def forward(self, x: Any, state: Any, weights: torch.Tensor) -> Any:
-        run = getattr(torch, self.mode)
+    def forward(
+        self,
+        x: torch.Tensor | nn.utils.rnn.PackedSequence,
+        states: tuple[torch.Tensor, ...],
+        weights: torch.Tensor,
+    ) -> tuple[torch.Tensor | nn.utils.rnn.PackedSequence, tuple[torch.Tensor, ...]]:
+        run, own = getattr(torch, self.mode), slice(2) if self.mode == "lstm" else 0
         settings = self.num_layers, self.dropout, self.training, self.bidirectional
         if isinstance(x, torch.Tensor):
             parts = self._unpacked(weights, x.shape[-1])
-            y, *last = run(x, state, parts, True, *settings, False)
-        else:  # A PackedSequence, which holds the longest sequence first.
-            parts, order = self._unpacked(weights, x.data.shape[-1]), x.sorted_indices
-            is_pair = self.mode == "lstm"
-            state = [each[:, order] for each in state] if is_pair else state[:, order]
-            y, *last = run(x.data, x.batch_sizes, state, parts, True, *settings)
-            y, last = x._replace(data=y), [each[:, x.unsorted_indices] for each in last]
-        return y, tuple(last) if self.mode == "lstm" else last[0]
+            y, *last = run(x, states[own], parts, True, *settings, False)
+            return y, tuple(last)
+        parts = self._unpacked(weights, x.data.shape[-1])
+        states = tuple(each[:, x.sorted_indices] for each in states)
+        y, *last = run(x.data, x.batch_sizes, states[own], parts, True, *settings)
+        return x._replace(data=y), tuple(each[:, x.unsorted_indices] for each in last)
 
     def _unpacked(self, weights: torch.Tensor, input_size: int) -> list[torch.Tensor]:
         """The vector holds every cell's matrices, and then every cell's two biases."""
@@ -63,8 +64,8 @@ class PackedRNN(nn.Module):
 
 
 def run_to_lengths(
-    rnn: nn.Module, lengths: torch.Tensor, x: torch.Tensor, *others: Any
-) -> Any:
+    rnn: nn.Module, lengths: torch.Tensor, x: torch.Tensor, *others: object
+) -> tuple[torch.Tensor, object]:
     """Stop each sequence at its length. Its later outputs are 0."""
     lengths = lengths.long().cpu()
     packed = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)

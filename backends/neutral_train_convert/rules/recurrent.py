@@ -45,20 +45,23 @@ def recurrent(op: Operator) -> Result:
     options = {"num_layers": depth, "dropout": dropout, "bidirectional": is_two_way}
     options |= {"proj_size": projection} if projection else {}
     x, vector, *states = op.inputs[: -1 if has_lengths else None]
-    arguments = f"{x}, ({', '.join(map(str, states))})"
+    listed = ", ".join(map(str, states))
     if weights := _separate_weights(vector, depth, 1 + is_two_way, bool(projection)):
         options |= {"nonlinearity": "relu"} if mode == "rnn_relu" else {}
         sizes = {"input_size": stored_shape(weights["weight_ih_l0"])[1], "hidden_size": size}
         layer = op.layer(_KINDS[mode], **sizes, **options, weights=weights)
-        if all(state._made_by[0] == "_zeros" for state in states):
-            arguments = str(x)
+        starts_at_zero = all(state._made_by[0] == "_zeros" for state in states)
+        arguments = str(x) if starts_at_zero else f"{x}, ({listed})"
     else:
-        layer, arguments = op.layer(PackedRNN, mode, size, **options), f"{arguments}, {vector}"
+        layer = op.layer(PackedRNN, mode, size, **options)
+        arguments = f"{x}, ({listed},), {vector}"
     call = f"{layer}({arguments})"
     if has_lengths:
         call = f"{op.helper(run_to_lengths)}({layer}, {op.inputs[-1]}, {arguments})"
     output, state = op.results(call, 2, 3)
-    return [output, *(op.results(str(state), 2, 3) if mode == "lstm" else [state])]
+    if mode == "lstm":
+        return [output, *op.results(str(state), 2, 3)]
+    return [output, state if weights else op.result(f"{state}[0]", 3)]
 
 
 def _lengths(op: Operator) -> Value | None:
