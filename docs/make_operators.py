@@ -12,12 +12,12 @@ INTRODUCTION = """\
 
 # Operators that convert
 
-[The converter](converting.md) has rules for these {count} names. They are the names in a symbol file,
-where `F.contrib.box_nms` is `_contrib_box_nms`, `F.random.uniform` is `_random_uniform` and `a + 1` is
-`_plus_scalar`. Old spellings count as names of their own.
+[The converter](converting.md) has rules for these {count} names. They are the names in a symbol
+file, where `F.contrib.box_nms` is `_contrib_box_nms`, `F.random.uniform` is `_random_uniform` and
+`a + 1` is `_plus_scalar`. Old spellings count as names of their own.
 
-Any other operator is refused, and so is an attribute that a rule cannot convert exactly. The error lists them
-all, and you can [add a rule](converting.md#operators).
+Any other operator is refused, and so is an attribute that a rule cannot convert exactly. The error
+lists them all, and you can [add a rule](converting.md#operators).
 
 | Family | Operators |
 |---|---|

@@ -1,4 +1,4 @@
-"""Joins the weights that `mx.rnn.save_rnn_checkpoint` saves gate by gate, as the graph takes them."""
+"""Joins the weights that `mx.rnn.save_rnn_checkpoint` saves gate by gate."""
 
 import itertools
 import re

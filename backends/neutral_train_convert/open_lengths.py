@@ -52,10 +52,6 @@ def bind_open_lengths(graph: Graph) -> Graph:
     return Graph(nodes, graph.outputs)
 
 
-def inputs_in_mxnet(node: Node) -> list[Edge]:
-    return [] if node.op in _FILLED else node.inputs
-
-
 def _open_axis(node: Node) -> tuple[int, int] | None:
     """Return the axis and the rank, if one length is open."""
     if node.op not in _FILLED or node.inputs:

@@ -22,7 +22,7 @@ def exported(mx, symbol, shapes, dtype, random):
     for name, shape in zip(names, [*arguments, *states], strict=True):
         draw = random.uniform(0.5, 1.5, shape) if name.endswith("var") else random.randn(*shape)
         values[name] = mx.nd.array(draw, dtype=dtype)
-    symbol.save("m-symbol.json")
+    symbol.save("m-symbol.json", remove_amp_cast=False)
     mx.nd.save(
         "m.params", {"unused": mx.nd.ones(1)} | {n: v for n, v in values.items() if n not in given}
     )

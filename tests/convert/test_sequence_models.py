@@ -279,7 +279,7 @@ def test_sixteen_bits_become_float32(mx, cast, caplog):
     data = mx.sym.var("data")
     x = getattr(mx.sym, cast)(data, "float16")
     y = mx.sym.broadcast_mul(x, mx.sym.var("gain", dtype="float16"))
-    symbol = mx.sym.broadcast_sub(*mx.sym.amp_multicast(y, data, num_outputs=2))
+    symbol = mx.sym.cast(y, "float32")
     symbol.save("m-symbol.json", remove_amp_cast=False)
     gain = mx.nd.array(normal(1, 3), dtype="float16")
     mx.nd.save("m.params", {"arg:gain": gain})

@@ -294,7 +294,7 @@ OPEN = "zeros((0, 4), 'float64')"
 CASES += [
     *cases(
         [ROWS],
-        *(f"{name}(a * 2)" for name in "gammaln degrees radians cbrt rcbrt rint".split()),
+        *(f"{name}(a * 2)" for name in ["gammaln", "degrees", "radians", "cbrt", "rcbrt", "rint"]),
         "rint(round(a * 4) / 2)",
         "gamma(abs(a) + 0.1)",
         "erfinv(tanh(a) / 2)",
@@ -362,6 +362,7 @@ CASES += [
 # MXNet has these in float32 only.
 LABELS = "BlockGrad(clip(round(abs(b) * 2), 0, 3))"
 FLOAT32_CASES = [
+    *cases([ROWS, (3,)], "amp_multicast(a * 2, amp_cast(b, 'float32'), num_outputs=2)"),
     *cases([(4, 2, 12)], "contrib.interleaved_matmul_selfatt_qk(a, heads=2)"),
     *cases([(4, 3, 12), (6, 4, 4)], "contrib.interleaved_matmul_selfatt_valatt(a, b, heads=2)"),
     *cases([(5, 3, 4), (4, 3, 8)], "contrib.interleaved_matmul_encdec_qk(a, b, heads=2)"),

@@ -21,4 +21,4 @@ def draw_classes(probabilities: torch.Tensor, shape: tuple[int, ...]) -> torch.T
     rows = bounds.shape[:-1]
     chances = torch.rand(rows + shape, dtype=bounds.dtype, device=bounds.device)
     classes = torch.searchsorted(bounds, chances.reshape(*rows, -1), right=True)
-    return torch.atleast_1d(classes.clamp(max=bounds.shape[-1] - 1).view_as(chances))
+    return classes.clamp(max=bounds.shape[-1] - 1).view(rows + shape or (1,))
