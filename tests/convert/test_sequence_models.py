@@ -110,6 +110,12 @@ def test_zeros_are_whole_so_that_each_sample_gets_its_own_dropout(mx):
     assert torch.equal(model.eval()(torch.zeros(4, 50)), torch.ones(4, 50))
 
 
+def test_zoneout_is_verified(mx):
+    cell = mx.gluon.rnn.ZoneoutCell(mx.gluon.rnn.RNNCell(8), 0.5, 0.5)
+    net = block_of(mx, lambda F, net, x: net.cell.unroll(2, x, merge_outputs=True)[0], cell=cell)
+    assert "Dropout(0.5)" in converted(net, [normal(3, 2, 2)], verifies=True).source.code
+
+
 def test_a_length_that_nothing_tells_is_refused(mx):
     net = block_of(mx, lambda F, net, x: (x, F.zeros((0, 3))))
     with pytest.raises(ConversionError, match="_zeros with a length left open"):
@@ -178,6 +184,9 @@ def test_a_fused_layer(mx, kind, is_packed, has_lengths):
 
     net, inputs = block_of(mx, run, layer=layer), [normal(4, 3, 5), LENGTHS][: 1 + has_lengths]
     port = converted(net, inputs)
+    if has_lengths or "projection_size" in options:
+        with pytest.raises(ConversionError, match="on a GPU only.*--no-verify"):
+            converted(net, inputs, verifies=True)
     assert ("PackedRNN" in port.source.code) == is_packed
     original = stepped(mx, layer, cell_of(cell, 3, **options))
     assert_alike(mx, port, original, inputs, net.collect_params().values(), [1])
@@ -223,6 +232,13 @@ def test_loops(mx):
     assert "self.training" not in port.source.code
     port.model.zero_grad()
     assert_alike(mx, port, net, [normal(6, 2, 5), *others], net.collect_params().values())
+
+
+def test_a_loop_with_dropout_is_verified(mx):
+    def loop(F, net, x):
+        return F.contrib.foreach(lambda item, _: (F.Dropout(item), []), x, [])[0]
+
+    assert "Dropout(0.5)" in converted(block_of(mx, loop), [normal(2, 40, 50)], True).source.code
 
 
 def test_a_refusal_names_the_operator_inside_a_loop(mx):

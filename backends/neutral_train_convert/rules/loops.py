@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from neutral_train.errors import ConversionError
-from neutral_train_convert.attributes import BODY
+from neutral_train_convert.loop_body import BODY
 from neutral_train_convert.export import Export
 from neutral_train_convert.graph import parse_graph
 from neutral_train_convert.helpers import sequences
@@ -31,7 +31,7 @@ def foreach(op: Operator) -> Result:
     weights = {name: given[name] for name in names[items + states :] if given[name]._weight}
     others = [name for name in names[items + states :] if name not in weights]
     inputs = {
-        **_labelled("x", names[:items]),
+        **_labelled("item", names[:items]),
         **_labelled("state", names[items : items + states]),
         **_labelled("other", others),
     }
