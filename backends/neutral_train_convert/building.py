@@ -50,8 +50,7 @@ def convert(export: Export) -> ConvertedModel:
     )
 
 
-def _build(code: str, origin: str) -> nn.Module:
-    """Run the very code that a user gets, so that there is no second path to differ from it."""
+def load_code(code: str) -> ModuleType:
     name = f"converted_from_mxnet_{hashlib.sha256(code.encode()).hexdigest()[:16]}"
     if name not in sys.modules:
         module = ModuleType(name)
@@ -59,9 +58,15 @@ def _build(code: str, origin: str) -> nn.Module:
         linecache.cache[file] = (len(code), None, code.splitlines(keepends=True), file)
         exec(compile(code, file, "exec"), vars(module))
         sys.modules[name] = module
+    return sys.modules[name]
+
+
+def _build(code: str, origin: str) -> nn.Module:
+    """Run the very code that a user gets, so that there is no second path to differ from it."""
+    module = load_code(code)
     try:
         with torch.random.fork_rng(devices=[]):
-            model: nn.Module = getattr(sys.modules[name], CLASS_NAME)()
+            model: nn.Module = getattr(module, CLASS_NAME)()
     except (ValueError, RuntimeError, TypeError) as error:
         raise ConversionError(
             f"{origin} has a layer that PyTorch cannot build: {error}."

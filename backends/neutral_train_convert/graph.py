@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from neutral_train.errors import ConversionError
+from neutral_train_convert.loop_body import BODY, body_text
 
 Edge = tuple["Node", int]  # A node, and which of its outputs.
 
@@ -57,6 +58,8 @@ def _node(entry: Mapping[str, Any], earlier: list[Node]) -> Node:
     for key in ("param", "attr", "attrs"):  # As older and newer versions spell it.
         attributes.update({name: str(value) for name, value in entry.get(key, {}).items()})
     inputs = [_edge(each, earlier) for each in entry["inputs"]]
+    if entry.get("subgraphs"):
+        attributes[BODY] = body_text(entry["subgraphs"][0])
     return Node(entry["op"], entry["name"], attributes, inputs)
 
 

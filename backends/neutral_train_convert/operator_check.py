@@ -5,7 +5,7 @@ No error carries over from one node to the next, so a network's depth does not m
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -157,8 +157,13 @@ class _Trial:
         return self._probe(float_type, weighting)
 
     def _probe(self, float_type: torch.dtype, weighting: Sequence[torch.Tensor | None]) -> None:
-        for inputs in self._random_inputs(float_type):
-            expected, after = self._theirs(inputs, float_type, weighting)
+        for attempt, inputs in enumerate(self._random_inputs(float_type), 1):
+            try:
+                expected, after = self._theirs(inputs, float_type, weighting)
+            except CannotRun:  # Such as a Cholesky factor, which needs the graph's own values.
+                if attempt == 3:
+                    raise
+                continue
             if all(y.isfinite().all() for y in expected):
                 break
         is_weighted = any(w is not None for w in weighting)
@@ -270,10 +275,13 @@ class _Trial:
     ) -> tuple[list[torch.Tensor], dict[Key, torch.Tensor] | None]:
         if any(w is not None for w in weighting) and not faults.lacks_a_backward(self._node):
             leaves = [key for key in self._leaves if key in self._part.keys.values()]
-            try:
-                return self._part.differentiated(inputs, leaves, weighting, float_type)
-            except CannotRun:
-                pass
+            # Some operators fail if they are asked for the gradient of their ids.
+            ids = {k for k in leaves if k not in self.differentiable and not inputs[k].frac().any()}
+            for left_out in (set(), ids)[: 1 + bool(ids)]:
+                with suppress(CannotRun):
+                    asked = [key for key in leaves if key not in left_out]
+                    outputs, after = self._part.differentiated(inputs, asked, weighting, float_type)
+                    return outputs, {key: x for key, x in after.items() if key not in left_out}
         return self._part.outputs(inputs, self._training, float_type), None
 
     def _random_inputs(self, float_type: torch.dtype) -> Iterator[Arrays]:

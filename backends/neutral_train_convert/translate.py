@@ -12,6 +12,7 @@ from neutral_train_convert.export import Export
 from neutral_train_convert.formatting import parse
 from neutral_train_convert.graph import Edge, Graph, Node, parse_graph, share_nodes
 from neutral_train_convert.inputs import input_ranks
+from neutral_train_convert.open_lengths import bind_open_lengths
 from neutral_train_convert.operator import USERS_RULES, Operator, Unsupported
 from neutral_train_convert.program import PLACEHOLDER, Branch, Layer, Program, Statement, Value
 from neutral_train_convert.rules import BUILT_IN
@@ -31,7 +32,8 @@ class Written(NamedTuple):
 
 
 def _graphs(export: Export) -> list[Graph]:
-    first, *others = (parse_graph(text, export.origin) for text in export.graphs.values())
+    parsed = (parse_graph(text, export.origin) for text in export.graphs.values())
+    first, *others = map(bind_open_lengths, parsed)
     return [first, *(share_nodes(first, other) for other in others)]
 
 

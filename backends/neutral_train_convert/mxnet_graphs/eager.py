@@ -16,9 +16,10 @@ from mxnet import autograd, gluon, nd, util
 
 from neutral_train.errors import ConversionError
 from neutral_train.utils.text import last_line, printable
+from neutral_train_convert.loop_body import BODY
 from neutral_train_convert.differences import Mismatch, relative_error
 from neutral_train_convert.export import Export
-from neutral_train_convert.graph import Graph, Node
+from neutral_train_convert.graph import Graph, Node, parse_graph
 from neutral_train_convert.mxnet_graphs.faults import ADJUSTED, comparable, is_random
 from neutral_train_convert.mxnet_graphs.running import Reference, to_mxnet, to_torch
 from neutral_train_convert.steps import Arrays, Key, key_of
@@ -93,6 +94,8 @@ class _Draws:
         self._invoke, self._values = nd.register._imperative_invoke, values
         self._nodes = [node for node in graph.nodes if is_random(node.op) and (node, 0) in values]
         self._names = names_by_handle({"Dropout", *ADJUSTED, *(n.op for n in self._nodes)})
+        loops = (parse_graph(n.attributes[BODY], "") for n in graph.nodes if BODY in n.attributes)
+        self._in_loops = [node for body in loops for node in body.nodes]
         self.has_others = False
 
     def __call__(
@@ -106,7 +109,10 @@ class _Draws:
             return result
         gaps = {node: self._gap(node, arrays, settings) for node in self._nodes if node.op == name}
         if min(gaps.values(), default=1) > _LIMIT:
-            self.has_others = True
+            self.has_others |= not any(
+                node.op == name and str(node.attributes.get("p")) == str(settings.get("p"))
+                for node in self._in_loops
+            )
             return result
         node = min(gaps, key=gaps.__getitem__)
         with autograd.pause():

@@ -61,3 +61,10 @@ def takes_boxes(node: Node) -> bool:
 def leaves_ties_open(node: Node) -> bool:
     """Whether it ranks its first input, and promises no order for equal values."""
     return bool(re.search("topk|argsort|Proposal", node.op))
+
+
+def needs_a_gpu(node: Node) -> bool:
+    """On a CPU, a recurrent layer ignores its lengths, and cannot train a projection."""
+    has_lengths = node.attributes.get("use_sequence_length", "").lower() in ("true", "1")
+    projects = node.attributes.get("projection_size", "None") != "None"
+    return node.op == "RNN" and (has_lengths or projects)

@@ -12,7 +12,7 @@ from mxnet import MXNetError, autograd, cpu, nd, sym
 from neutral_train.errors import ConversionError
 from neutral_train.utils.text import last_line, printable
 from neutral_train_convert.graph import Edge, Graph, Node
-from neutral_train_convert.mxnet_graphs.faults import comparable, is_random
+from neutral_train_convert.mxnet_graphs.faults import comparable, is_random, needs_a_gpu
 from neutral_train_convert.mxnet_graphs.shapes import inferred, semantics_of
 from neutral_train_convert.steps import Arrays, Key, key_of
 from neutral_train_mxnet.graphs import Json, to_json, to_symbol
@@ -56,6 +56,11 @@ class Reference:
     """A graph as MXNet itself reads it, with each of our nodes matched to one of its own."""
 
     def __init__(self, text: str, graph: Graph) -> None:
+        if node := next(filter(needs_a_gpu, graph.nodes), None):
+            raise ConversionError(
+                f"{printable(node.name)} cannot be verified: MXNet trains an RNN with lengths or a "
+                "projection on a GPU only. To convert it, give --no-verify, or `verify=False`."
+            )
         with _running(json.loads(text)):
             self.content = to_json(sym.load_json(text))
         self.nodes: list[Json] = self.content["nodes"]
@@ -84,13 +89,30 @@ class Reference:
         self, edges: Sequence[Edge], given: Mapping[str, nd.NDArray], training: bool
     ) -> dict[Key, nd.NDArray]:
         """Run the whole graph. Return its variables, and the values of `edges`."""
+        found = self._values(edges, given, training, {})
+        # Zoneout drops out several arrays of ones, and those of one shape are like draws too.
+        ones = {
+            self.numbers[edge[0]]: repr((found[edge].shape, found[edge].dtype))
+            for edge in edges
+            if edge[0].op == "ones_like"
+        }
+        are_distinct = len(set(ones.values())) == len(ones)
+        return found if are_distinct else self._values(edges, given, training, ones)
+
+    def _values(
+        self,
+        edges: Sequence[Edge],
+        given: Mapping[str, nd.NDArray],
+        training: bool,
+        ones: Mapping[int, str],
+    ) -> dict[Key, nd.NDArray]:
         nodes, firsts = [], dict[str, int]()
         same: dict[int, int] = {}  # Like draws give the same values, so their order is no matter.
         for n, entry in enumerate(self.nodes):
             inputs = [[same[source], *rest] for source, *rest in entry["inputs"]]
             nodes.append(entry | {"inputs": inputs})
-            call = repr((entry["op"], entry["attrs"], inputs))
-            same[n] = firsts.setdefault(call, n) if is_random(entry["op"]) else n
+            call = ones.get(n) or repr((entry["op"], entry["attrs"], inputs))
+            same[n] = firsts.setdefault(call, n) if is_random(entry["op"]) or n in ones else n
         places = {edge: (same[self.numbers[edge[0]]], edge[1]) for edge in edges}
         own = [(same[n], index) for n, index, *_ in self.content["heads"]]
         heads = list(dict.fromkeys([*own, *places.values()]))

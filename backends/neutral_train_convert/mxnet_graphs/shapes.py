@@ -146,8 +146,12 @@ def _candidates(nodes: list[Any], name: str, weights: Values, sides: Sequence[in
     layer = _first_layer(nodes, name)
     if layer is None:
         return [(_BATCH, 3, 8, 8), *images]
+    # An unrolled cell fixes the number of steps, by splitting them apart.
+    splits = (n["attrs"]["num_outputs"] for n in nodes if n["op"] == "SliceChannel")
+    steps = [(_BATCH, int(count.removesuffix("L"))) for count in dict.fromkeys(splits)]
+    steps += [shape[::-1] for shape in steps]
     if layer["op"] == "Embedding":
-        return [(_BATCH, 5), (_BATCH,)]
+        return [(_BATCH, 5), (_BATCH,), *steps]
     weight = nodes[layer["inputs"][1][0]]
     while weight["inputs"]:  # An RNN's weights are joined, with the input's first.
         weight = nodes[weight["inputs"][0][0]]
@@ -155,8 +159,9 @@ def _candidates(nodes: list[Any], name: str, weights: Values, sides: Sequence[in
     if len(shape) < 2:
         return [*images, *clips]
     if len(shape) == 2:
+        unrolled = [(*each, shape[1]) for each in steps]
         is_sequence = layer["op"] == "RNN" or layer["attrs"].get("flatten") == "False"
-        return [(_BATCH, 5, shape[1])] * is_sequence + [(_BATCH, shape[1]), *images]
+        return [(_BATCH, 5, shape[1])] * is_sequence + [(_BATCH, shape[1]), *unrolled, *images]
     groups = int(layer["attrs"].get("num_group", 1))
     channels = shape[0] if layer["op"] == "Deconvolution" else shape[1] * groups
     if len(shape) == 5:
