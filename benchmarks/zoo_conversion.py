@@ -78,7 +78,7 @@ def traced(name):
         model = build(name)
     if name.startswith("deeplab_resnest"):  # Their DropBlock masks fit 224 pixels only.
         model.apply(partial(set_drop_prob, 0))
-    symbols = [sym.load_json(graph) for graph in trace(model, name, ["data"]).graphs.values()]
+    symbols = [sym.load_json(graph) for graph in trace(model, name).graphs.values()]
     for shape in shapes_for(name):
         if all(inferred(symbol, {"data": shape}, {}) for symbol in symbols):
             return export(model, name, [shape])
