@@ -5,6 +5,7 @@ Each model gets a process of its own. Results are added to a file, so a stopped 
 
 import argparse
 import importlib
+import inspect
 import json
 import math
 import multiprocessing
@@ -36,6 +37,17 @@ FAMILIES = {
     "Classification": "",
 }
 SIDES = (32, 64, 96, 112, 128, 224, 256, 299, 300, 331, 512)
+CLASSES = ["cat", "dog", "bird"]  # For the detectors that are built for a user's own.
+FEW_PROPOSALS = {
+    "rpn_train_pre_nms": 100,
+    "rpn_train_post_nms": 16,
+    "rpn_test_pre_nms": 100,
+    "rpn_test_post_nms": 4,
+    "num_sample": 8,
+    "rcnn_max_dets": 4,
+}
+TRUE_BOXES = np.array([[[4, 6, 40, 50], [20, 10, 60, 44], [30, 35, 58, 61], [-1] * 4]], np.float32)
+TRUE_CLASSES = np.array([[[2], [0], [1], [-1]]], np.float32)
 
 
 def family_of(name):
@@ -47,6 +59,46 @@ def small_settings(name):
     if name.startswith("resnest"):
         return {"input_size": 96}
     return {"crop_size": 64, "base_size": 64} if family_of(name) == "Segmentation" else {}
+
+
+def needed_settings(name):
+    """What a user has to give, as the name does not say it."""
+    settings = {}
+    if "custom" in name and family_of(name) in ("SSD", "YOLO", "R-CNN"):
+        settings["classes"] = CLASSES
+    if name.startswith("custom_"):  # A pyramid has no default levels. These are the zoo's.
+        settings |= {"min_stage": 2, "max_stage": 6, "strides": (4, 8, 16, 32, 64)}
+        settings |= {"scales": (2, 4, 8, 16, 32), "roi_size": (7, 7)}
+    return settings
+
+
+def use_few_proposals():
+    """The R-CNNs' builders fix their counts at thousands, and take no others."""
+    from gluoncv.model_zoo import DoubleHeadRCNN, FasterRCNN, MaskRCNN
+
+    def with_few(init):
+        known = inspect.signature(init).parameters
+        few = {key: count for key, count in FEW_PROPOSALS.items() if key in known}
+        return lambda *args, **settings: init(*args, **settings | few)
+
+    for kind in (DoubleHeadRCNN, FasterRCNN, MaskRCNN):
+        kind.__init__ = with_few(kind.__init__)
+
+
+def inputs_for(name):
+    """Yield the inputs to try, as shapes or arrays."""
+    if family_of(name) == "R-CNN":  # Their evaluation takes one image.
+        yield [(1, 3, 64, 64), TRUE_BOXES, TRUE_CLASSES]
+    elif "siamrpn" in name:  # The template and the search window, at their only sizes.
+        yield [(1, 3, 127, 127), (1, 3, 287, 287)]
+    elif "posenet" in name:  # Two frames.
+        yield [(2, 6, 64, 64)]
+    else:
+        yield from ([shape] for shape in shapes_for(name))
+
+
+def shapes_of(inputs):
+    return [getattr(each, "shape", each) for each in inputs]
 
 
 def shapes_for(name):
@@ -73,15 +125,17 @@ def traced(name):
     from neutral_train_mxnet.zoo import build
 
     try:
-        model = build(name, **small_settings(name))
+        model = build(name, **small_settings(name), **needed_settings(name))
     except NeutralTrainError:
-        model = build(name)
+        model = build(name, **needed_settings(name))
     if name.startswith("deeplab_resnest"):  # Their DropBlock masks fit 224 pixels only.
         model.apply(partial(set_drop_prob, 0))
-    symbols = [sym.load_json(graph) for graph in trace(model, name).graphs.values()]
-    for shape in shapes_for(name):
-        if all(inferred(symbol, {"data": shape}, {}) for symbol in symbols):
-            return export(model, name, [shape])
+    graphs = trace(model, name)
+    symbols = [sym.load_json(graph) for graph in graphs.graphs.values()]
+    for inputs in inputs_for(name):
+        given = dict(zip(graphs.inputs, shapes_of(inputs), strict=True))
+        if all(inferred(symbol, given, {}) for symbol in symbols):
+            return export(model, name, shapes_of(inputs))[0], inputs
     return export(model, name, [])
 
 
@@ -100,14 +154,19 @@ def check(name):
     warnings.simplefilter("ignore")
     started, result = time.perf_counter(), {"name": name, "status": "not traced"}
     try:
-        export, shapes = traced(name)
+        export, inputs = traced(name)
         result["status"] = "failed"
         randomise(export)
-        outcome = convert_and_verify(export, shapes)
+        outcome = convert_and_verify(export, inputs)
         proof = outcome.verification
         if proof is None or not proof.worst.keys() & {"gradient", "slope"}:
             raise NeutralTrainError(" ".join([outcome.verdict, *outcome.notes]))
-        result |= {"status": "passed", "type": proof.float_type, "shapes": shapes, **proof.worst}
+        result |= {
+            "status": "passed",
+            "type": proof.float_type,
+            "shapes": shapes_of(inputs),
+            **proof.worst,
+        }
         result["notes"] = proof.notes
     except NeutralTrainError as error:
         result["reason"] = " ".join(str(error).split())
@@ -164,6 +223,7 @@ def main():
     get_backend("mxnet")
     from gluoncv.model_zoo import get_model_list
 
+    use_few_proposals()
     names = [n for n in get_model_list() if "int8" not in n and re.search(args.pattern, n)]
     waiting, running = [name for name in names if name not in results_in(args.results)], []
     while waiting or running:

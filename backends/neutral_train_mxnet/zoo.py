@@ -13,6 +13,8 @@ _WAYS_TO_BUILD: tuple[dict[str, bool], ...] = (
     {"pretrained_base": False},
     {},
     {"pretrained": False},
+    {"pretrained_base": False},  # For a builder that hands its keywords on.
+    {"use_kinetics_pretrain": False},
 )
 
 

@@ -203,7 +203,15 @@ def test_a_dataloader_subclass_need_not_call_its_base(gluon_kit):
     assert train(net, Own()).cur_iter == 5
 
 
-@pytest.mark.parametrize("name", ["resnet18_v1b_kinetics400", "resnext101e_64x4d"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resnet18_v1b_custom",
+        "resnext101e_64x4d",
+        "monodepth2_resnet18_posenet_kitti_mono_640x192",
+        "resnet18_v1b_kinetics400",
+    ],
+)
 def test_a_zoo_model_with_an_unusual_builder_is_built_offline(gluon_kit, name):
     import mxnet as mx
 

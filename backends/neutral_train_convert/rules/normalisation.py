@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from neutral_train_convert.helpers import layers
+from neutral_train_convert.helpers import images, layers
 from neutral_train_convert.operator import Operator, Result, rule
 from neutral_train_convert.program import Value
 from neutral_train_convert.rules.common import stored_shape
@@ -59,10 +59,8 @@ def layer_norm(op: Operator) -> Result:
 def instance_norm(op: Operator) -> Result:
     weights, eps = _scale_and_shift(op), op.number("eps", 1e-3)
     channels = stored_shape(op.inputs[1])[0]
-    if op.x.rank in (3, 4, 5):
-        kind = getattr(nn, f"InstanceNorm{op.x.rank - 2}d")
-        return f"{op.layer(kind, channels, eps=eps, affine=True, weights=weights)}({op.x})"
-    return f"{op.layer(nn.GroupNorm, channels, channels, eps=eps, weights=weights)}({op.x})"
+    layer = op.layer(images.InstanceNorm, channels, eps=eps, affine=True, weights=weights)
+    return f"{layer}({op.x})"
 
 
 @rule("GroupNorm")

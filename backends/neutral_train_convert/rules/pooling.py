@@ -49,6 +49,20 @@ def pooling(op: Operator) -> Result:
     return op.result(f"{layer}({x}){root}", rank)
 
 
+@rule("Pooling_v1")
+def first_pooling(op: Operator) -> Result:
+    """It pads with zeros even for a maximum, and always divides by the whole window."""
+    kind = op.choice("pool_type", ("max", "avg", "sum"), "max")
+    if op.flag("global_pool"):
+        return _global(op, kind, 1)
+    kernel, stride, (rows, columns) = window(op)
+    is_full = op.choice("pooling_convention", ("valid", "full"), "valid") == "full"
+    x = f"F.pad({op.x}, {(columns, columns, rows, rows)})" if rows or columns else op.x
+    reduction = "max" if kind == "max" else "sum"
+    layer = op.layer(layers.Pool, reduction, kernel, stride, (0, 0), ceil_mode=is_full)
+    return op.result(f"{layer}({x})" + f" / {kernel[0] * kernel[1]}" * (kind == "avg"), 4)
+
+
 @rule("_contrib_AdaptiveAvgPooling2D")
 def adaptive_pooling(op: Operator) -> Result:
     layer = op.layer(nn.AdaptiveAvgPool2d, short(op.integers("output_size", (1,))))

@@ -1,9 +1,10 @@
-"""Resizing, padding and cropping of images."""
+"""Resizing, warping, padding and cropping of images."""
 
 from torch import nn
 
-from neutral_train_convert.helpers import tensors
+from neutral_train_convert.helpers import images, tensors
 from neutral_train_convert.operator import Operator, Result, rule
+from neutral_train_convert.program import Value
 from neutral_train_convert.rules.common import tidy
 
 _ROUNDINGS = {
@@ -37,8 +38,41 @@ def bilinear_resize(op: Operator) -> Result:
         _side(op, mode, name, f"{op.x}.shape[{n}]") for n, name in ((2, "height"), (3, "width"))
     ]
     size = f"{op.inputs[1]}.shape[2:]" if mode == "like" else f"({', '.join(sides)})"
-    options = f'mode="bilinear", align_corners={op.flag("align_corners", True)}'
-    return op.result(f"F.interpolate({op.x}, {size}, {options})", 4)
+    aligns = op.flag("align_corners", True)
+    may_be_one_pixel = mode == "like" or any(side == "1" or not side.isdigit() for side in sides)
+    if may_be_one_pixel and not aligns:
+        return op.result(f"{op.helper(images.resize)}({op.x}, {size})", 4)
+    return op.result(f'F.interpolate({op.x}, {size}, mode="bilinear", align_corners={aligns})', 4)
+
+
+def _affine_grid(op: Operator, matrices: Value) -> str:
+    height, width = op.integers("target_shape")
+    if min(height, width) < 2:  # MXNet divides by zero.
+        raise op.refusal("target_shape")
+    size = f"[{matrices}.shape[0], 1, {height}, {width}]"
+    return f"F.affine_grid({matrices}.reshape(-1, 2, 3), {size}, align_corners=True)"
+
+
+@rule("GridGenerator")
+def grid_generator(op: Operator) -> Result:
+    if op.choice("transform_type", ("affine", "warp")) == "affine":
+        return op.result(f"{_affine_grid(op, op.x)}.permute(0, 3, 1, 2)", 4)
+    op.ignore("target_shape")
+    return op.result(f"{op.helper(images.flow_grid)}({op.x})", 4)
+
+
+@rule("BilinearSampler")
+def bilinear_sampler(op: Operator) -> Result:
+    grid = f"{op.inputs[1]}.permute(0, 2, 3, 1)"
+    return op.result(f"F.grid_sample({op.x}, {grid}, align_corners=True)", 4)
+
+
+@rule("SpatialTransformer")
+def spatial_transformer(op: Operator) -> Result:
+    op.choice("transform_type", ("affine",))
+    op.choice("sampler_type", ("bilinear",))
+    grid = op.result(_affine_grid(op, op.inputs[1]), 4)
+    return op.result(f"F.grid_sample({op.x}, {grid}, align_corners=True)", 4)
 
 
 @rule("UpSampling")
