@@ -28,6 +28,7 @@ from neutral_train.engine.optimizer_setup import build_optimizers, is_list
 from neutral_train.engine.progress import Progress
 from neutral_train.engine.resume import Resumer
 from neutral_train.engine.run import Run
+from neutral_train.engine.run_settings import describe_run
 from neutral_train.engine.saving import Saver
 from neutral_train.engine.scheduler_setup import build_schedulers, fit_to_run
 from neutral_train.engine.seeding import Seeding
@@ -39,6 +40,7 @@ from neutral_train.engine.window import SeenBatch
 from neutral_train.errors import UsageError
 from neutral_train.hooks import CheckpointHook, DistributedHook, HookBase, LoggerHook, LRUpdateHook
 from neutral_train.hooks.base import check_hook
+from neutral_train.loggers.base import Logger, check_loggers
 from neutral_train.loggers.images import to_pixels
 from neutral_train.utils.checks import check_bool, check_int, check_number, type_name
 from neutral_train.utils.files import StrPath
@@ -50,6 +52,10 @@ _STEP = ("train_one_iter", "next_batch", "forward_scope", "compute_loss", "backw
 
 def _as_given(state: RunState, items: list[Any]) -> Any:
     return items if is_list(state.arguments["optimizer"]) else items[0]
+
+
+def _path(folder: StrPath | None) -> Path | None:
+    return None if folder is None else Path(folder)
 
 
 def _setter(name: str) -> Callable[[RunState, Any], None]:
@@ -69,7 +75,7 @@ class Trainer:
         unpack_batch_dict: Always call `model(**batch)`. Else a dict or a tuple is spread only
             where the model's signature shows that it is not meant as one argument.
         max_epochs, max_iters, max_updates: Exactly one is positive. Periods count in that unit.
-        work_dir: Where checkpoints, logs and metrics go.
+        work_dir: Where checkpoints, logs and metrics go. None writes nothing.
         max_num_checkpoints: How many periodic checkpoints to keep. None keeps all.
         checkpoint_period: None saves each epoch, or under another limit every ten minutes. 0
             saves only at the end, on a stop and on a failure.
@@ -136,7 +142,7 @@ class Trainer:
         lambda state: _as_given(state, state.schedulers),
         lambda state, new: setattr(state, "schedulers", list(new) if is_list(new) else [new]),
     )
-    work_dir = StateAttribute[str](lambda state: state.work_dir, _setter("work_dir"))
+    work_dir = StateAttribute[str | None](lambda state: state.work_dir, _setter("work_dir"))
     start_iter = StateAttribute[int](lambda state: state.start_iter, _setter("start_iter"))
     cur_iter = StateAttribute[int](lambda state: state.progress.cur_iter)
     cur_epoch = StateAttribute[int](lambda state: state.progress.cur_epoch)
@@ -153,7 +159,7 @@ class Trainer:
         unpack_batch_dict: bool = False,
         max_epochs: int = 0,
         max_iters: int = 0,
-        work_dir: StrPath = "work_dir",
+        work_dir: StrPath | None = "work_dir",
         max_num_checkpoints: int | None = None,
         checkpoint_period: int | None = None,
         log_period: int = 50,
@@ -178,7 +184,7 @@ class Trainer:
         max_updates: int = 0,
         max_time: float | timedelta | None = None,
         step_fn: Callable[[Any, Any], Any] | None = None,
-        loggers: Iterable[Any] = (),
+        loggers: Iterable[Logger] = (),
         checkpoint_frozen: bool = True,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
@@ -211,7 +217,7 @@ class Trainer:
             progress=progress,
             stream=stream,
             strategy=strategy,
-            work_dir=os.fspath(work_dir),
+            work_dir=None if work_dir is None else os.fspath(work_dir),
             arguments=arguments,
             objective=Objective(backend, net, precision, loss_fn, unpack_batch_dict, step_fn),
             batch_weight=BatchWeight(backend, net, loss_fn, batch_weight),
@@ -219,13 +225,14 @@ class Trainer:
             clip_grad_norm=check_number("clip_grad_norm", clip_grad_norm),
             clip_grad_value=check_number("clip_grad_value", clip_grad_value),
             seeding=Seeding(seed, [backend, backend_of(data_loader)], ranks.rank),
-            frozen=FrozenState(net),
+            frozen=FrozenState(net, checkpoint_frozen),
             checkpoint_frozen=check_bool("checkpoint_frozen", checkpoint_frozen),
-            loggers=list(loggers),
+            loggers=check_loggers(loggers),
             max_time=math.inf if max_time is None else check_number("max_time", max_time),
             schedulers=build_schedulers(lr_scheduler, optimizers, progress, by_epoch, *warmup),
         )
         fit_to_run(state)
+        state.settings = describe_run(state, state.schedulers)
 
         # No part holds the Trainer itself, so dropping it frees the model at once.
         this = self.__weak = cast(Any, weakref.ref(self))
@@ -237,7 +244,7 @@ class Trainer:
             lambda: this().__own_methods(),
         )
         states = named_states(state, self.__experiment, launch)
-        self.__manager = CheckpointManager(states, lambda: Path(this().ckpt_dir), strategy)
+        self.__manager = CheckpointManager(states, lambda: _path(this().ckpt_dir), strategy)
         self.__saver = Saver(state, self.__manager, lambda name: this().save_checkpoint(name))
         self.__resumer = Resumer(state, self.__manager, self.__experiment, launch)
         self.__run: Run | None = None
@@ -359,6 +366,14 @@ class Trainer:
         """In a step without `update`, average the gradients over the ranks."""
         self.__step.average_gradients()
 
+    def trial_step(self) -> Callable[[], None]:
+        """Return a function that runs `train_one_iter` outside `train`, as `find_lr` does.
+
+        It counts nothing and calls no hook. Undoing what it changes is left to the caller.
+        """
+        self.__step.start(self.__own_methods().keys())
+        return lambda: self.__step.run(self.train_one_iter)
+
     @property
     def has_own_step(self) -> bool:
         """Whether `train_one_iter`, or a piece of it other than `next_batch`, is overridden."""
@@ -376,9 +391,12 @@ class Trainer:
         """Save the whole run as `ckpt_dir/file_name`. Inside an update, the save waits for it."""
         self.__saver.save(os.fspath(file_name))
 
-    def save_best_checkpoint(self, file_name: StrPath) -> None:
-        """Save the present weights as `ckpt_dir/file_name`, also while gradients accumulate."""
-        self.__saver.save(os.fspath(file_name), is_best=True)
+    def save_best_checkpoint(self, file_name: StrPath, *, averaged: bool = True) -> None:
+        """Save the present weights as `ckpt_dir/file_name`, also while gradients accumulate.
+
+        `averaged` says that an EMAHook's weights were judged, so that `load_weights` gives those.
+        """
+        self.__saver.save(os.fspath(file_name), is_best=True, judged_averages=averaged)
 
     def request_checkpoint(self) -> None:
         """Have a periodic checkpoint saved once every hook has seen this update."""
@@ -434,7 +452,7 @@ class Trainer:
         layout: str | None = None,
         value_range: tuple[float, float] | None = None,
     ) -> None:
-        """Write an image, or a batch as a grid, to TensorBoard.
+        """Write an image, or a batch as a grid, to TensorBoard and the loggers.
 
         Args:
             tag: Its name there.
@@ -495,14 +513,14 @@ class Trainer:
         fit_to_run(self.run_state)
 
     @property
-    def ckpt_dir(self) -> str:
+    def ckpt_dir(self) -> str | None:
         """The folder of the checkpoints. A subclass may override it."""
-        return os.path.join(self.work_dir, "checkpoints")
+        return None if self.work_dir is None else os.path.join(self.work_dir, "checkpoints")
 
     @property
-    def tb_log_dir(self) -> str:
+    def tb_log_dir(self) -> str | None:
         """The folder of TensorBoard's files. A subclass may override it."""
-        return os.path.join(self.work_dir, "tb_logs")
+        return None if self.work_dir is None else os.path.join(self.work_dir, "tb_logs")
 
     @property
     def hook_info(self) -> list[str]:

@@ -40,6 +40,9 @@ def named_states(state: RunState, experiment: Experiment, launch: Launch) -> dic
         **{numbered("scheduler", n): _scheduler(state, n) for n in numbers},
         "data": NamedState.of(state.stream, per_rank=True, may_refuse=True),
         "model": NamedState(training_weights, state.model.load_state),
+        "frozen": NamedState(  # The weights that the layout takes out of "model".
+            lambda: state.frozen.left_out(training_weights()), state.frozen.load_left_out
+        ),
         **{numbered("optimizer", n): _optimizer(state.optimizers[n]) for n in numbers},
         "step": NamedState.of(state.guard),  # The loss scale and the skipped updates.
         "metrics": NamedState.of(state.metrics, per_rank=True),

@@ -18,6 +18,8 @@ from neutral_train.engine.objective import Objective
 from neutral_train.engine.progress import Progress
 from neutral_train.engine.seeding import Seeding
 from neutral_train.engine.stream import BatchStream
+from neutral_train.loggers import Logger
+from neutral_train.loggers.settings_file import FILE_NAME
 from neutral_train.lr_scheduler import LRWarmupScheduler
 from neutral_train.utils.files import StrPath
 
@@ -46,9 +48,11 @@ class RunState:
         metrics: What has been logged.
         hooks: The registered hooks, in the order that they run.
         strategy: `rank`, `world_size` and `all_gather`.
-        work_dir: The run's folder.
+        work_dir: The run's folder, or None.
         start_iter: The iteration that this call of `train` started from.
         superseded_dir: Where this call of `train` has moved an earlier run, if anywhere.
+        loggers: Those that the Trainer was given.
+        settings: What `train` saves in `work_dir` and gives to the loggers. Add your own to it.
 
     The other attributes are the library's own.
     """
@@ -62,12 +66,14 @@ class RunState:
     metrics: MetricStorage = field(default_factory=MetricStorage)
     hooks: HookList = field(default_factory=HookList)
     strategy: Strategy
-    work_dir: str
+    work_dir: str | None
     start_iter: int = 0
     superseded_dir: Path | None = None
+    loggers: list[Logger]
+    settings: dict[str, Any] = field(default_factory=dict)
 
     arguments: dict[str, Any]  # The Trainer's, as they were given.
-    loggers: list[Any]
+    settings_file: str = FILE_NAME
     checkpoint_frozen: bool
     objective: Objective
     batch_weight: BatchWeight
@@ -83,6 +89,13 @@ class RunState:
     is_evaluating: bool = False
     stop_requested: bool = False
     checkpoint_requested: bool = False
+
+    @property
+    def how_to_continue(self) -> str:
+        """A sentence for the log, after a stop."""
+        if self.work_dir is None:
+            return "Nothing is saved, as work_dir is None. To continue, call train() again."
+        return "Run it again to continue."
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
