@@ -29,7 +29,7 @@ def to_centres(boxes: torch.Tensor) -> torch.Tensor:
 def pairwise_iou(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     """From boxes (..., N, 4) and (..., M, 4) to (..., N, M). No gradient passes."""
     ax1, ay1, ax2, ay2 = first.detach().unsqueeze(-2).unbind(-1)
-    bx1, by1, bx2, by2 = second.detach().unsqueeze(-3).unbind(-1)
+    bx1, by1, bx2, by2 = second.detach().movedim(-1, 0).contiguous().unsqueeze(-2)
     width = (ax2.minimum(bx2) - ax1.maximum(bx1)).clamp(min=0)
     shared = width * (ay2.minimum(by2) - ay1.maximum(by1)).clamp(min=0)
     union = (ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - shared
