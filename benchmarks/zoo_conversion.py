@@ -88,7 +88,8 @@ def use_few_proposals():
 def inputs_for(name):
     """Yield the inputs to try, as shapes or arrays."""
     if family_of(name) == "R-CNN":  # Their evaluation takes one image.
-        yield [(1, 3, 64, 64), TRUE_BOXES, TRUE_CLASSES]
+        side = 128 if "syncbn" in name else 64  # BatchNorm trains on the pyramid's top, at 1/64.
+        yield [(1, 3, side, side), TRUE_BOXES, TRUE_CLASSES]
     elif "siamrpn" in name:  # The template and the search window, at their only sizes.
         yield [(1, 3, 127, 127), (1, 3, 287, 287)]
     elif "posenet" in name:  # Two frames.

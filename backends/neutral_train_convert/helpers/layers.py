@@ -38,9 +38,10 @@ class GroupNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(num_groups))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        size = x.shape[1] // self.num_groups
-        weight, bias = (p.repeat_interleave(size) for p in (self.weight, self.bias))
-        return F.group_norm(x, self.num_groups, weight, bias, self.eps)
+        # F.group_norm would refuse groups of one value.
+        rows = x.reshape(x.shape[0], self.num_groups, -1)
+        rows = F.layer_norm(rows, rows.shape[2:], eps=self.eps)
+        return (rows * self.weight[:, None] + self.bias[:, None]).view_as(x)
 
 
 class Dropout(nn.Dropout):
@@ -86,7 +87,8 @@ class Pool(nn.Module):
         if self.kind == "sum":
             return total
         ones = torch.ones_like(x[:1, :1])
-        return total / self._sums(self._padded(ones, self.count_include_pad, 0))
+        counts = self._sums(self._padded(ones, self.count_include_pad, 0))
+        return total / counts.clamp(min=1)  # A window may lie wholly outside.
 
     def _padded(self, x: torch.Tensor, value: float, beyond: float) -> torch.Tensor:
         """Pad with `value`, and with `beyond` where the last window reaches further."""

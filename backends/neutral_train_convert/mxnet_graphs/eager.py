@@ -20,6 +20,7 @@ from neutral_train_convert.differences import Mismatch, relative_error
 from neutral_train_convert.export import Export
 from neutral_train_convert.graph import Graph, Node
 from neutral_train_convert.mxnet_graphs.faults import ADJUSTED, comparable, is_random
+from neutral_train_convert.mxnet_graphs.mending import mending
 from neutral_train_convert.mxnet_graphs.running import Reference, to_mxnet, to_torch
 from neutral_train_convert.steps import Arrays, Key, key_of
 from neutral_train_mxnet.blocks import Block, all_parameters, walk
@@ -90,7 +91,7 @@ class _Draws:
     """Stands in for MXNet's call of an operator, and repeats what the trace's run drew."""
 
     def __init__(self, graph: Graph, values: Mapping[Key, nd.NDArray]) -> None:
-        self._invoke, self._values = nd.register._imperative_invoke, values
+        self._invoke, self._values = mending(nd.register._imperative_invoke), values
         self._nodes = [node for node in graph.nodes if is_random(node.op) and (node, 0) in values]
         self._names = names_by_handle({"Dropout", *ADJUSTED, *(n.op for n in self._nodes)})
         self.has_others = False

@@ -13,6 +13,7 @@ from neutral_train.errors import ConversionError
 from neutral_train.utils.text import last_line, printable
 from neutral_train_convert.graph import Edge, Graph, Node
 from neutral_train_convert.mxnet_graphs.faults import comparable, is_random
+from neutral_train_convert.mxnet_graphs.mending import mended
 from neutral_train_convert.mxnet_graphs.shapes import inferred, semantics_of
 from neutral_train_convert.steps import Arrays, Key, key_of
 from neutral_train_mxnet.graphs import Json, to_json, to_symbol
@@ -95,7 +96,7 @@ class Reference:
         own = [(same[n], index) for n, index, *_ in self.content["heads"]]
         heads = list(dict.fromkeys([*own, *places.values()]))
         with _running(self.content), autograd.pause(train_mode=training):
-            symbol = to_symbol(self.content | {"nodes": nodes, "heads": [[*h, 0] for h in heads]})
+            symbol = to_symbol(mended(self.content | {"nodes": nodes, "heads": [[*h, 0] for h in heads]}))
             names = symbol.list_inputs()
             variables = dict(given)
             if unknown := set(names) - given.keys():  # Such as a label that no output needs.
@@ -149,7 +150,7 @@ class Part:
     def _call(self, arrays: Mapping[Key, nd.NDArray], is_wide: bool) -> list[nd.NDArray]:
         if is_wide not in self._compiled:
             nodes = [_widened(each) if is_wide else each for each in self.graph["nodes"]]
-            symbol = to_symbol(self.graph | {"nodes": nodes})
+            symbol = to_symbol(mended(self.graph | {"nodes": nodes}))
             order = [self.keys[name] for name in symbol.list_inputs()]
             # A CachedOp needs an input.
             self._compiled[is_wide] = nd.CachedOp(symbol) if order else symbol.eval, order

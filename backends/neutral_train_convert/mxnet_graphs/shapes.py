@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from mxnet import MXNetError, sym, util
 from neutral_train.errors import ConversionError
 from neutral_train.utils.text import last_line
 from neutral_train_convert.export import Export, Shape, Values
+from neutral_train_mxnet.graphs import to_json, to_symbol
 
 _BATCH = 2  # BatchNorm needs two.
 _SIDES = (64, 32, 28, 96, 112, 128, 224, 227, 256, 299, 331, 416, 480, 512)
@@ -30,15 +32,23 @@ def inferred(
 ) -> dict[str, Shape] | None:
     """Return the shape of each of the graph's variables, or None if `given` does not fit."""
     known = {**{name: array.shape for name, array in weights.items()}, **given}
+    # MXNet lets a Reshape change the number of values, and then reads beyond them.
+    graph = to_json(symbol)
+    reshapes = [(n, node) for n, node in enumerate(graph["nodes"]) if node["op"] == "Reshape"]
+    ends = [edge for n, node in reshapes for edge in (node["inputs"][0], [n, 0, 0])]
     try:
         with warnings.catch_warnings(), redirect_stdout(None):
             warnings.simplefilter("ignore")
+            symbol = to_symbol(graph | {"heads": graph["heads"] + ends}) if ends else symbol
             arguments, outputs, states = symbol.infer_shape(
                 **{name: known[name] for name in symbol.list_inputs() if name in known}
             )
     except (MXNetError, ValueError, TypeError):  # The last for a variable named "self".
         return None
     if arguments is None or not all(all(shape) for shape in outputs):
+        return None
+    sizes = [math.prod(shape) for shape in outputs[len(graph["heads"]) :]]
+    if sizes[::2] != sizes[1::2]:
         return None
     names = [*symbol.list_arguments(), *symbol.list_auxiliary_states()]
     return dict(zip(names, [*arguments, *states], strict=True))

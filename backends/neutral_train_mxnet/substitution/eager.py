@@ -47,7 +47,7 @@ def with_rules(invoke: Callable[..., Any]) -> Callable[..., Any]:
         if operator in rules_for(scope, True) and (
             rule := rules_for(scope, in_training()).get(operator)
         ):
-            call = _eager_call(operator, arrays, dict(zip(keys, map(str, values), strict=True)))
+            call = eager_call(operator, arrays, dict(zip(keys, map(str, values), strict=True)))
             mark = heads.prediction_from(call)
             with within(None):  # A rule may use the operator that it replaces.
                 outputs = rule(call)
@@ -66,7 +66,7 @@ def with_rules(invoke: Callable[..., Any]) -> Callable[..., Any]:
     return invoked
 
 
-def _eager_call(operator: str, arrays: Sequence[Array], settings: dict[str, str]) -> Call:
+def eager_call(operator: str, arrays: Sequence[Array], settings: dict[str, str]) -> Call:
     return Call(
         nd,
         operator,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mxnet import autograd
 
-from neutral_train_mxnet.substitution import casts, gradients, heads
+from neutral_train_mxnet.substitution import casts, gradients, heads, regions
 from neutral_train_mxnet.substitution.call import Rule
 from neutral_train_mxnet.substitution.casts import Casts
 
@@ -50,7 +50,7 @@ def in_training() -> bool:
 @functools.cache
 def rules_for(scope: Scope, is_training: bool) -> dict[str, Rule]:
     # Heads go in evaluation too: an unused label would fix the batch size.
-    rules = dict(heads.RULES)
+    rules = heads.RULES | regions.RULES
     if is_training:
         rules |= {**gradients.RULES, "IdentityAttachKLSparseReg": heads.refuse_penalty}
     if scope.casts is not None:
