@@ -1,110 +1,151 @@
-"""Finds the subgraphs that repeat, so that each kind becomes one class."""
+"""Finds blocks in a graph that names none: subgraphs that repeat, and plain chains of layers."""
 
+import itertools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
-
+from neutral_train_convert.names import common_start, kind_word
 from neutral_train_convert.program import PLACEHOLDER, Layer, Program, Statement
 
 _LONGEST = 150  # Statements.
+_SHORTEST_CHAIN = 3
+_COUNTED = re.compile(r"(conv(olution)?|batchnorm|dense|fullyconnected)\d+")  # By MXNet itself.
 ACTIVATIONS = ("F.relu(", "F.leaky_relu(")
+CHAIN = "Sequential"
+
+Run = Sequence[Statement]
 
 
 @dataclass(eq=False)
-class Subgraph:
-    """Statements that take one tensor, fork, and give one tensor."""
+class Group:
+    """Statements that take one tensor and give one tensor."""
 
-    statements: Sequence[Statement]
-    input: str
-    layers: list[Layer]
-    module: Layer = field(default_factory=lambda: Layer(nn.Module, {}, {}, {}))
-
-    def pattern(self) -> Any:
-        """Equal for subgraphs that differ in their layers' arguments alone."""
-        text = "\n".join(f"{list(map(str, s.results))} {s.expression}" for s in self.statements)
-        numbers = {name: n for n, name in enumerate(dict.fromkeys(PLACEHOLDER.findall(text)))}
-        kinds = tuple((layer.kind, *layer.arguments) for layer in self.layers)
-        return PLACEHOLDER.sub(lambda match: f"<{numbers[match[0]]}>", text), kinds
+    statements: Run
+    label: str
+    kind: str
+    inner: list["Group"] = field(default_factory=list)
 
 
-def extract_repeated(program: Program) -> list[list[Subgraph]]:
-    """Replace each repeated subgraph by a call of its `module`. Return them by kind."""
-    sections = [program.shared, *(branch.statements for branch in program.branches)]
-    search = _Search(program)
-    found = [[search.subgraph_at(section, n) for n in range(len(section))] for section in sections]
-    patterns = {each: each.pattern() for section in found for each in section if each}
-    counts = Counter(patterns.values())
-    kinds: dict[Any, list[Subgraph]] = defaultdict(list)
-    for candidates in found:
-        start = 0
-        while start < len(candidates):
-            subgraph = candidates[start]
-            if subgraph is not None and counts[patterns[subgraph]] > 1:
-                kinds[patterns[subgraph]].append(subgraph)
-                start += len(subgraph.statements) - 1
-            start += 1
-    repeated = [subgraphs for subgraphs in kinds.values() if len(subgraphs) > 1]
-    for subgraph in (each for subgraphs in repeated for each in subgraphs):
-        first, last = subgraph.statements[0], subgraph.statements[-1]
-        section = next(each for each in sections if first in each)
-        call = Statement(last.results, f"{subgraph.module}({subgraph.input})", last.node)
-        section[section.index(first) : section.index(last) + 1] = [call]
-    return repeated
-
-
-class _Search:
-    def __init__(self, program: Program) -> None:
-        self._layers = program.layers
+class Grouper:
+    def __init__(self, program: Program, labels: Mapping[Statement, str]) -> None:
+        self._layers, self._labels = program.layers, labels
         self._places = {each: n for n, each in enumerate(program.statements)}
+        sections = [program.shared, *(branch.statements for branch in program.branches)]
+        self._sections = {each: n for n, section in enumerate(sections) for each in section}
         self._last_use: dict[str, float] = {}
-        uses: Counter[str] = Counter()
+        self._uses: Counter[str] = Counter()
         for statement, place in self._places.items():
             self._last_use.update(dict.fromkeys(statement.mentions(), place))
-            uses.update(statement.mentions())
+            self._uses.update(statement.mentions())
         for branch in program.branches:
             self._last_use.update(dict.fromkeys(PLACEHOLDER.findall(branch.returned), math.inf))
-        holders = Counter(
-            name for layer in self._layers.values() for name in layer.weights.values()
-        )
-        holders.update(
-            name for name, value in program.weights.items() if str(value) in self._last_use
-        )
-        # What is used in several places stays on the model itself.
-        self._pinned = {str(value) for value in program.weights.values()} | {
-            name
-            for name, layer in self._layers.items()
-            if uses[name] > 1 or any(holders[weight] > 1 for weight in layer.weights.values())
-        }
+            self._uses.update(PLACEHOLDER.findall(branch.returned))
+        # What is used in several places stays where all of them reach it.
+        self._pinned = {str(value) for value in program.weights.values()}
+        self._pinned |= {name for name in self._layers if self._uses[name] > 1}
 
-    def subgraph_at(self, section: Sequence[Statement], start: int) -> Subgraph | None:
-        taken = {name for name in section[start].mentions() if name not in self._layers}
+    def groups(self, runs: Sequence[Run], in_blocks: Container[Statement]) -> Iterator[Group]:
+        """No group reaches beyond its run. A block that has one fork is left as it is."""
+        runs = [list(r) for run in runs for _, r in itertools.groupby(run, self._sections.get)]
+        found = [[self._fork_at(run, n) for n in range(len(run))] for run in runs]
+        patterns = {each: self._pattern(each) for run in found for each in run if each}
+        counts = Counter(patterns.values())
+        for run, forks in zip(runs, found, strict=True):
+            repeated = [each if each and counts[patterns[each]] > 1 else None for each in forks]
+            is_one = run[0] in in_blocks and sum(map(bool, repeated)) == 1
+            yield from self._within(run, [None] * len(run) if is_one else repeated)
+
+    def _within(self, run: Run, forks: Sequence[Group | None]) -> Iterator[Group]:
+        groups, start = [], 0
+        while start < len(run):
+            group = forks[start]
+            if group and group.kind == "BranchingBlock":
+                group.inner = list(self._within(group.statements, [None] * len(group.statements)))
+            if not (group := group or self._unit_at(run, start)):
+                start += 1
+                continue
+            groups.append(group)
+            start += len(group.statements)
+        chains: list[list[Group]] = []
+        for group in groups:
+            last = chains[-1][-1] if chains else None
+            is_nameless = last and all(each.label in ("", "block") for each in (last, group))
+            if last and is_nameless and self._feeds(last.statements[-1], group):
+                chains[-1].append(group)
+            else:
+                chains.append([group])
+        for chain in chains:
+            statements = [each for group in chain for each in group.statements]
+            if len(chain) >= _SHORTEST_CHAIN:
+                yield Group(statements, "layers", CHAIN, chain)
+            else:
+                yield from chain
+
+    def _feeds(self, statement: Statement, group: Group) -> bool:
+        result, (first, *_, last) = str(statement.results[0]), group.statements
+        is_next = self._places[first] == self._places[statement] + 1 and result in first.mentions()
+        return is_next and self._last_use[result] <= self._places[last]
+
+    def _layers_of(self, statements: Run) -> list[Layer]:
+        return [self._layers[n] for s in statements for n in s.mentions() if n in self._layers]
+
+    def _pattern(self, group: Group) -> Any:
+        """Equal for subgraphs that differ in their layers' arguments alone."""
+        text = "\n".join(f"{list(map(str, s.results))} {s.expression}" for s in group.statements)
+        numbers = {name: n for n, name in enumerate(dict.fromkeys(PLACEHOLDER.findall(text)))}
+        kinds = tuple((each.kind, *each.arguments) for each in self._layers_of(group.statements))
+        return PLACEHOLDER.sub(lambda match: f"<{numbers[match[0]]}>", text), kinds
+
+    def _unit_at(self, run: Run, start: int) -> Group | None:
+        """A convolution, its normalisation and its activation, if they have one name or none."""
+        first, *rest = run[start : start + 3]
+        unit = [first]
+        for each in rest:
+            result = str(unit[-1].results[0])
+            if self._uses[result] != 1 or result not in each.mentions():
+                break
+            unit += [each] * (len(unit) == 1 or each.expression.startswith(ACTIVATIONS))
+        calls = [re.fullmatch(r"(_layer\d+)\(_value\d+\)", each.expression) for each in unit[:2]]
+        names = [call[1] for call in calls if call and call[1] not in self._pinned]
+        if [kind_word(self._layers[name].kind) for name in names] != ["conv", "bn"]:
+            return None
+        conv, norm = (self._labels[each] for each in unit[:2])
+        if _COUNTED.fullmatch(conv) and _COUNTED.fullmatch(norm):
+            return Group(unit, "", CHAIN)
+        stem = conv.removesuffix("_conv").removesuffix("_conv2d")
+        return Group(unit, stem, CHAIN) if stem and stem in norm else None
+
+    def _fork_at(self, run: Run, start: int) -> Group | None:
+        taken = {name for name in run[start].mentions() if name not in self._layers}
         if len(taken) != 1:
             return None
-        [entry], inside = taken, set(taken)
-        for end in range(start, min(len(section), start + _LONGEST)):
-            statement = section[end]
+        needed = set(taken)
+        for end in range(start, min(len(run), start + _LONGEST)):
+            statement = run[end]
             mentions = set(statement.mentions())
-            if mentions & self._pinned or mentions - inside - self._layers.keys():
+            if mentions & self._pinned or any(n not in self._layers for n in mentions - needed):
                 return None
-            inside.update(map(str, statement.results))
-            needed = {n for n in inside if self._last_use.get(n, -1) > self._places[statement]}
-            if needed == set(map(str, statement.results)) and len(statement.results) == 1:
-                return self._subgraph(section, start, end, entry) if end > start else None
+            results = set(map(str, statement.results))
+            place = self._places[statement]
+            needed = {name for name in needed | results if self._last_use.get(name, -1) > place}
+            if needed == results and len(results) == 1:
+                return self._fork(run, start, end) if end > start else None
         return None
 
-    def _subgraph(
-        self, section: Sequence[Statement], start: int, end: int, entry: str
-    ) -> Subgraph | None:
-        result = str(section[end].results[0])
-        for following in section[end + 1 : end + 2]:
+    def _fork(self, run: Run, start: int, end: int) -> Group | None:
+        result = str(run[end].results[0])
+        for following in run[end + 1 : end + 2]:
             is_only_user = self._last_use[result] == self._places[following]
             end += following.expression.startswith(ACTIVATIONS) and is_only_user
-        statements = section[start : end + 1]
-        layers = [
-            self._layers[n] for each in statements for n in each.mentions() if n in self._layers
-        ]
-        return Subgraph(statements, entry, layers) if len(layers) > 1 else None
+        statements = run[start : end + 1]
+        if len(self._layers_of(statements)) < 2:
+            return None
+        words = {"add": "Residual", "Plus": "Residual", "Concat": "Branching", "mul": "Gated"}
+        kinds = (each.node.op for each in reversed(statements) if len(each.node.inputs) > 1)
+        word = next((w for kind in kinds for part, w in words.items() if part in kind), "Repeated")
+        labels = [self._labels[each].split("_") for each in statements if self._layers_of([each])]
+        return Group(statements, "_".join(common_start(labels)) or "block", f"{word}Block")

@@ -3,16 +3,14 @@
 import builtins
 import itertools
 import keyword
-import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from torch import nn
 
-_ROLE = re.compile(
-    r"(^|[._])((?:[lr]\d+_)?[ih]2h_|deformable_conv_)?(weight|bias|gamma|beta|alpha|(running|moving)_(mean|var))$"
-)
+_OF_MODULES = dir(nn.Module())
 _LONGEST = 40
 _KINDS = {
     "ConvTranspose": "deconv",
@@ -26,9 +24,19 @@ _KINDS = {
 
 def identifier(text: str, fallback: str) -> str:
     plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
-    plain = re.sub(r"\b([a-z]\w*)\.(?=\1\b)", "", plain)  # "features.features.0"
     name = "_".join(re.findall("[a-z0-9]+", plain))[-_LONGEST:].lstrip("_")
     return name if name[:1].isalpha() else f"{fallback}{name}"
+
+
+def class_name(text: str, fallback: str) -> str:
+    name = "".join(word[0].upper() + word[1:] for word in re.findall("[A-Za-z0-9]+", text))
+    return name[:_LONGEST] if name[:1].isalpha() else fallback
+
+
+def common_start(names: Sequence[Sequence[str]]) -> Sequence[str]:
+    """The words that all the names start with."""
+    columns = zip(*names, strict=False)
+    return [each[0] for each in itertools.takewhile(lambda each: len(set(each)) == 1, columns)]
 
 
 def kind_word(kind: type) -> str:
@@ -41,41 +49,25 @@ class Namespace:
 
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = {*taken, *keyword.kwlist}
+        self._numbers: dict[str, int] = {}  # The last one tried for each name.
 
     @classmethod
-    def of_a_module(cls) -> "Namespace":
-        return cls(dir(nn.Module()))
+    def of_a_module(cls, *taken: str) -> "Namespace":
+        return cls([*_OF_MODULES, *taken])
 
     @classmethod
     def of_a_function(cls, helpers: Iterable[str]) -> "Namespace":
-        return cls([*dir(builtins), *helpers, "self", "torch", "nn", "F", "l", "inf", "nan"])
+        return cls([*dir(builtins), *helpers, "self", "torch", "nn", "F", "l", "n", "inf", "nan"])
 
     def claim(self, wanted: str, numbered: bool = False) -> str:
-        joint = "_" if wanted[-1].isdigit() else ""
-        options = (f"{wanted}{joint}{n}" for n in itertools.count(1 if numbered else 2))
-        name = next(
-            n for n in itertools.chain([wanted] * (not numbered), options) if n not in self._taken
-        )
+        name, joint = wanted, "_" if wanted[-1].isdigit() else ""
+        while name in self._taken or (numbered and name == wanted):
+            self._numbers[wanted] = self._numbers.get(wanted, not numbered) + 1
+            name = f"{wanted}{joint}{self._numbers[wanted]}"
         self._taken.add(name)
         return name
 
-
-class Labels:
-    """Finds what the weights of a layer, or of a block, are called together."""
-
-    def __init__(self, weights: Collection[str], known_as: Mapping[str, Sequence[str]]) -> None:
-        self._names = {name: known_as.get(name, [name])[0] for name in weights}
-        # Gluon starts an exported name with the net's class and a counter.
-        prefix = re.match(r"[^_]*\d_", os.path.commonprefix(list(self._names.values())))  # noqa: RUF071
-        is_whole_layer = len({_ROLE.sub("", name) for name in self._names.values()}) == 1
-        self._skipped = prefix.end() if prefix and not known_as and not is_whole_layer else 0
-
-    def of_weight(self, weight: str) -> str:
-        return self._names[weight][self._skipped :]
-
-    def shared_by(self, weights: Iterable[str]) -> str:
-        paths = [
-            re.findall("[^._]+[._]?", f"{_ROLE.sub('', self.of_weight(name))}.") for name in weights
-        ]
-        common = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
-        return "".join(parts[0] for parts in common).rstrip("._")
+    def claim_all(self, wanted: Sequence[str]) -> list[str]:
+        """A name that is wanted several times is numbered from 1."""
+        counts = Counter(wanted)
+        return [self.claim(name, numbered=counts[name] > 1) for name in wanted]

@@ -4,12 +4,21 @@ import itertools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from neutral_train_convert.graph import Node
 
 PLACEHOLDER = re.compile(r"\b_(?:value|layer)\d+\b")
 _numbers = itertools.count()
+
+
+def new_placeholder(kind: Literal["value", "layer"]) -> str:
+    return f"_{kind}{next(_numbers)}"
+
+
+def renamed(expression: str, names: Mapping[str, str]) -> str:
+    """Replace the placeholders that `names` holds."""
+    return PLACEHOLDER.sub(lambda match: names.get(match[0], match[0]), expression)
 
 
 @dataclass(eq=False)
@@ -27,7 +36,7 @@ class Value:
     shape: tuple[int, ...] | None = None
     _weight: str | None = None  # Its name in the graph.
     _made_by: "tuple[str, list[Value]]" = ("", [])
-    _placeholder: str = field(default_factory=lambda: f"_value{next(_numbers)}")
+    _placeholder: str = field(default_factory=lambda: new_placeholder("value"))
 
     def __str__(self) -> str:
         return self._placeholder
@@ -39,7 +48,7 @@ class Layer:
     arguments: dict[str, Any]
     weights: dict[str, str]  # The graph's names, by the layer's own.
     fixed: Mapping[str, float]  # The layer's own weights that stay at a constant.
-    placeholder: str = field(default_factory=lambda: f"_layer{next(_numbers)}")
+    placeholder: str = field(default_factory=lambda: new_placeholder("layer"))
 
     def __str__(self) -> str:
         return self.placeholder
