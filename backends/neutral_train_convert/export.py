@@ -6,6 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from neutral_train_convert.origins import Origins
+
 Shape = tuple[int, ...]
 Values = Mapping[str, NDArray[Any]]
 ExampleInput = Shape | NDArray[Any]  # A shape stands for random values.
@@ -22,6 +24,7 @@ class Export:
     ranks: dict[str, int] = field(default_factory=dict)  # Of the inputs, where known.
     structures: dict[str, Any] = field(default_factory=dict)  # Nested output numbers; -1 is None.
     known_as: dict[str, list[str]] = field(default_factory=dict)  # A weight's names in checkpoints.
+    origins: Origins = field(default_factory=Origins)
     frozen: set[str] = field(default_factory=set)
     constants: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)

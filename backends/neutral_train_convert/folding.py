@@ -34,7 +34,7 @@ _PERMUTE = re.compile(rf"({_VALUE})\.permute\((\d+(?:, \d+)*)\)")
 _TRUTHS = re.compile(rf"\(({_VALUE} [<>=!]=? (?:{_VALUE}|{_NUMBER}))\)\.to\({_VALUE}\.dtype\)")
 _CAST = re.compile(rf"\(?({_VALUE})\)?(\.(?:long|int|float|double|detach)\(\))")
 _IDENTITY = re.compile(rf"({_VALUE})|torch\.cat\(\[({_VALUE})\], dim=-?\d+\)")
-_FLOAT_IDENTITY = re.compile(rf"({_VALUE}) (?:[*/] 1|- 0)")
+_FLOAT_IDENTITY = re.compile(rf"({_VALUE}) (?:\* 1|- 0)")
 
 
 def fold(program: Program, blocks: Mapping[Node, Hashable]) -> tuple[Program, dict[str, str]]:
@@ -123,10 +123,10 @@ class _Folder:
         return text
 
     def _filled(self, text: str) -> str | None:
-        scaled = re.fullmatch(rf"({_VALUE}) \* ({_NUMBER})", text)
+        scaled = re.fullmatch(rf"({_VALUE}) \* (-?\d{{1,4}})", text)  # Even a half holds it.
         ones = scaled and self._made_as(scaled[1], re.compile(rf"torch\.ones_like\(({_VALUE})\)"))
-        if scaled and ones and ones[1] in self._floats and abs(float(scaled[2])) < 6e4:
-            return f"torch.full_like({ones[1]}, {scaled[2]})"  # It refuses what overflows a half.
+        if scaled and ones and ones[1] in self._floats:
+            return f"torch.full_like({ones[1]}, {scaled[2]})"
         return None
 
     def _chosen(self, text: str) -> str | None:

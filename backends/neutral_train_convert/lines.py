@@ -77,7 +77,7 @@ def nested(lines: list[Line], body: Body) -> list[Line]:
             whole = f"{line.results[0] if line.results else 'ret.'} = {text_of(merged)}"
             text = PLACEHOLDER.sub(lambda match: body.names.get(match[0], "unnamed"), whole)
             is_long = len(text) > _LONGEST_LINE - 4 * (line.section == 1) or text.count("self.") > 2
-            if starts_a_layer or is_long or " for " in now:
+            if now != name and (starts_a_layer or is_long or " for " in now):
                 break
             done.pop()
             line.expression = merged

@@ -290,6 +290,9 @@ class _Builder:
                 text, member = call[2], unused.pop(call[1], None)
             if len(step.results) != 1 or bool(call) != bool(member):
                 return None
+            if member and member.layer and member.layer.arguments.get("in_features", 0) > 1:
+                # They differ on a vector alone, which this layer would not take.
+                text = text.replace("x.reshape(x.shape[0], -1)", "x.flatten(1)")
             if text != "x":
                 if not (layer := _as_layer(text)):
                     return None

@@ -121,12 +121,12 @@ def test_a_live_block_keeps_both_branches_and_what_is_frozen(net, capsys):
     model = converted("old.py:build", "2x3x8x8")
     assert "gradients within" in capsys.readouterr().out
     code = Path("converted/model.py").read_text()
-    assert "if self.training:" in code and code.count("ResidualBlock(") == 3
+    assert "if self.training:" in code and code.count("Residual(") == 3
     labels, (chances,) = nt.predict(model, IMAGES)
     np.testing.assert_array_equal(labels, nt.predict(net, IMAGES)[0])
     assert chances.shape == (24, 3)
     frozen = [name for name, p in model.named_parameters() if not p.requires_grad]
-    assert frozen == ["body_0_bn.weight", "body_1.weight"]
+    assert frozen == ["body.0.weight", "body.1.weight"]
     report = nt.parity.compare(net, model, IMAGES[:4], weight_map="converted/weight_map.yaml")
     assert report.ok, report
 

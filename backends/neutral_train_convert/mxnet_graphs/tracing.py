@@ -13,6 +13,7 @@ from neutral_train.utils.checks import listing
 from neutral_train.utils.text import last_line, shapes_text
 from neutral_train_convert.export import Export, Shape
 from neutral_train_convert.mxnet_graphs.shapes import guess_shapes, inferred
+from neutral_train_convert.mxnet_graphs.watching import watching
 from neutral_train_mxnet.blocks import Block, Parameter, all_parameters
 
 _MOST_INPUTS = 16  # Tried on a block that takes *args.
@@ -98,10 +99,10 @@ def _trace(model: Block, origin: str, inputs: list[str]) -> Export:
         outputs: list[sym.Symbol] = []
         scope = autograd.record if is_recording else autograd.pause
         try:
-            with scope(train_mode=mode == "train"):
+            with scope(train_mode=mode == "train"), watching(model, result.origins) as watcher:
                 output = model(*map(sym.var, names))
             result.structures[mode] = _numbered(output, outputs)
-            result.graphs[mode] = sym.Group(outputs).tojson()
+            result.graphs[mode] = watcher.unmarked(sym.Group(outputs).tojson())
         except Exception as error:  # The user's code may raise anything.
             return error
         return None
