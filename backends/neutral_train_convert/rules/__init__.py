@@ -6,6 +6,7 @@ from neutral_train_convert.rules import (  # noqa: F401
     arithmetic,
     creation,
     detection,
+    heads,
     indexing,
     linear,
     normalisation,
