@@ -1,34 +1,41 @@
-"""Reads a model that MXNet exported."""
+"""Reads a model that MXNet saved: a Module checkpoint, or an export."""
 
-from contextlib import suppress
-from pathlib import Path
+import json
 
-from neutral_train.errors import ConversionError
+from neutral_train.errors import CheckpointError, ConversionError, UsageError
 from neutral_train.utils.files import StrPath
 from neutral_train.weights.sources import read_weights
 from neutral_train_convert.export import Export
-from neutral_train_convert.graph import parse_graph
+from neutral_train_mxnet_entry.symbol_file import Outputs, SymbolFile, by_graph_name
+from neutral_train_mxnet_entry.symbol_file import find_symbol_file as find_symbol_file
+from neutral_train_mxnet_entry.symbol_json import UnknownOutput as UnknownOutput
 
 
-def read_export(symbol_file: StrPath, params_file: StrPath) -> Export:
-    path = Path(symbol_file).expanduser()
+def read_export(
+    symbol_file: StrPath, params_file: StrPath | None = None, output: Outputs = None
+) -> Export:
     try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except OSError as error:
-        raise ConversionError(f"Cannot read the symbol file {path}: {error.strerror}.") from None
-    except ValueError:
-        raise ConversionError(
-            f"{path} is not UTF-8 text. Give the symbol file first, and then the .params file."
-        ) from None
-    graph, stored = parse_graph(text, str(path)), read_weights(Path(params_file), averaged=False)
-    weights = {name.removeprefix("arg:").removeprefix("aux:"): a for name, a in stored.items()}
-    export = Export(str(path), {"both": text}, weights)
-    for node in (node for node in graph.nodes if node.name in weights and node.is_variable):
-        # An export does not hold grad_req. These two marks are all that it keeps of freezing.
-        if node.attributes.get("__init__", "").startswith("Constant_"):
-            export.constants.add(node.name)
-        for key in ("lr_mult", "wd_mult"):
-            factor = node.attributes.get(f"__{key}__", node.attributes.get(key, "1"))
-            with suppress(ValueError):  # It is no number.
-                export.note_factor(node.name, key, float(factor))
+        symbol = SymbolFile(symbol_file, output)
+        path = symbol.params_file(params_file)
+        stored = by_graph_name(read_weights(path, averaged=False))
+        symbol.refuse_missing(stored, path)
+    except (CheckpointError, UnknownOutput):
+        raise
+    except UsageError as error:
+        raise ConversionError(str(error)) from error
+    train, evaluation = map(symbol.plain.for_mode, (True, False))
+    graphs = {"both": train} if train == evaluation else {"train": train, "eval": evaluation}
+    inputs, weights = symbol.variables(stored)
+    export = Export(
+        str(symbol.path),
+        {mode: json.dumps(graph, ensure_ascii=False) for mode, graph in graphs.items()},
+        {name: array for name, array in stored.items() if name not in inputs},
+        inputs,
+        notes=symbol.plain.notes,
+    )
+    for name, weight in weights.items():
+        if weight.is_constant:
+            export.constants.add(name)
+        export.note_factor(name, "lr_mult", weight.lr_mult)
+        export.note_factor(name, "wd_mult", weight.wd_mult)
     return export

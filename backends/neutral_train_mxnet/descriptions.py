@@ -1,14 +1,19 @@
 """Gluon's layers in neutral words."""
 
+import ast
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from mxnet import gluon
 from mxnet.gluon import nn, rnn
 
-from neutral_train.backend.contracts import Description
-from neutral_train_mxnet.blocks import Block
+from neutral_train.backend.contracts import Description, Shape
+from neutral_train_mxnet.blocks import Block, Parameter
+from neutral_train_mxnet.graphs import Json
 
-_FUNCTIONS = {"softrelu": "softplus"}
+_FUNCTIONS = {"softrelu": "softplus", "leaky": "leaky_relu"}
 _CELLS = {rnn.LSTMCell: "lstm", rnn.GRUCell: "gru", rnn.RNNCell: "rnn"}
 _NORMALISATIONS = {
     nn.basic_layers._BatchNorm: "batch_norm",
@@ -25,7 +30,9 @@ def describe(layer: Block) -> Description:
             "dense", settings | {"bias": layer.bias is not None, "flatten": layer._flatten}
         )
     if isinstance(layer, nn.conv_layers._Conv):
-        return _convolution(layer, layer._kwargs)
+        return _convolution(
+            layer._op_name, layer.weight.shape, layer.bias is not None, layer._kwargs
+        )
     if isinstance(layer, nn.conv_layers._Pooling):
         return _pooling(layer._kwargs)
     if isinstance(layer, nn.Embedding):
@@ -47,8 +54,8 @@ def describe(layer: Block) -> Description:
     return Description("activation", activation) if activation else Description("other", {})
 
 
-def _convolution(layer: Block, own: dict[str, Any]) -> Description:
-    is_transposed, shape = layer._op_name == "Deconvolution", layer.weight.shape
+def _convolution(operator: str, shape: Shape, has_bias: bool, own: dict[str, Any]) -> Description:
+    is_transposed = operator == "Deconvolution"
     settings = {
         "inputs": shape[0] if is_transposed else shape[1] * own["num_group"],
         "outputs": own["num_filter"],
@@ -58,7 +65,7 @@ def _convolution(layer: Block, own: dict[str, Any]) -> Description:
         "dilation": tuple(own["dilate"]),
         "groups": own["num_group"],
         "padding_mode": "zeros",
-        "bias": layer.bias is not None,
+        "bias": has_bias,
     }
     if is_transposed:
         return Description("conv_transpose", settings | {"output_padding": tuple(own["adj"])})
@@ -116,3 +123,68 @@ def _activation(layer: Block) -> dict[str, Any] | None:
     if isinstance(layer, nn.Swish) and layer._beta == 1:
         return {"function": "silu"}
     return {"function": "selu"} if isinstance(layer, nn.SELU) else None
+
+
+def describe_node(node: Json, weights: Mapping[str, Parameter]) -> Description:
+    """Describe an operator of an imported graph. What it leaves out is the operator's default."""
+    operator, own = node["op"], {key: _parsed(text) for key, text in node["attrs"].items()}
+    shape = next((each.shape for each in weights.values()), None) or (0, 0)
+    rate = own.get("__p__", own.get("p"))  # A comparison sets `p` to 0.
+    if operator == "FullyConnected" and "weight" in weights:
+        settings = {"inputs": shape[-1], "outputs": own["num_hidden"], "bias": "bias" in weights}
+        return Description("dense", settings | {"flatten": bool(own.get("flatten", True))})
+    if operator in ("Convolution", "Deconvolution") and "weight" in weights:
+        window = _window(own, stride=1, pad=0, dilate=1, adj=0)
+        own = {"num_group": 1} | own | window
+        return _convolution(operator, shape, "bias" in weights, own)
+    if operator == "Pooling" and own.get("pool_type", "max") in ("max", "avg"):
+        defaults = {"pool_type": "max", "global_pool": False, "pooling_convention": "valid"}
+        return _pooling(defaults | own | _window(own, stride=1, pad=0))
+    if operator == "Embedding":
+        settings = {"inputs": own["input_dim"], "outputs": own["output_dim"]}
+        return Description("embedding", settings | {"padding_idx": None, "max_norm": None})
+    if operator == "RNN" and len(weights) > 1:
+        kind, _, function = own["mode"].partition("_")
+        settings = {"outputs": own["state_size"], "num_layers": own["num_layers"]}
+        settings |= {"bidirectional": bool(own.get("bidirectional")), "dropout": rate or 0}
+        return Description(kind, settings | ({"function": function} if function else {}))
+    if operator == "Dropout":
+        settings = {"rate": 0.5 if rate is None else rate, "whole_channels": bool(own.get("axes"))}
+        return Description("dropout", settings)
+    if operator in ("BatchNorm", "BatchNorm_v1", "_contrib_SyncBatchNorm"):
+        ignores = bool(own.get("fix_gamma", True))
+        settings = {"epsilon": own.get("eps", 1e-3), "inputs": shape[0], "ignores_scale": ignores}
+        settings |= {"momentum": 1 - own.get("momentum", 0.9), "biased_variance": True}
+        return Description("batch_norm", settings | {"fixed": ["weight"] * ignores})
+    if operator in ("LayerNorm", "InstanceNorm", "GroupNorm"):
+        kind = f"{operator.removesuffix('Norm').lower()}_norm"
+        size = (
+            {"groups": own.get("num_groups", 1)} if kind == "group_norm" else {"inputs": shape[0]}
+        )
+        epsilon = own.get("eps", 1e-3 if kind == "instance_norm" else 1e-5)
+        return Description(kind, {"epsilon": epsilon, **size, "fixed": []})
+    if operator in ("Activation", "LeakyReLU", "relu", "sigmoid", "tanh"):
+        function = own.get("act_type", "leaky" if operator == "LeakyReLU" else operator)
+        if function == "prelu":
+            return Description("prelu", {})
+        slope = {"leaky": "negative_slope", "elu": "alpha"}.get(function)
+        settings = {slope: own.get("slope", 0.25)} if slope else {}
+        return Description(
+            "activation", {"function": _FUNCTIONS.get(function, function)} | settings
+        )
+    return Description("other", {})
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval(re.sub(r"(?<=\d)L", "", text))
+    return {"true": True, "false": False}.get(text, text)
+
+
+def _window(own: dict[str, Any], **defaults: int) -> dict[str, Any]:
+    def sides(key: str) -> tuple[int, ...]:
+        given = own.get(key) or ()
+        return tuple(given) if isinstance(given, (tuple, list)) else (given,)
+
+    kernel = sides("kernel")
+    return {"kernel": kernel} | {k: sides(k) or (n,) * len(kernel) for k, n in defaults.items()}

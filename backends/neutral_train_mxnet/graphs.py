@@ -3,12 +3,11 @@
 import ctypes
 import json
 from collections.abc import Iterable
-from typing import Any
 
 from mxnet import sym
 from mxnet.base import _LIB, c_str, check_call
 
-Json = dict[str, Any]
+from neutral_train_mxnet_entry.symbol_json import Json as Json
 
 
 def to_json(symbol: sym.Symbol) -> Json:
@@ -18,6 +17,13 @@ def to_json(symbol: sym.Symbol) -> Json:
 
 def to_symbol(graph: Json) -> sym.Symbol:
     return sym.load_json(json.dumps(graph, ensure_ascii=False))
+
+
+def without_types(graph: Json) -> Json:
+    """An export fixes each weight's type, so it would run in no other."""
+    for node in graph["nodes"]:
+        node.get("attrs", {}).pop("__dtype__", None)
+    return graph
 
 
 def names_by_handle(operators: Iterable[str]) -> dict[int | None, str]:

@@ -1,4 +1,4 @@
-"""What the library knows of MXNet before it is asked for: the backend's entry point.
+"""What the library knows of MXNet before it is asked for: the backend's entry point, and its files.
 
 Every run loads this package. It stands apart from `neutral_train_mxnet`, whose import patches the
 process.

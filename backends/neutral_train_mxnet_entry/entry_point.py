@@ -3,11 +3,11 @@
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from neutral_train.backend.contracts import Backend, Framework
-from neutral_train.backend.helpers import install_command
+from neutral_train.backend.helpers import install_command, require
 from neutral_train_mxnet_entry.optimizer_state import PORTABLE_KINDS, to_portable
 
 NUMPY_FIX = 'MXNet needs NumPy 1: run `pip install "numpy<2"`.'
@@ -69,6 +69,19 @@ class MXNetFramework(Framework):
         from neutral_train_mxnet.zoo import build
 
         return build(name)
+
+    def saved_model(
+        self, name: str, weights: str | None, outputs: Sequence[str] | None, needs_weights: bool
+    ) -> Any:
+        from neutral_train_mxnet_entry.symbol_file import find_symbol_file
+
+        if (symbol_file := find_symbol_file(name)) is None:
+            return None
+        self.repair_imports()
+        require("mxnet", "mxnet", "A symbol file")
+        from neutral_train_mxnet.symbol_model import load
+
+        return load(symbol_file, weights, outputs, needs_weights)
 
     def make_synchronous(self) -> str | None:
         was_set = os.environ.get("MXNET_ENGINE_TYPE") == "NaiveEngine"

@@ -15,19 +15,22 @@ framework = _TorchFramework()
 
 def from_mxnet(
     symbol_file: str | _os.PathLike[str],
-    params_file: str | _os.PathLike[str],
+    params_file: str | _os.PathLike[str] | None = None,
     *,
+    output: str | _typing.Sequence[str] | None = None,
     input_shapes: _typing.Sequence[_typing.Sequence[int]] | None = None,
     verify: bool = True,
 ) -> "torch.nn.Module":
     """Return a trainable module that computes what an exported MXNet model does.
 
     It needs no MXNet. Where that is installed the two are compared; where they are not, a warning
-    says so.
+    says so. A loss head such as `SoftmaxOutput` gives logits in training and probabilities in
+    evaluation, and a warning names the loss that matches it.
 
     Args:
-        symbol_file: The `NAME-symbol.json` that `net.export` wrote.
-        params_file: The `.params` file beside it.
+        symbol_file: The `NAME-symbol.json` of an export or of a Module checkpoint.
+        params_file: Its weights. By default the one file like `NAME-0000.params` beside it.
+        output: The layer to end at, or a list of them. `neutral-train summary` lists their names.
         input_shapes: One shape for each input, to compare on. By default a usual one that fits.
         verify: False skips the comparison.
 
@@ -40,4 +43,4 @@ def from_mxnet(
     """
     from neutral_train_convert.entry import convert_to_module
 
-    return convert_to_module(symbol_file, params_file, input_shapes, verify)
+    return convert_to_module(symbol_file, params_file, output, input_shapes, verify)

@@ -1,12 +1,17 @@
 """Convert an MXNet model into PyTorch source code, with its weights and a test."""
 
 import argparse
-import glob
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from neutral_train.backend.registry import backend_of_model, get_backend
-from neutral_train.cli.models import MODEL_HELP, build_model, parse_input
+from neutral_train.cli.models import (
+    NOTHING_TO_CUT,
+    SAVED_HELP,
+    add_output_argument,
+    build_model,
+    parse_input,
+)
 from neutral_train.errors import UsageError
 from neutral_train.recipes.user_code import run_file
 from neutral_train.weights import load_weights
@@ -14,9 +19,11 @@ from neutral_train.weights import load_weights
 if TYPE_CHECKING:
     from neutral_train_convert.export import ExampleInput, Export
 
+_FOLDER = "To name the folder to write, use -o."
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=f"NAME-symbol.json; or {MODEL_HELP}")
+    parser.add_argument("model", metavar="MODEL", help=SAVED_HELP)
     parser.add_argument(
         "shapes",
         nargs="*",
@@ -29,8 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a .params file or a checkpoint (default: the one beside the symbol file)",
     )
     parser.add_argument(
-        "-o", "--output", type=Path, default="converted", metavar="DIR", help="default: converted"
+        "-o",
+        dest="folder",
+        type=Path,
+        default="converted",
+        metavar="DIR",
+        help="default: converted",
     )
+    add_output_argument(parser)
     parser.add_argument(
         "--rules", metavar="FILE", help="run this Python file of your own rules first"
     )
@@ -43,46 +56,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.shapes and args.shapes[0].endswith(".params") and not args.weights:
         args.weights = args.shapes.pop(0)
+    if args.model.endswith(".params"):
+        raise UsageError(
+            "Name the model first, as a symbol file or a block, then its .params file."
+        )
     inputs = [parse_input(text) for text in args.shapes]
     get_backend("torch")  # Says how to install it.
     from neutral_train_convert.entry import convert_to_folder
-    from neutral_train_convert.files import read_export
+    from neutral_train_convert.files import UnknownOutput, find_symbol_file, read_export
     from neutral_train_convert.folder import refuse_to_overwrite
 
     if not args.force:
-        refuse_to_overwrite(args.output)
+        refuse_to_overwrite(args.folder)
     if args.rules:
         if not Path(args.rules).is_file():
             raise UsageError(f"There is no file of rules at {args.rules}.")
         run_file(Path(args.rules).resolve())  # As a module, whose layers' source can be read.
-    if symbol_file := _symbol_file(args.model):
-        export = read_export(symbol_file, Path(args.weights or _params_beside(symbol_file)))
+    if symbol_file := find_symbol_file(args.model):
+        try:
+            export = read_export(symbol_file, args.weights, args.output)
+        except UnknownOutput as error:
+            raise UsageError(f"{error} {_FOLDER}") from None
+    elif args.output:
+        raise UsageError(f"{NOTHING_TO_CUT} {_FOLDER}")
     else:
         export, inputs = _traced(args, inputs)
-    print(convert_to_folder(export, inputs, args.output, not args.no_verify))
+    print(convert_to_folder(export, inputs, args.folder, not args.no_verify))
     return 0
-
-
-def _symbol_file(name: str) -> Path | None:
-    if name.endswith(".params"):
-        raise UsageError(
-            "Name the model first, as a symbol file or a block, then its .params file."
-        )
-    if name.endswith(".json"):
-        return Path(name)
-    by_prefix = Path(f"{name}-symbol.json")
-    return by_prefix if by_prefix.is_file() else None
-
-
-def _params_beside(symbol_file: Path) -> Path:
-    prefix = symbol_file.stem.removesuffix("-symbol")
-    found = sorted(symbol_file.parent.glob(f"{glob.escape(prefix)}-[0-9][0-9][0-9][0-9].params"))
-    if len(found) != 1 and symbol_file.is_file():
-        seen = f"{len(found)} files like" if found else "no file like"
-        raise UsageError(
-            f"Beside {symbol_file} there is {seen} {prefix}-0000.params. Give --weights."
-        )
-    return found[0] if found else symbol_file
 
 
 def _traced(

@@ -1,7 +1,9 @@
 """Models and shapes as the command line names them."""
 
+import argparse
 import inspect
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,27 @@ from neutral_train.errors import DataError, UsageError
 from neutral_train.recipes.user_code import import_callable
 
 MODEL_HELP = "file.py:name or package.module:name, for a function or a model; or a GluonCV zoo name"
+SAVED_HELP = f"NAME-symbol.json; or {MODEL_HELP}"
+NOTHING_TO_CUT = "--output names a layer to end a symbol file's graph at, but no model is one."
+
+
+def add_output_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output",
+        action="append",
+        metavar="NAME",
+        help="end a symbol file's graph at this layer; repeat it for several outputs",
+    )
+
+
+def saved_model(
+    name: str, weights: str | None, outputs: Sequence[str] | None, needs_weights: bool = True
+) -> Any:
+    """Load a model from files that hold its graph too. Return None if `name` is something else."""
+    loaded = (
+        each.saved_model(name, weights, outputs, needs_weights) for each in frameworks().values()
+    )
+    return next((model for model in loaded if model is not None), None)
 
 
 def build_model(name: str) -> Any:

@@ -36,6 +36,12 @@ def numpy_leaves(tree: Any) -> list[NDArray[Any]]:
     return [array for array in found if array.dtype.kind in "biuf"]
 
 
+def ancestors(path: str) -> list[str]:
+    """Return the paths of the layers that hold this one, the nearest first."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[:length]) for length in reversed(range(len(parts)))]
+
+
 class ModelProbe:
     """A model's layers and weights on any backend. A layer is named by its path."""
 
@@ -45,7 +51,13 @@ class ModelProbe:
         self._as_given = self.backend.model(model)
         self.model = self.backend.model(self._as_given.unwrapped)
         self.inspector = self.backend.inspector(self._as_given)
-        self.layers = self.inspector.layers()
+        self.graph_layers = self.inspector.graph_layers()
+        self.layers = self.inspector.layers() | self.graph_layers
+        self._graph_owners = {
+            name: path
+            for path, layer in reversed(self.graph_layers.items())
+            for name in layer.weights.values()
+        }
         self.float_type: str | None = None  # What the copies are cast to by default.
 
     def run_on_copies(
@@ -107,9 +119,13 @@ class ModelProbe:
         return map_leaves(tap, tree)
 
     def describe(self, path: str) -> Description:
+        if path in self.graph_layers:
+            return self.graph_layers[path].describe()
         return self.inspector.describe(self.layers[path])
 
     def type_of(self, path: str) -> str:
+        if path in self.graph_layers:
+            return self.graph_layers[path].type
         return type(self.layers[path]).__name__
 
     def name(self, path: str) -> str:
@@ -118,7 +134,6 @@ class ModelProbe:
 
     def owner(self, parameter: str) -> str:
         """Return the path of the layer that holds a parameter."""
-        path = parameter
-        while (path := path.rpartition(".")[0]) not in self.layers:
-            pass
-        return path
+        if parameter in self._graph_owners:
+            return self._graph_owners[parameter]
+        return next(path for path in ancestors(parameter) if path in self.layers)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from neutral_train.backend.contracts import Form, Shape
-from neutral_train.debug.model_probe import ModelProbe
+from neutral_train.debug.model_probe import ModelProbe, ancestors
 from neutral_train.debug.shapes import trace_shapes
 from neutral_train.debug.trace import CallNode
 from neutral_train.utils.checks import check_int
@@ -100,12 +100,13 @@ def summary(model: Any, *inputs: Any, mode: str = "eval", depth: int | None = No
     found = trace_shapes(probe, list(inputs), mode)
     parameters = probe.model.parameters()
     owners = {name: probe.owner(name) for name in parameters}
+    with_weights, state = set(owners.values()), probe.model.state()
     calls = list(found.trace.calls)
     has_been_called = {call.path for call in calls}
     rows: list[LayerSummary] = []
     for call in calls:
         is_end = not call.children or _level(call) == depth
-        if (depth is None or _level(call) <= depth) and (is_end or call.path in owners.values()):
+        if (depth is None or _level(call) <= depth) and (is_end or call.path in with_weights):
             size = sum(map(_num_bytes, call.outputs or ())) if is_end else 0
             shapes = [form.shape for form in call.outputs or ()]
             rows.append(LayerSummary(call.path, probe.type_of(call.path), shapes, size))
@@ -114,10 +115,10 @@ def summary(model: Any, *inputs: Any, mode: str = "eval", depth: int | None = No
     for name, path in owners.items():
         # Attention uses the weights of its projection without calling it.
         if path not in first_rows and (depth or path not in has_been_called):
-            path = next((end for end in _ancestors(path) if end in ends), path)
+            path = next((end for end in ancestors(path) if end in ends), path)
         if path not in first_rows:
             rows.append(first_rows.setdefault(path, LayerSummary(path, probe.type_of(path), [], 0)))
-        count = math.prod(found.parameters.get(name) or (int(name in probe.model.state()),))
+        count = math.prod(found.parameters.get(name) or (int(name in state),))
         first_rows[path].num_params += count
         first_rows[path].num_trainable += count * parameters[name].is_trainable
     values = Form((sum(row.num_params for row in rows),), probe.model.float_type)
@@ -126,11 +127,6 @@ def summary(model: Any, *inputs: Any, mode: str = "eval", depth: int | None = No
 
 def _level(call: CallNode) -> int:
     return 0 if call.parent is None else _level(call.parent) + 1
-
-
-def _ancestors(path: str) -> list[str]:
-    parts = path.split(".")
-    return [".".join(parts[:length]) for length in range(len(parts) - 1, -1, -1)]
 
 
 def _num_bytes(form: Form) -> int:

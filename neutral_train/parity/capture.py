@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from neutral_train.backend.weight_names import BATCH_COUNTER
 from neutral_train.errors import UsageError
 from neutral_train.parity import training_run
 from neutral_train.parity.compiled import compiled_divergence
-from neutral_train.parity.layers import STATISTICS, WeightedLayer
+from neutral_train.parity.layers import STATISTICS, WeightedLayer, layers_by_entry
 from neutral_train.parity.measure import error, min_scale, worst_error
 from neutral_train.parity.reference import ForwardPass, Reference, TrainingRecord, Weights
 from neutral_train.parity.runner import ModelRunner, has_fractions
@@ -17,6 +18,7 @@ from neutral_train.utils.text import cause_line
 
 _ROUNDED_SETTINGS = 1e-7  # MXNet's are in float32, and large values or updates may magnify that.
 _MAX_NOISE_FLOOR = 1e-2  # No rounding moves a healthy output this far.
+_UNREPEATABLE = "does not repeat itself"
 
 
 def capture_reference(runner: ModelRunner, targets: list[Any], steps: int | None) -> Reference:
@@ -30,7 +32,11 @@ def _capture(runner: ModelRunner, targets: list[Any], steps: int | None) -> Refe
         message = f"The first model fails on the example: {said} nt.debug.summary may tell where."
         raise UsageError(message) from runner.failure
     dtype = "float64" if runner.native_float_type == "float64" else "float32"
-    weights = runner.probe.weights()
+    # A shared layer's second path is left out: loading it would undo a change to the first.
+    held = layers_by_entry(runner.layers)
+    weights = {
+        n: w for n, w in runner.probe.weights().items() if n in held or n.endswith(BATCH_COUNTER)
+    }
     weights |= {name: w.astype(dtype) for name, w in weights.items() if w.dtype.kind == "f"}
     random_weights = _randomised(runner.layers, weights)
     reference = Reference(
@@ -39,6 +45,8 @@ def _capture(runner: ModelRunner, targets: list[Any], steps: int | None) -> Refe
     for mode in runner.modes:
         if reason := _trace(runner, forward_pass := ForwardPass(mode, True), random_weights):
             reference.notes.append(f"{mode} mode was left out: the first model {reason} in it.")
+            if reason == _UNREPEATABLE and runner.draws(mode, random_weights):
+                reference.modes_with_draws.append(mode)
         else:
             reference.passes.append(forward_pass)
     if not reference.passes:
@@ -64,6 +72,7 @@ def _trace(runner: ModelRunner, forward_pass: ForwardPass, weights: Weights) -> 
     """Trace a pass and measure its noise floor. Return why it is of no use, if so."""
     probe = runner.probe
     probe.load(weights)
+    probe.seed(0)
     runner.trace(forward_pass)
     if not forward_pass.outputs:
         raise UsageError("The first model returns no array, so there is nothing to compare.")
@@ -75,7 +84,7 @@ def _trace(runner: ModelRunner, forward_pass: ForwardPass, weights: Weights) -> 
         call.noise_floor = error(call.output, other.output)
     if not all(np.isfinite(each).any() or not each.size for each in forward_pass.outputs):
         return "gives NaN"
-    return "does not repeat itself" if forward_pass.noise_floor > _MAX_NOISE_FLOOR else None
+    return _UNREPEATABLE if forward_pass.noise_floor > _MAX_NOISE_FLOOR else None
 
 
 def _randomised(layers: list[WeightedLayer], weights: Weights) -> Weights:

@@ -22,6 +22,7 @@ from neutral_train.parity.training_run import OWN_LOSS, PROJECTION
 from neutral_train.parity.training_stages import TrainingStages
 from neutral_train.parity.weight_mapping import weights_for_b
 from neutral_train.utils.checks import check_choice, listing
+from neutral_train.utils.text import cause_line
 from neutral_train.weights.weight_map import WeightMap, WeightMapLike, as_weight_map
 
 
@@ -127,7 +128,7 @@ class _Comparison:
                 "b has weights of its own. It was compared with a's in their place."
             )
             report.notes += static.differing_constants(pairing, expected, own)
-        self._stage("forward", [self._forward(expected)])
+        self._stage("forward", [self._forward(expected) or self._missing_draws()])
         is_compiled = self._reference.is_compiled or self._runner.probe.inspector.compiled_paths()
         if report.ok and is_compiled:
             self._stage("compiled", [self._reference.compiled_divergence or self._compiled_b()])
@@ -179,6 +180,19 @@ class _Comparison:
             if found := first_divergence(result, self._reference.example, paired):
                 caveat = " This shows on large inputs only." * (result.pass_a.scale != 1)
                 return replace(found, cause=found.cause + caveat)
+        return None
+
+    def _missing_draws(self) -> Divergence | None:
+        """Two frameworks never draw the same numbers, but a twin must at least draw."""
+        weights = self._models.random_weights_for_b(self._weight_map)
+        for mode in self._reference.modes_with_draws:
+            try:
+                if self._runner.draws(mode, weights):
+                    continue
+                cause = "a draws random numbers in this mode, beside dropout, and b draws none."
+            except Exception as error:
+                cause = f"b fails on the example: {cause_line(error)}"
+            return Divergence(OUTPUT, OUTPUT, "forward", math.inf, cause, mode)
         return None
 
     def _compiled_b(self) -> Divergence | None:

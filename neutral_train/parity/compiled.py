@@ -1,5 +1,8 @@
 """Layers are compared one by one, uncompiled. This checks that compiling changes nothing."""
 
+from collections import defaultdict
+
+from neutral_train.debug.model_probe import ancestors
 from neutral_train.parity.measure import worst_error
 from neutral_train.parity.reference import ForwardPass, Weights
 from neutral_train.parity.report import Divergence
@@ -11,26 +14,23 @@ from neutral_train.utils.text import cause_line
 def compiled_divergence(
     runner: ModelRunner, weights: Weights, passes: list[ForwardPass], side: str
 ) -> Divergence | None:
-    paths = runner.probe.inspector.compiled_paths()
+    inside = _outermost_inside(runner.probe.inspector.compiled_paths())
 
-    def outermost(within: str | None) -> list[str]:
-        inner = [p for p in paths if within is None or _is_inside(p, within)]
-        return [path for path in inner if not any(_is_inside(path, other) for other in inner)]
+    def difference(paths: list[str]) -> tuple[float, str] | None:
+        try:
+            distance = worst_error(eager, runner.outputs(forward_pass.mode, paths))
+        except Exception as error:
+            return float("inf"), f"raises {cause_line(error)!r}"
+        return (distance, "gives other values") if distance > tolerance else None
 
-    for forward_pass in passes if paths else ():
+    for forward_pass in passes if inside else ():
         runner.probe.load(weights)
         eager = runner.outputs(forward_pass.mode)
         tolerance = above_noise(TOLERANCES[runner.float_type].output, forward_pass.noise_floor)
-        culprit, candidates = None, outermost(None)
+        culprit, candidates = None, list(inside[None] if difference(inside[None]) else ())
         while candidates:  # Down to the smallest block that shows it.
-            path = candidates.pop(0)
-            try:
-                distance = worst_error(eager, runner.outputs(forward_pass.mode, path))
-                how = "gives other values"
-            except Exception as error:
-                distance, how = float("inf"), f"raises {cause_line(error)!r}"
-            if distance > tolerance:
-                culprit, candidates = (path, distance, how), outermost(path)
+            if found := difference([path := candidates.pop(0)]):
+                culprit, candidates = (path, *found), list(inside[path])
         if culprit is not None:
             path, distance, how = culprit
             cause = (
@@ -41,5 +41,9 @@ def compiled_divergence(
     return None
 
 
-def _is_inside(path: str, parent: str) -> bool:
-    return path != parent and (not parent or path.startswith(f"{parent}."))
+def _outermost_inside(paths: list[str]) -> dict[str | None, list[str]]:
+    """Group the paths by the nearest other one that holds them, or None."""
+    known, groups = set(paths), defaultdict(list)
+    for path in paths:
+        groups[next((each for each in ancestors(path) if each in known), None)].append(path)
+    return groups

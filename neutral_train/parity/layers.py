@@ -78,19 +78,22 @@ def weighted_layers(probe: ModelProbe) -> Layers:
     """In the order of registration. Deferred weights that no pass has reached are left out."""
     state, parameters = probe.model.state(), probe.model.parameters()
     first_names: dict[int, str] = {}
+    entries: dict[str, StateEntry] = {}
     by_layer: dict[str, dict[str, StateEntry]] = {path: {} for path in probe.layers}
     for name, array in state.items():
         if not probe.arrays.is_array(array) or name.endswith(BATCH_COUNTER):
             continue
         first, owner = first_names.setdefault(id(array), name), probe.owner(name)
         key = name.removeprefix(f"{owner}.") if owner else name
-        if first == name or "." not in key:  # Else it is a whole layer under a second path.
-            parameter = parameters.get(first)
-            flags = parameter is not None, parameter is not None and parameter.is_trainable
-            by_layer[owner][key] = StateEntry(name, tuple(array.shape), *flags, first)
-    return [
-        layer for path, entries in by_layer.items() for layer in _split_layer(probe, path, entries)
-    ]
+        parameter = parameters.get(first)
+        flags = parameter is not None, parameter is not None and parameter.is_trainable
+        entries[name] = StateEntry(name, tuple(array.shape), *flags, first)
+        is_own = first == name or "." not in key  # Else it is a whole layer under a second path.
+        if is_own and owner not in probe.graph_layers:
+            by_layer[owner][key] = entries[name]
+    for path, layer in probe.graph_layers.items():
+        by_layer[path] = {role: entries[n] for role, n in layer.weights.items() if n in entries}
+    return [layer for path, held in by_layer.items() for layer in _split_layer(probe, path, held)]
 
 
 def _split_layer(
@@ -104,7 +107,8 @@ def _split_layer(
     if entries and (kind != "other" or is_plain):
         yield WeightedLayer(path, path, name, kind, settings, entries)
         return
-    # An imported graph, or PyTorch's attention, holds the weights of layers that it never calls.
+    # PyTorch's attention, or a graph that runs only as a whole, holds
+    # the weights of layers that it never calls.
     by_prefix: dict[str, dict[str, StateEntry]] = {}
     for key, entry in by_key.items():
         prefix, role = match.groups() if (match := _PREFIXED.fullmatch(key)) else (key, "weight")

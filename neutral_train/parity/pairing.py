@@ -16,7 +16,7 @@ from neutral_train.parity.layers import (
     layers_by_entry,
     split_fused_projections,
 )
-from neutral_train.parity.reference import ForwardPass, Reference
+from neutral_train.parity.reference import ForwardPass
 from neutral_train.parity.weight_mapping import LayerPairs, MappedWeights, map_entries
 from neutral_train.utils.checks import listing
 from neutral_train.weights.map_application import resolve_weight_map
@@ -72,6 +72,7 @@ class _PairingSearch:
             if fused - {layer.signature for layer in sides[1 - n]}:
                 sides[n] = split_fused_projections(side)
         self._fixed, self._a, self._b = self._apply_given_map(sides)
+        self._settled = {a.path for a, _ in self._fixed}
         self._order_a = _call_order([each.order for each in reversed(self._passes)])
         self._order_b = _call_order(
             [self._calls_of_b(each.mode) for each in reversed(self._passes)]
@@ -115,7 +116,7 @@ class _PairingSearch:
                 if tried[key].is_proven and not tried[key].mapped.mismatches:
                     break
         best = min(tried.values(), key=lambda pairing: pairing.cost)
-        best.mapped.weight_map.notes += _crossed_name_notes(best.pairs, self._fixed)
+        best.mapped.weight_map.notes += _crossed_name_notes(best.pairs, self._settled)
         paired = {id(layer) for pair in best.pairs for layer in pair}
         unpaired_a, unpaired_b = (
             [each for each in side if not each.is_optional and id(each) not in paired]
@@ -125,7 +126,7 @@ class _PairingSearch:
         guessed = [
             (first, second)
             for first, second in ([] if best.is_proven else best.pairs)
-            if all(first is not given for given, _ in self._fixed)
+            if first.path not in self._settled
             and same_shape[first.signature] > 1
             and common_name(first.path) != common_name(second.path)
         ]
@@ -149,7 +150,7 @@ class _PairingSearch:
         # Layers of one shape that get the same input, such as query and key, could be either way.
         for paths in (paths for paths in ties if len(pairs) == len(a) == len(b)):
             best = min(tried.values(), key=lambda pairing: pairing.cost)
-            pairs = [pair for pair in best.pairs if pair not in self._fixed]
+            pairs = [pair for pair in best.pairs if pair[0].path not in self._settled]
             places = [n for n, (first, _) in enumerate(pairs) if first.path in paths][:4]
             for shuffled in permutations(places):
                 moved = dict(zip(places, shuffled, strict=True))
@@ -157,13 +158,14 @@ class _PairingSearch:
                 yield "the flow of data", swapped
 
     def _ambiguity(self, best: Pairing, tried: list[Pairing]) -> str | None:
+        leaves = {call.path for each in self._models.reference.passes for call in each.calls}
         unreached = [
             (a, b)
             for a, b in best.pairs
-            if (a, b) not in self._fixed
+            if a.path not in self._settled
             and common_name(a.path) != common_name(b.path)
             and _call_position(a, self._order_a)[1]
-            and not _is_used_by_its_parent(a, self._models.reference)
+            and a.owner.rpartition(".")[0] not in leaves  # Else its parent uses it.
         ]
         for signature, layers in _by_signature([a for a, _ in unreached]).items():
             if len(layers) > 1:
@@ -215,11 +217,6 @@ def _call_position(layer: WeightedLayer, order: dict[str, int]) -> tuple[int, bo
     return (order.get(path, 0) if path or path == layer.owner else len(order)), path != layer.owner
 
 
-def _is_used_by_its_parent(layer: WeightedLayer, reference: Reference) -> bool:
-    leaves = {call.path for each in reference.passes for call in each.calls}
-    return layer.owner.rpartition(".")[0] in leaves
-
-
 def _by_signature(layers: Layers) -> dict[Any, Layers]:
     groups = defaultdict(list)
     for layer in layers:
@@ -233,7 +230,7 @@ def _in_order(a: Layers, b: Layers) -> LayerPairs:
     return [(layer, waiting[layer.signature].pop(0)) for layer in a if waiting[layer.signature]]
 
 
-def _crossed_name_notes(pairs: LayerPairs, given: LayerPairs) -> list[str]:
+def _crossed_name_notes(pairs: LayerPairs, given: set[str]) -> list[str]:
     """Numbers say nothing, but a twin that uses a name for another layer is probably wrong."""
     names_in_b = {(b.path, b.signature) for _, b in pairs}
     crossed = [
@@ -241,7 +238,7 @@ def _crossed_name_notes(pairs: LayerPairs, given: LayerPairs) -> list[str]:
         for a, b in pairs
         if a.path != b.path
         and (a.path, a.signature) in names_in_b
-        and (a, b) not in given
+        and a.path not in given
         and not a.path.rpartition(".")[2].isdigit()
     ]
     note = f"The layers pair against their names: a's {listing(crossed)}."

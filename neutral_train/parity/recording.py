@@ -109,6 +109,7 @@ def reference_for(
 def _read(path: Path, example: Any, targets: list[Any], modes: tuple[str, ...]) -> Reference:
     reference: Reference = _from_stored(Reference, container.read(_FORMAT, path))
     reference.passes = [each for each in reference.passes if each.mode in modes]
+    reference.modes_with_draws = [each for each in reference.modes_with_draws if each in modes]
     if "train" not in modes:
         reference.training = None
     if reference.compiled_divergence and reference.compiled_divergence.mode not in modes:

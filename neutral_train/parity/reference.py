@@ -77,6 +77,7 @@ class Reference:
     is_compiled: bool = False
     compiled_divergence: Divergence | None = None  # From itself, run layer by layer.
     notes: list[str] = field(default_factory=list)
+    modes_with_draws: list[str] = field(default_factory=list)  # They have no passes.
 
     @property
     def random_passes(self) -> list[ForwardPass]:

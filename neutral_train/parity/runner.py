@@ -1,7 +1,7 @@
 """A live model under comparison: on copies, in float64 if it can, and without dropout."""
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -12,11 +12,14 @@ from neutral_train.debug.model_probe import ModelProbe, numpy_leaves, tree_to_nu
 from neutral_train.engine.model_call import ModelCall
 from neutral_train.errors import UsageError
 from neutral_train.parity.layers import WeightedLayer, weighted_layers
-from neutral_train.parity.reference import ForwardPass, LayerCall, Reference, Values
+from neutral_train.parity.reference import ForwardPass, LayerCall, Reference, Values, Weights
+from neutral_train.parity.measure import worst_error
 from neutral_train.utils.checks import type_name
 from neutral_train.utils.nested import leaves, map_leaves
 
 Result = TypeVar("Result")
+
+_NUM_SEEDS = 32  # A layer that is skipped at random is often kept several times running.
 
 
 class LayerHook(Protocol):
@@ -140,11 +143,24 @@ class ModelRunner:
             return node if list(node) == keys else {key: self._in_order(node[key]) for key in keys}
         return type(node)(map(self._in_order, node)) if type(node) in (list, tuple) else node
 
-    def outputs(self, mode: str, compiled: str | None = None, scale: float = 1.0) -> list[Values]:
+    def outputs(self, mode: str, compiled: Sequence[str] = (), scale: float = 1.0) -> list[Values]:
         inspector = self.probe.inspector
-        scope = nullcontext() if compiled is None else inspector.compiling(compiled)
-        with inspector.mode(mode == "train", False), scope, attribute(self, "scale", scale):
+        with inspector.mode(mode == "train", False), ExitStack() as scopes:
+            scopes.enter_context(attribute(self, "scale", scale))
+            for path in compiled:
+                scopes.enter_context(inspector.compiling(path))
             return numpy_leaves(self.forward())
+
+    def draws(self, mode: str, weights: Weights) -> bool:
+        """Whether the outputs depend on the seed."""
+        results = []
+        for seed in range(_NUM_SEEDS):
+            self.probe.load(weights)
+            self.probe.seed(seed)
+            results.append(self.outputs(mode))
+            if worst_error(results[0], results[-1]) > 1e-4:
+                return True
+        return False
 
     def trace(
         self,

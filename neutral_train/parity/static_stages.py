@@ -15,6 +15,7 @@ from neutral_train.weights.map_application import unsliced_name
 
 # These differ whatever surrounds the layer. A padding, say, may be made up for outside it.
 _DECISIVE = ("epsilon", "momentum", "dropout", "function", "padding_idx", "max_norm")
+_NUM_SAMPLED = 16
 
 
 def structure(found: SearchResult) -> Iterator[Divergence]:
@@ -53,12 +54,14 @@ def _dropout_divergence(pass_a: ForwardPass, pass_b: ForwardPass) -> Divergence 
         for side in (pass_a, pass_b)
     )
     are_all_layers = len(in_a) == len(in_b) == len(rates[0])
-    for a in list(in_a):
+    every, in_a = in_a, []
+    for a in every:
         twins = (
             n for n, b in enumerate(in_b) if not differing_settings(a, b) and _have_same_input(a, b)
         )
-        if (number := next(twins, None)) is not None:
-            in_a = [call for call in in_a if call is not a]
+        if (number := next(twins, None)) is None:
+            in_a.append(a)
+        else:
             del in_b[number]
     if rates[0] != rates[1]:
         cause = f"The dropout rates are {rates[0] or 'none'} in a, and {rates[1] or 'none'} in b."
@@ -79,8 +82,13 @@ def _have_same_input(a: LayerCall, b: LayerCall) -> bool:
 def harmless_settings(pairing: Pairing) -> Iterator[str]:
     """Settings that make no difference on this example may make one on another."""
     result = pairing.results[0]
-    for a in (call for call in result.pass_a.calls if call.kind == "pool"):
-        for b in (call for call in result.pass_b.calls if call.kind == "pool"):
+    in_a, in_b = (
+        [call for call in side.calls if call.kind == "pool" and "ceil_mode" in call.settings]
+        for side in (result.pass_a, result.pass_b)
+    )
+    unlike = {on: [b for b in in_b if b.settings["ceil_mode"] != on] for on in (False, True)}
+    for a in in_a:
+        for b in unlike[a.settings["ceil_mode"]]:
             cause = differing_settings(a, b, ("ceil_mode",))
             if cause and are_close(a.output, b.output, result.tolerance):
                 yield f"At {a.path!r}: {cause} That does not show at this size."
@@ -104,6 +112,8 @@ def weights(
 def seem_transferred(of_a: Weights, of_b: Weights) -> bool:
     """Whether half of a's non-constant arrays are, more or less, somewhere in b."""
     varied = [w.ravel() for w in of_a.values() if w.size > 3 and w.dtype.kind == "f" and np.ptp(w)]
+    chosen = np.random.RandomState(0).permutation(len(varied))[:_NUM_SAMPLED]
+    varied = [varied[n] for n in chosen]  # Each is held against all of b's.
     flat = [each.ravel() for each in of_b.values()]
     num_shared = sum(
         any(w.size == each.size and np.isclose(w, each, 0.1, 0).mean() > 0.7 for w in flat)

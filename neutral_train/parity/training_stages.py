@@ -1,6 +1,7 @@
 """Compares the loss, the gradients and the updates."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -31,6 +32,9 @@ class TrainingStages:
         self._pairing, self._report = pairing, report
         self._start = models.random_weights_for_b(pairing.mapped.weight_map)
         self._result = next(each for each in pairing.results if each.pass_a.mode == "train")
+        self._input_sizes: dict[str, list[int]] = defaultdict(list)
+        for call in self._result.pass_a.calls:
+            self._input_sizes[call.path] += [] if call.input is None else [call.input.size]
 
     def _measure(self, stage: str, a: str, b: str, distance: float, tolerance: float) -> bool:
         """Add a measurement to the report, and return whether it exceeds the tolerance."""
@@ -157,12 +161,12 @@ class TrainingStages:
         """Whether two running variances move apart only by the factor n/(n - 1)."""
         if a.settings.get("biased_variance") == b.settings.get("biased_variance"):
             return False
-        inputs = [call.input for call in self._result.pass_a.calls if call.path == a.path]
-        count = min((each.size for each in inputs if each is not None), default=0) / first.size
+        count = min(self._input_sizes[a.path], default=0) / first.size
         if count <= 1:
             return False
         start = self._reference.random_weights[a.entries["running_var"].name]
-        bound = (start + np.maximum(first, second)) / (count - 1) + tolerance * np.abs(first).max()
+        largest = np.abs(start) + np.maximum(np.abs(first), np.abs(second))
+        bound = largest / (count - 1) + tolerance * np.abs(first).max()
         return bool((np.abs(first - second) <= bound).all())
 
 
