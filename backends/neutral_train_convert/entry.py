@@ -21,7 +21,7 @@ _log = logging.getLogger("neutral_train")
 
 
 def convert_to_module(
-    symbol_file: StrPath, params_file: StrPath, shapes: Any, verify: bool
+    symbol_file: StrPath, params_file: StrPath | None, output: Any, shapes: Any, verify: bool
 ) -> nn.Module:
     shapes = list(shapes or ())
     shapes = [shapes] if shapes and all(isinstance(n, int) for n in shapes) else shapes
@@ -29,7 +29,7 @@ def convert_to_module(
         isinstance(s, Sequence) and all(type(n) is int and n > 0 for n in s) for s in shapes
     ):
         raise UsageError(f"input_shapes looks like [(2, 3, 224, 224)], not {shapes!r:.60}.")
-    export = read_export(symbol_file, params_file)
+    export = read_export(symbol_file, params_file, output)
     try:
         conversion = convert_and_verify(export, shapes, verify)
     except InputNeeded as error:  # Like a missing MXNet, it does not stop a program.

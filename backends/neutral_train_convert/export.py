@@ -24,6 +24,7 @@ class Export:
     known_as: dict[str, list[str]] = field(default_factory=dict)  # A weight's names in checkpoints.
     frozen: set[str] = field(default_factory=set)
     constants: set[str] = field(default_factory=set)
+    logits: set[int] = field(default_factory=set)  # Outputs whose head training now leaves out.
     notes: list[str] = field(default_factory=list)
     block: Any = None  # The live block that was traced, if any.
 

@@ -6,7 +6,7 @@ from neutral_train.errors import CheckpointError, ConversionError, UsageError
 from neutral_train.utils.files import StrPath
 from neutral_train.weights.sources import read_weights
 from neutral_train_convert.export import Export
-from neutral_train_mxnet_entry.symbol_file import Outputs, SymbolFile, by_graph_name
+from neutral_train_mxnet_entry.symbol_file import Outputs, SymbolFile
 from neutral_train_mxnet_entry.symbol_file import find_symbol_file as find_symbol_file
 from neutral_train_mxnet_entry.symbol_json import UnknownOutput as UnknownOutput
 
@@ -17,7 +17,7 @@ def read_export(
     try:
         symbol = SymbolFile(symbol_file, output)
         path = symbol.params_file(params_file)
-        stored = by_graph_name(read_weights(path, averaged=False))
+        stored = symbol.as_in_the_graph(read_weights(path, averaged=False))
         symbol.refuse_missing(stored, path)
     except (CheckpointError, UnknownOutput):
         raise

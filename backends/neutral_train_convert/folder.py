@@ -60,7 +60,7 @@ def test_the_model_computes_what_it_did_when_it_was_verified(case):
 def refuse_to_overwrite(folder: Path) -> None:
     if existing := [name for name in _FILES if (folder / name).exists()]:
         raise UsageError(
-            f"{folder} already holds {listing(existing)}. Choose another --output, or replace "
+            f"{folder} already holds {listing(existing)}. Choose another with -o, or replace "
             "them with --force."
         )
 

@@ -16,9 +16,6 @@ from neutral_train_convert.operator import USERS_RULES, Operator, Unsupported
 from neutral_train_convert.program import PLACEHOLDER, Branch, Layer, Program, Statement, Value
 from neutral_train_convert.rules import BUILT_IN
 
-_LAYER_NAME = re.compile("Convolution|Deconvolution|FullyConnected|Embedding|.*Norm")
-_WEIGHT_NAME = re.compile(r"(^|_)(weight|bias|gamma|beta|(moving|running)_(mean|var))$")
-
 
 class Written(NamedTuple):
     """What the rules wrote for each node, before anything is dropped, shared or folded."""
@@ -78,11 +75,8 @@ class _Translation:
                 self._apply_rule(node)
 
     def _add_variables(self, nodes: list[Node], ranks: Mapping[str, int]) -> None:
-        export, missing = self._export, []
+        export = self._export
         self._inputs = {name: Value(ranks.get(name)) for name in export.inputs}
-        in_layers = {
-            source for node in nodes for source, _ in node.inputs[1:] if _LAYER_NAME.match(node.op)
-        }
         for node in (node for node in nodes if node.is_variable):
             name, array = node.name, export.weights.get(node.name)
             if array is not None:
@@ -90,18 +84,6 @@ class _Translation:
                 self._outputs[node] = [self._weights.setdefault(name, value)]
             else:
                 self._outputs[node] = [self._inputs.setdefault(name, Value(ranks.get(name)))]
-                looks_like_a_weight = node in in_layers and _WEIGHT_NAME.search(name)
-                if looks_like_a_weight or "__lr_mult__" in node.attributes:
-                    missing.append(printable(name))
-        # A graph lists its inputs in the order of their use. Gluon numbers them as they are passed.
-        if all(re.fullmatch(r"data\d+", name) for name in self._inputs):
-            self._inputs = dict(sorted(self._inputs.items(), key=lambda item: int(item[0][4:])))
-        if missing:
-            raise ConversionError(
-                f"The weights lack {listing(missing)}, which {export.origin} needs. Use the "
-                ".params file that `net.export` wrote beside it; `save_parameters` names them "
-                "otherwise."
-            )
 
     def value_at(self, edge: Edge) -> Value:
         node, index = edge

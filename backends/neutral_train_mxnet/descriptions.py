@@ -129,11 +129,10 @@ def describe_node(node: Json, weights: Mapping[str, Parameter]) -> Description:
     """Describe an operator of an imported graph. What it leaves out is the operator's default."""
     operator, own = node["op"], {key: _parsed(text) for key, text in node["attrs"].items()}
     shape = next((each.shape for each in weights.values()), None) or (0, 0)
-    rate = own.get("__p__", own.get("p"))  # A comparison sets `p` to 0.
     if operator == "FullyConnected" and "weight" in weights:
         settings = {"inputs": shape[-1], "outputs": own["num_hidden"], "bias": "bias" in weights}
         return Description("dense", settings | {"flatten": bool(own.get("flatten", True))})
-    if operator in ("Convolution", "Deconvolution") and "weight" in weights:
+    if operator in ("Convolution", "Deconvolution") and "weight" in weights and shape[1:]:
         window = _window(own, stride=1, pad=0, dilate=1, adj=0)
         own = {"num_group": 1} | own | window
         return _convolution(operator, shape, "bias" in weights, own)
@@ -146,10 +145,10 @@ def describe_node(node: Json, weights: Mapping[str, Parameter]) -> Description:
     if operator == "RNN" and len(weights) > 1:
         kind, _, function = own["mode"].partition("_")
         settings = {"outputs": own["state_size"], "num_layers": own["num_layers"]}
-        settings |= {"bidirectional": bool(own.get("bidirectional")), "dropout": rate or 0}
+        settings |= {"bidirectional": bool(own.get("bidirectional")), "dropout": own.get("p", 0)}
         return Description(kind, settings | ({"function": function} if function else {}))
     if operator == "Dropout":
-        settings = {"rate": 0.5 if rate is None else rate, "whole_channels": bool(own.get("axes"))}
+        settings = {"rate": own.get("p", 0.5), "whole_channels": bool(own.get("axes"))}
         return Description("dropout", settings)
     if operator in ("BatchNorm", "BatchNorm_v1", "_contrib_SyncBatchNorm"):
         ignores = bool(own.get("fix_gamma", True))
@@ -164,7 +163,7 @@ def describe_node(node: Json, weights: Mapping[str, Parameter]) -> Description:
         epsilon = own.get("eps", 1e-3 if kind == "instance_norm" else 1e-5)
         return Description(kind, {"epsilon": epsilon, **size, "fixed": []})
     if operator in ("Activation", "LeakyReLU", "relu", "sigmoid", "tanh"):
-        function = own.get("act_type", "leaky" if operator == "LeakyReLU" else operator)
+        function = str(own.get("act_type", "leaky" if operator == "LeakyReLU" else operator))
         if function == "prelu":
             return Description("prelu", {})
         slope = {"leaky": "negative_slope", "elu": "alpha"}.get(function)

@@ -18,13 +18,11 @@ Edge = tuple[int, int]  # A node's number, and which of its outputs.
 
 _RANDOM = re.compile("random|sample|shuffle|Dropout|_npi_(uniform|normal)")
 _RECURRENT = re.compile(r"[lr]\d+_[ih]2h_(weight|bias)$")
-_STATISTICS = ("gamma", "beta", "running_mean", "running_var")
-_ROLES = {
-    re.compile(".*(onvolution|FullyConnected|Embedding)(_v1)?|_npx_(fully_connected|embedding)"): (
-        "weight",
-        "bias",
-    ),
-    re.compile(r".*Norm(_v1)?|_npx_\w+_norm"): _STATISTICS,
+_ROLES = {  # Of an operator's inputs after its first.
+    re.compile(r"(Dec|C)onvolution(_v1)?|FullyConnected|.*Embedding"): ("weight", "bias"),
+    re.compile(r"_contrib_DeformableConvolution"): ("offset", "weight", "bias"),
+    re.compile(r".*ModulatedDeformableConvolution"): ("offset", "mask", "weight", "bias"),
+    re.compile(r".*Norm(_v1)?"): ("gamma", "beta", "running_mean", "running_var"),
 }
 
 
@@ -74,8 +72,10 @@ class Operation:
 
 
 class SplitGraph:
-    """`layers` has an operation for each path. One that a graph repeats with the same weights is
-    one layer, called several times."""
+    """`layers` holds an operation for each path, or nothing if the graph runs only as a whole.
+
+    An operation that is repeated with the same weights is one layer, called several times.
+    """
 
     def __init__(self, block: Block) -> None:
         inputs, self.symbol = block._cached_graph
@@ -140,7 +140,7 @@ class SplitGraph:
                 if is_symbolic and not operation.edges:
                     results = list(operation._symbol)
                 else:
-                    results = listed(call(path, operation, [values[e] for e in operation.edges]))
+                    results = [*listed(call(path, operation, [values[e] for e in operation.edges]))]
                 edges = ((operation.number, k) for k in self.used[operation.number])
                 values.update(zip(edges, results, strict=True))
                 for edge in operation.edges:

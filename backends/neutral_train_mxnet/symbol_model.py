@@ -1,7 +1,7 @@
 """A trainable block from a symbol file."""
 
 import logging
-from collections.abc import Mapping
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from neutral_train.errors import CheckpointError, UsageError
 from neutral_train_mxnet.graphs import to_symbol, without_types
 from neutral_train_mxnet.substitution.heads import Prediction
 from neutral_train_mxnet.substitution.provenance import listed, tag_predictions
-from neutral_train_mxnet_entry.symbol_file import Outputs, StrPath, SymbolFile, by_graph_name
+from neutral_train_mxnet_entry.gate_weights import Weights
+from neutral_train_mxnet_entry.symbol_file import Outputs, StrPath, SymbolFile, Weight
 from neutral_train_mxnet_entry.symbol_json import Json, pruned
 
 _log = logging.getLogger("neutral_train")
@@ -24,8 +25,8 @@ def load(
     symbol = SymbolFile(symbol_file, output)
     if not needs_weights and params_file is None:
         found = symbol.params_files()  # They tell constants from inputs, whichever the epoch.
-        return SymbolModel(symbol, _read(found[-1]) if found else {})
-    stored = _read(path := symbol.params_file(params_file))
+        return SymbolModel(symbol, symbol.as_in_the_graph(_read(found[-1]) if found else {}))
+    stored = symbol.as_in_the_graph(_read(path := symbol.params_file(params_file)))
     symbol.refuse_missing(stored, path)
     model = SymbolModel(symbol, stored)
     for note in symbol.plain.notes:
@@ -33,7 +34,7 @@ def load(
     return model
 
 
-def _read(path: Path) -> dict[str, nd.NDArray]:
+def _read(path: Path) -> Weights:
     if not path.is_file():
         raise CheckpointError(f"There is no weights file at {path}.")
     try:
@@ -48,34 +49,35 @@ def _read(path: Path) -> dict[str, nd.NDArray]:
                 f"{path} is no whole .params file. For another kind, load the model with its own "
                 ".params file, and then call nt.load_weights."
             ) from None
-    return by_graph_name(stored if isinstance(stored, dict) else {})
+    return {name: a.asnumpy() for name, a in stored.items()} if isinstance(stored, dict) else {}
 
 
-class SymbolModel(gluon.SymbolBlock):  # type: ignore[misc]
+class SymbolModel(gluon.SymbolBlock):
     """A graph whose loss heads give logits in training. Its weights keep the graph's names."""
 
-    def __init__(self, symbol: SymbolFile, stored: Mapping[str, nd.NDArray]) -> None:
+    def __init__(self, symbol: SymbolFile, stored: Weights) -> None:
         inputs, weights = symbol.variables(stored)
         graph, self._in_training = _both_modes(symbol)
         try:
             outputs = _in_users_mode(to_symbol(without_types(graph)))
-            super().__init__(outputs, [_in_users_mode(sym.var(name)) for name in inputs])
+            with warnings.catch_warnings():  # Of the types that it cannot infer. The file has them.
+                warnings.simplefilter("ignore")
+                super().__init__(outputs, [_in_users_mode(sym.var(name)) for name in inputs])
         except mx.MXNetError as error:
             reason = str(error).strip().splitlines()[-1]
             raise UsageError(f"MXNet cannot load {symbol.path}: {reason}") from error
         self._saved_graph, self._input_names = symbol.graph, inputs
-        self._marks = [
-            (head := symbol.plain.logits.get(n)) and _mark(head)
-            for n in range(len(self._in_training))
-        ]
+        heads = map(symbol.plain.logits.get, range(len(self._in_training)))
+        self._marks = [None if head is None else _mark(head) for head in heads]
         self._reg_params = dict(self._params.items())  # Gluon would drop what the names share.
+        for_biases = _needed_by_biases(graph, weights)
         for name, parameter in self._reg_params.items():
             parameter.lr_mult, parameter.wd_mult, is_constant = weights[name]
             # Statistics are the only weights that Gluon has made without a gradient.
             parameter._differentiable = parameter.grad_req != "null" and not is_constant
-            parameter.grad_req = "write" if parameter.lr_mult else "null"
+            parameter.grad_req = "write" if parameter.lr_mult or name in for_biases else "null"
             if name in stored:
-                array = _in_users_mode(stored[name].tostype("default"))
+                array = _in_users_mode(nd.array(stored[name], dtype=stored[name].dtype))
                 parameter._load_init(array, mx.cpu(), cast_dtype=True, dtype_source="saved")
 
     def forward(self, *args: Any) -> Any:
@@ -102,6 +104,14 @@ class SymbolModel(gluon.SymbolBlock):  # type: ignore[misc]
             f"{path}-{epoch:04d}.params",
             {f"{'aux' if n in states else 'arg'}:{n}": p._reduce() for n, p in self.params.items()},
         )
+
+
+def _needed_by_biases(graph: Json, weights: dict[str, Weight]) -> set[str]:
+    """oneDNN gives a dense layer's bias no gradient unless its weight gets one too."""
+    nodes = graph["nodes"]
+    layers = (n for n in nodes if n["op"] == "FullyConnected" and len(n["inputs"]) == 3)
+    names = ([nodes[entry[0]]["name"] for entry in layer["inputs"]] for layer in layers)
+    return {weight for _, weight, bias in names if bias in weights and weights[bias].lr_mult}
 
 
 def _in_users_mode(value: Any) -> Any:

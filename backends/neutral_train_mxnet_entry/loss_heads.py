@@ -33,6 +33,10 @@ class PlainGraphs(NamedTuple):
         return pruned(self.graph, self.train_outputs if training else self.eval_outputs)
 
 
+def has_heads(graph: Json) -> bool:
+    return any(node["op"] in _HEADS for node in graph["nodes"])
+
+
 def without_heads(graph: Json) -> PlainGraphs:
     old = graph["nodes"]
     nodes = list(old)

@@ -6,16 +6,16 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from neutral_train.backend.helpers import listing
 from neutral_train.errors import UsageError
+from neutral_train_mxnet_entry.gate_weights import Weights, with_joined_gates
 from neutral_train_mxnet_entry.loss_heads import without_heads
 from neutral_train_mxnet_entry.symbol_json import cut, read_graph
 
 StrPath = str | os.PathLike[str]
 Outputs = str | Sequence[str] | None
-Array = TypeVar("Array")
 
 _LAYER = re.compile(".*onvolution.*|FullyConnected|.*Embedding|.*Norm.*|LeakyReLU|RNN|UpSampling")
 _WEIGHT = re.compile(r"(^|_)(weight|bias|gamma|beta|parameters|(moving|running)_(mean|var))$")
@@ -35,10 +35,6 @@ def find_symbol_file(name: str) -> Path | None:
     """Return the file that `name` is, or that it is the prefix of."""
     path = Path(name if name.endswith(".json") else f"{name}-symbol.json").expanduser()
     return path if name.endswith(".json") or os.path.isfile(path) else None
-
-
-def by_graph_name(stored: Mapping[str, Array]) -> dict[str, Array]:
-    return {name.removeprefix("arg:").removeprefix("aux:"): a for name, a in stored.items()}
 
 
 class SymbolFile:
@@ -87,6 +83,12 @@ class SymbolFile:
             "params_file."
         )
 
+    def as_in_the_graph(self, stored: Weights) -> Weights:
+        """Return a file's arrays under the names that the graph takes them by."""
+        named = {name.removeprefix("arg:").removeprefix("aux:"): a for name, a in stored.items()}
+        variables = (self.graph["nodes"][n]["name"] for n in self.graph["arg_nodes"])
+        return with_joined_gates(named, variables)
+
     def variables(self, stored: Collection[str]) -> tuple[list[str], dict[str, Weight]]:
         """Return the inputs, in the order of a call, and the weights, stored or not."""
         graph = self.plain.for_mode(False)  # A label that only a head took is gone.
@@ -115,7 +117,7 @@ class SymbolFile:
         weights = self.variables(stored)[1]
         if missing := [name for name in weights if name not in stored]:
             advice = (
-                "Are the two files of one model? If those layers are new, cut the graph before them."
+                "Are the files of one model? If those layers are new, cut the graph before them."
                 if len(missing) < len(weights)
                 else "Use the .params file that `net.export` or `save_checkpoint` wrote beside it; "
                 "`save_parameters` names them otherwise."

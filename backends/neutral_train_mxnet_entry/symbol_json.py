@@ -80,6 +80,7 @@ def _upgrade(node: Json, nodes: list[Json], version: int) -> None:
         del attributes["axis"]  # It meant all axes.
     for hint in list(filter(None, map(_HINT.fullmatch, attributes))):
         value, slot = attributes.pop(hint[0]), _WEIGHT_SLOTS.get(hint[1], len(inputs))
+        slot += "num_deformable_group" in attributes  # The offsets come first.
         if hint[1] is None:
             attributes.setdefault(f"__{hint[2]}__", value)
         elif slot < len(inputs):  # Such as `weight_lr_mult`, which is meant for that input.

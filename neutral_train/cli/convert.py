@@ -89,6 +89,7 @@ def _traced(
     args: argparse.Namespace, inputs: list["ExampleInput"]
 ) -> tuple["Export", list["ExampleInput"]]:
     get_backend("mxnet")  # The model's own file may import it.
+    from neutral_train_convert.heads import take_heads_off
     from neutral_train_convert.mxnet_graphs import tracing
 
     model = build_model(args.model)
@@ -106,6 +107,7 @@ def _traced(
             ) from None
     given = [each if isinstance(each, tuple) else each.shape for each in inputs]
     export, shapes = tracing.export(model, args.model, given)
+    take_heads_off(export)
     if not args.weights and ":" not in args.model:
         export.notes.append("The weights are untrained: a zoo model needs --weights for its own.")
     return export, inputs or [*shapes]

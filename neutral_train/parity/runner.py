@@ -12,8 +12,8 @@ from neutral_train.debug.model_probe import ModelProbe, numpy_leaves, tree_to_nu
 from neutral_train.engine.model_call import ModelCall
 from neutral_train.errors import UsageError
 from neutral_train.parity.layers import WeightedLayer, weighted_layers
-from neutral_train.parity.reference import ForwardPass, LayerCall, Reference, Values, Weights
 from neutral_train.parity.measure import worst_error
+from neutral_train.parity.reference import ForwardPass, LayerCall, Reference, Values, Weights
 from neutral_train.utils.checks import type_name
 from neutral_train.utils.nested import leaves, map_leaves
 

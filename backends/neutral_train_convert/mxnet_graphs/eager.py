@@ -77,6 +77,8 @@ def check_eager(
     if len(outputs) != len(graph.outputs):
         raise refusal(f"on arrays it has {len(outputs)} outputs, not {len(graph.outputs)}")
     for n, (ours, edge) in enumerate(zip(outputs, graph.outputs, strict=True)):
+        if training and n in export.logits:
+            continue
         if (gap := relative_error(to_torch(values[key_of(edge)]), ours)) > _LIMIT:
             if _hides_draws(block, reference) and not draws.has_others:
                 return [f"Only the trace was checked in {mode}: the block draws inside a subgraph."]

@@ -1,9 +1,8 @@
-"""Activations, and the output layers of the Module API."""
+"""Activations."""
 
 from torch import nn
 
 from neutral_train_convert.operator import Operator, Result, Unsupported, rule
-from neutral_train_convert.program import Value
 from neutral_train_convert.rules.common import stored_shape
 
 _FUNCTIONS = {
@@ -54,38 +53,9 @@ def softmax(op: Operator) -> Result:
     return f"F.{op.kind}({x}, dim={op.integer('axis', -1)})"
 
 
-def _softmax_of_each_sample(x: Value) -> str:
-    return f"F.softmax({x}, dim=1)" if x.rank == 2 else f"{x}.flatten(1).softmax(1).view_as({x})"
-
-
 @rule("SoftmaxActivation")
 def softmax_activation(op: Operator) -> Result:
     # On more than two axes, "instance" means one thing to MKLDNN and another to MXNet's own kernel.
     if op.choice("mode", ("instance", "channel"), "instance") == "instance" and op.x.rank != 2:
         raise Unsupported("by instance, on an input that is not known to have two axes")
     return f"F.softmax({op.x}, dim=1)"
-
-
-def _note_the_missing_loss(op: Operator) -> None:
-    op.ignore(
-        "grad_scale", "ignore_label", "use_ignore", "normalization", "out_grad", "smooth_alpha"
-    )
-    op.note(
-        f"{op.kind} was both an output and a loss. The model gives that output and takes no "
-        "label, so bring a loss to train it."
-    )
-
-
-@rule("SoftmaxOutput", "Softmax")
-def softmax_output(op: Operator) -> Result:
-    _note_the_missing_loss(op)
-    by_channel, by_last_axis = op.flag("multi_output"), op.flag("preserve_shape")
-    if by_channel or by_last_axis:
-        return f"F.softmax({op.x}, dim={1 if by_channel else -1})"
-    return _softmax_of_each_sample(op.x)
-
-
-@rule("LinearRegressionOutput", "MAERegressionOutput", "LogisticRegressionOutput")
-def regression_output(op: Operator) -> Result:
-    _note_the_missing_loss(op)
-    return f"torch.sigmoid({op.x})" if op.kind.startswith("Logistic") else op.x

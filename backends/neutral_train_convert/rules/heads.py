@@ -1,4 +1,7 @@
-"""The forward pass of the Module API's loss heads. `neutral_train_convert.heads` gives logits."""
+"""The forward pass of the Module API's loss heads, for those that stand inside a loop.
+
+Any other has become plain operators by now, in `neutral_train_mxnet_entry.loss_heads`.
+"""
 
 from neutral_train_convert.operator import Operator, Result, rule
 

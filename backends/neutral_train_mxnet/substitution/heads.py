@@ -79,7 +79,8 @@ def follow(
     if not mark.is_summed and settings.get("act_type", operator) in for_logits:
         raise UsageError(
             f"{mark.layer} ({mark.operator}) gives probabilities, but the loss takes logits and "
-            f"would normalise them again. End the net before that layer, or use {fitting_loss}."
+            f"would normalise them again. End the net before that layer, or use {fitting_loss}. "
+            "A net from neutral_train_mxnet.load_symbol gives logits, but in training only."
         )
     return None
 

@@ -12,6 +12,7 @@ from neutral_train.backend.contracts.inspector import (
     Around,
     Description,
     Form,
+    GraphLayer,
     Inspector,
 )
 from neutral_train.backend.contracts.model import Model, Parameter, Precision, Statistics
@@ -35,6 +36,7 @@ __all__ = [
     "Form",
     "Framework",
     "GradSync",
+    "GraphLayer",
     "Inspector",
     "Launch",
     "LoaderParts",

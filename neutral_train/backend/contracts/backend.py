@@ -320,6 +320,19 @@ class Framework(ABC):
         """
         return None
 
+    def saved_model(
+        self, name: str, weights: str | None, outputs: Sequence[str] | None, needs_weights: bool
+    ) -> Any:
+        """Load a model from a file that holds its graph, or return None if `name` is no such file.
+
+        Args:
+            name: What the user gave on the command line.
+            weights: The file of its weights, where the user named one.
+            outputs: The layers to end the graph at, where the user named some.
+            needs_weights: False where only its shapes are wanted.
+        """
+        return None
+
     def make_synchronous(self) -> str | None:
         """Make errors surface in the call that causes them. If it is too late, say why."""
         return None

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from neutral_train.backend.contracts.arrays import Array, Device, Shape
@@ -24,6 +25,21 @@ class Description(NamedTuple):
 
     kind: str
     settings: dict[str, Any]
+
+
+@dataclass
+class GraphLayer:
+    """An operator of a graph that one layer holds, such as an imported model's.
+
+    Args:
+        type: The operator's name.
+        describe: Returns its kind and settings.
+        weights: The structural names of those that it takes, by role, such as "bias".
+    """
+
+    type: str
+    describe: Callable[[], Description]
+    weights: dict[str, str]
 
 
 class Form(NamedTuple):
@@ -66,6 +82,10 @@ class Inspector(ABC):
     @abstractmethod
     def layers(self) -> dict[str, Any]:
         """Return every layer under its first path, parents first. The model's own path is ""."""
+
+    def graph_layers(self) -> dict[str, GraphLayer]:
+        """Return, by path, what `intercepting` calls as layers though they are none of `layers`."""
+        return {}
 
     @abstractmethod
     def describe(self, layer: Any) -> Description:
