@@ -27,6 +27,7 @@ class Export:
     origins: Origins = field(default_factory=Origins)
     frozen: set[str] = field(default_factory=set)
     constants: set[str] = field(default_factory=set)
+    logits: set[int] = field(default_factory=set)  # Outputs whose head training now leaves out.
     notes: list[str] = field(default_factory=list)
     block: Any = None  # The live block that was traced, if any.
 

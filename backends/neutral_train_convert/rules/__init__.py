@@ -9,6 +9,7 @@ from neutral_train_convert.rules import (  # noqa: F401
     detection,
     draws,
     images,
+    heads,
     indexing,
     linalg,
     linear,
