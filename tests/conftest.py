@@ -71,6 +71,15 @@ def kit(request):
     return kit_for(request.param)
 
 
+@pytest.fixture
+def numpy_mode():
+    """MXNet's, as after `npx.set_np()`."""
+    import mxnet as mx
+
+    with mx.util.np_shape(), mx.util.np_array():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

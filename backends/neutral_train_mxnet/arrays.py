@@ -19,21 +19,28 @@ from neutral_train.backend.contracts import Array, Arrays, Device
 from neutral_train.backend.helpers import map_leaves, parse_device
 from neutral_train.errors import UsageError
 from neutral_train_mxnet import lazy_seed
-from neutral_train_mxnet.host_views import BFLOAT16, host_view, is_on_host
+from neutral_train_mxnet.host_views import BFLOAT16, DENSE_TYPES, host_view, is_on_host
 from neutral_train_mxnet.loss_terms import is_further_term
 from neutral_train_mxnet.multi_tensor import SGDUpdate, apply_sgd
+from neutral_train_mxnet.numpy_mode import classic, in_users_mode, is_numpy, on_classic_views
 from neutral_train_mxnet.rng_thread import with_own_rng
 
 # Integer types that MXNet lacks, and the narrowest that holds each.
 _WIDER = {"int16": np.int32, "uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
 
 
+@on_classic_views
+def _in_float32(array: Array) -> Array:
+    is_low = array.dtype == BFLOAT16
+    return nd.amp_cast(array, dtype="float32") if is_low else array.astype("float32")
+
+
+_copy = on_classic_views(lambda array: array.copy())  # `mx.np` cannot copy bfloat16.
+
+
 def widen(array: Array) -> Array:
     """Return `array` in float32, unless it is in float64."""
-    dtype = array.dtype
-    if dtype is np.float32 or dtype is np.float64:
-        return array
-    return nd.amp_cast(array, dtype="float32") if dtype == BFLOAT16 else array.astype("float32")
+    return array if array.dtype in (np.float32, np.float64) else _in_float32(array)
 
 
 def dense(array: Array) -> Array:
@@ -43,19 +50,20 @@ def dense(array: Array) -> Array:
 def from_numpy(values: NDArray[Any], device: Device, dtype: Any = None) -> Array:
     # `nd.array` would turn everything into float32 unless told otherwise.
     dtype = dtype or _WIDER.get(values.dtype.name, values.dtype)
+    shape = values.shape if mx.is_np_shape() else values.shape or (1,)
     if np.dtype(dtype) in (BFLOAT16, bfloat16):  # MXNet's type for it is a record of the bits.
         values, dtype = np.ascontiguousarray(values, bfloat16).view(BFLOAT16), BFLOAT16
-    values = np.ascontiguousarray(values, dtype)  # Also gives a scalar MXNet's shape, (1,).
+    values = np.ascontiguousarray(values, dtype).reshape(shape)
     array = nd.empty(values.shape, device, values.dtype)
     if values.size:
         array._sync_copyfrom(values)
-    return array
+    return in_users_mode(array)
 
 
 def as_ndarrays(tree: Any, device: Device, dtype: Any = None) -> Any:
-    """Copy the NumPy arrays in `tree` to `device`."""
+    """Copy the NumPy arrays in `tree` to `device`. An optimizer's state is classic in both modes."""
     return map_leaves(
-        lambda leaf: from_numpy(leaf, device, dtype) if isinstance(leaf, np.ndarray) else leaf, tree
+        lambda x: classic(from_numpy(x, device, dtype)) if isinstance(x, np.ndarray) else x, tree
     )
 
 
@@ -85,10 +93,12 @@ class MXNetArrays(Arrays):
         return (mx.gpu if is_gpu else mx.cpu)(index or 0)
 
     def device_of(self, array: Array) -> Device:
-        return array.context
+        return array.ctx
 
     def move(self, array: Array, device: Device) -> Array:
-        return array.as_in_context(device)
+        moved = array if array.ctx == device else array.copyto(device)
+        # MXNet's iterators give classic arrays in NumPy mode too, which has no sparse ones.
+        return in_users_mode(moved) if type(moved) is nd.NDArray else moved
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         values: NDArray[Any] = (widen(array) if array.dtype == BFLOAT16 else array).asnumpy()
@@ -101,22 +111,22 @@ class MXNetArrays(Arrays):
 
     def mean(self, array: Array) -> Array:
         array = widen(array)
-        return array if array.shape == (1,) else array.mean()
+        return array if array.shape == (() if is_numpy(array) else (1,)) else array.mean()
 
     def is_float(self, array: Array) -> bool:
         return bool(np.dtype(array.dtype).kind == "f" or array.dtype == BFLOAT16)
 
     def copy(self, array: Array) -> Array:
         with mx.autograd.pause():
-            return array.copy()
+            return _copy(array)
 
     def assign(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
         with mx.autograd.pause():
-            for target, source in zip(targets, sources, strict=True):
+            for target, source in zip(map(classic, targets), map(classic, sources), strict=True):
                 source.astype(target.dtype, copy=False).copyto(target)
 
     def move_towards(self, targets: Sequence[Array], sources: Sequence[Array], by: float) -> None:
-        pairs = zip(targets, sources, strict=True)
+        pairs = zip(map(classic, targets), map(classic, sources), strict=True)
         apply_sgd(
             [SGDUpdate(t, source.astype(t.dtype, copy=False), -by, -1.0) for t, source in pairs]
         )
@@ -181,10 +191,10 @@ class MXNetArrays(Arrays):
         # MXNet keeps no count, and its arrays cannot be listed: only those that Python holds.
         holders = gc.get_objects()
         found = itertools.chain(holders, gc.get_referents(*holders))
-        arrays = {id(each): each for each in found if type(each) is nd.NDArray}
+        arrays = {id(each): each for each in found if type(each) in DENSE_TYPES}
         allocated = Counter({mx.cpu(): 0})
         for array in arrays.values():
-            allocated[array.context] += math.prod(array.shape) * np.dtype(array.dtype).itemsize
+            allocated[array.ctx] += math.prod(array.shape) * np.dtype(array.dtype).itemsize
         in_use: dict[str, tuple[int, int | None]] = {}
         for device, size in allocated.items():
             is_gpu = device.device_type == "gpu"

@@ -22,8 +22,9 @@ from neutral_train_mxnet.grad_sync import MXNetGradSync
 from neutral_train_mxnet.inspector import MXNetInspector
 from neutral_train_mxnet.losses import LOSSES
 from neutral_train_mxnet.metrics import MXNetMetric
-from neutral_train_mxnet.model import MXNetModel
+from neutral_train_mxnet.model import MXNetModel, refuse_the_other_mode
 from neutral_train_mxnet.native_optimizer import NativeOptimizer
+from neutral_train_mxnet.numpy_mode import classic
 from neutral_train_mxnet.optimizer import MXNetOptimizer
 from neutral_train_mxnet.precision import MXNetPrecision
 from neutral_train_mxnet.profiler import profiled
@@ -65,6 +66,7 @@ class MXNetBackend(Backend):
         return MXNetGradSync(model, optimizers, ranks)
 
     def inspector(self, model: Model) -> MXNetInspector:
+        refuse_the_other_mode(model.native)
         return MXNetInspector(model)
 
     def named_loss(self, name: str) -> Callable[..., Array]:
@@ -89,7 +91,8 @@ class MXNetBackend(Backend):
         return path + dot + {"weight": "gamma", "bias": "beta"}.get(last, last) if is_norm else name
 
     def save_weights(self, state: Mapping[str, Array], path: Path) -> None:
-        nd.save(str(path), {name: array.as_in_context(cpu()) for name, array in state.items()})
+        # MXNet writes the format of the mode that it is in.
+        nd.save(str(path), {name: classic(a).as_in_context(cpu()) for name, a in state.items()})
 
     def builtin_model(self, name: str) -> Callable[..., Any] | None:
         return {**classification.MODELS, **centernet.MODELS}.get(name)

@@ -15,6 +15,7 @@ from neutral_train.backend.helpers import attribute, in_buckets
 from neutral_train_mxnet.arrays import dense
 from neutral_train_mxnet.blocks import distinct_parameters, has_fresh_gradient
 from neutral_train_mxnet.host_views import host_view, is_on_host
+from neutral_train_mxnet.numpy_mode import classic
 from neutral_train_mxnet.optimizer import MXNetOptimizer
 from neutral_train_mxnet.statistics import is_statistic
 
@@ -25,15 +26,19 @@ def _size(array: Array) -> int:
     return math.prod(array.shape)  # A sparse array has no `size`.
 
 
+def _with_an_axis(array: Array) -> Array:
+    return classic(array) if array.ndim else classic(array).reshape(1)
+
+
 class _Bucket:
     """One flat array, with a view for each array that it stands for."""
 
     def __init__(self, arrays: Sequence[Array]) -> None:
         ends = list(accumulate(map(_size, arrays)))
         dtype = np.promote_types(arrays[0].dtype, np.float32)  # A float16 sum could overflow.
-        self.flat = nd.zeros(ends[-1], arrays[0].context, dtype)
+        self.flat = nd.zeros(ends[-1], arrays[0].ctx, dtype)
         self.views = [
-            self.flat[end - _size(array) : end].reshape(array.shape)
+            self.flat[end - _size(array) : end].reshape(array.shape or 1)
             for array, end in zip(arrays, ends, strict=True)
         ]
 
@@ -42,11 +47,11 @@ class _Bucket:
             if array is None:
                 view[:] = 0
             else:
-                dense(array).astype(view.dtype, copy=False).copyto(view)
+                dense(_with_an_axis(array)).astype(view.dtype, copy=False).copyto(view)
 
     def empty_into(self, arrays: Sequence[Array]) -> None:
         for view, array in zip(self.views, arrays, strict=True):
-            view.astype(array.dtype, copy=False).copyto(array)
+            view.astype(array.dtype, copy=False).copyto(_with_an_axis(array))
 
     @contextmanager
     def on_host(self) -> Iterator[Any]:
@@ -105,7 +110,7 @@ class MXNetGradSync(GradSync):
             optimizer.collect_gradients()
 
     def _sum(self, bucket: _Bucket) -> None:
-        on_gpu = bucket.flat.context.device_type == "gpu"
+        on_gpu = bucket.flat.ctx.device_type == "gpu"
         if self._ranks.takes_gpu_dlpack if on_gpu else self._ranks.takes_dlpack:
             self._ranks.sum(bucket.flat.to_dlpack_for_write(), _AVERAGING)
         else:

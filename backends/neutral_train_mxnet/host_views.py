@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from mxnet import nd
+from mxnet import nd, numpy
 from mxnet.base import _LIB, check_call
 from numpy.typing import NDArray
 
 from neutral_train.backend.contracts import Array
 
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+DENSE_TYPES = (nd.NDArray, numpy.ndarray)
 
 
 def is_on_host(array: Array) -> bool:
-    return bool(array.context.device_type != "gpu")
+    return bool(array.ctx.device_type != "gpu")
 
 
 def host_view(array: Array, writable: bool = False) -> NDArray[Any]:
@@ -52,7 +53,7 @@ class CachedView:
 
     def __init__(self, array: Array) -> None:
         self.array = array
-        is_plain = type(array) is nd.NDArray and array.dtype != BFLOAT16
+        is_plain = type(array) in DENSE_TYPES and array.dtype != BFLOAT16
         self.is_viewable = is_plain and is_on_host(array)
         self._pointer = ctypes.c_void_p()
         self._address: int | None = None

@@ -16,7 +16,11 @@ import mxnet as mx
 from neutral_train_mxnet.blocks import Block
 from neutral_train_mxnet.graphs import names_by_handle
 
-_MAY_DRAW = re.compile(r"random_(?!pdf)|sample|shuffle|^(Dropout|Custom|RNN|LeakyReLU)$")
+_MAY_DRAW = re.compile(
+    r"random_(?!pdf)|sample|shuffle|^(Dropout|Custom|RNN|LeakyReLU)$"
+    r"|^_npi_(bernoulli|choice|exponential|gamma|gumbel|logistic|multinomial|normal|pareto|powerd"
+    r"|rayleigh|uniform|weibull)(_n)?$"
+)
 
 _waiting: int | None = None
 _seed_now = mx.random.seed

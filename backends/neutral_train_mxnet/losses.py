@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from mxnet import nd, sym
+from mxnet import is_np_shape, nd, sym
 
 from neutral_train.backend.contracts import Array
 from neutral_train.backend.helpers import IGNORED_LABEL, check_labels, check_same_shape, label_shape
 from neutral_train_mxnet.arrays import widen
 from neutral_train_mxnet.host_views import host_view, is_on_host
+from neutral_train_mxnet.numpy_mode import is_numpy, on_classic_views
 
 Loss = Callable[[Array, Array], Array]
 
@@ -27,7 +28,7 @@ def cross_entropy(output: Array, target: Array) -> Array:
     if is_on_host(target):
         check_labels(labels := host_view(target), num_classes)
         if IGNORED_LABEL not in labels:
-            return _mean_cross_entropy()(output, target)
+            return _mean_cross_entropy(is_np_shape())(output, target)
     picked = _picked(nd, output, target)
     return _mean_of_counted(picked, target.astype(output.dtype), num_classes)
 
@@ -37,7 +38,7 @@ def _picked(operators: Any, output: Array, target: Array) -> Array:
 
 
 @functools.cache
-def _mean_cross_entropy() -> Loss:
+def _mean_cross_entropy(for_numpy_shapes: bool) -> Loss:
     """One call in place of four, each of which costs more than its work on a small batch."""
     graph: Loss = nd.CachedOp(-_picked(sym, sym.var("output"), sym.var("target")).mean())
     return graph
@@ -68,9 +69,21 @@ def _elementwise(name: str, function: Loss) -> Loss:
     return loss
 
 
-LOSSES: dict[str, Loss] = {
+def _in_both_modes(loss: Loss) -> Loss:
+    viewed = on_classic_views(loss)
+
+    @functools.wraps(loss)
+    def scalar(output: Array, target: Array) -> Array:
+        value = viewed(output, target)
+        return value.reshape(()) if is_numpy(value) else value
+
+    return scalar
+
+
+_CLASSIC: dict[str, Loss] = {
     "cross_entropy": cross_entropy,
     "mse": _elementwise("mse", lambda output, target: (output - target).square()),
     "l1": _elementwise("l1", lambda output, target: (output - target).abs()),
     "bce_with_logits": _elementwise("bce_with_logits", _bce_with_logits),
 }
+LOSSES = {name: _in_both_modes(loss) for name, loss in _CLASSIC.items()}

@@ -7,6 +7,7 @@ from typing import Any
 from mxnet import metric, nd
 
 from neutral_train.backend.contracts import StatefulMetric
+from neutral_train_mxnet.numpy_mode import classic, on_classic_views
 
 # These average their value over the updates, so they are given the whole set in one.
 _BY_BATCH = (
@@ -32,16 +33,16 @@ class MXNetMetric(StatefulMetric):
             self._held.setdefault(shapes, []).append(batch)
             return
         if not self._takes_boxes:
-            self._native.update(list(targets), outputs)
+            _update(self._native, list(targets), outputs)
             return
         # As GluonCV's detectors and data sets have them. A row is a box, its class and a flag.
         (classes, scores, boxes), (rows,) = outputs, targets
         difficult = rows[:, :, 5:6] if rows.shape[2] > 5 else None
-        self._native.update(boxes, classes, scores, rows[:, :, :4], rows[:, :, 4:5], difficult)
+        _update(self._native, boxes, classes, scores, rows[:, :, :4], rows[:, :, 4:5], difficult)
 
     def result(self) -> Any:
         for batches in self._held.values():
-            self._native.update(*map(_joined, zip(*batches, strict=True)))
+            _update(self._native, *map(_joined, zip(*batches, strict=True)))
         names, values = self._native.get()
         if isinstance(names, str):
             return values
@@ -50,5 +51,22 @@ class MXNetMetric(StatefulMetric):
         return {"pixAcc": names, "mIoU": values}  # GluonCV's SegmentationMetric gives no names.
 
 
+def _update(native: metric.EvalMetric, *arguments: Any) -> None:
+    """MXNet's and GluonCV's own metrics take classic arrays, even in NumPy mode."""
+    update = type(native).update
+    if update is metric.CompositeEvalMetric.update:
+        for part in native.metrics:
+            _update(part, *arguments)
+    elif update.__module__.partition(".")[0] in ("mxnet", "gluoncv"):
+        native.update(*map(classic, arguments))
+    else:
+        native.update(*arguments)
+
+
+@on_classic_views
+def _concatenate(*arrays: nd.NDArray) -> nd.NDArray:
+    return nd.concatenate(list(arrays))
+
+
 def _joined(batches: Sequence[Sequence[nd.NDArray]]) -> list[nd.NDArray]:
-    return [nd.concatenate(list(arrays)) for arrays in zip(*batches, strict=True)]
+    return [_concatenate(*arrays) for arrays in zip(*batches, strict=True)]

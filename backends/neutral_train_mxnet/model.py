@@ -15,6 +15,7 @@ from neutral_train.backend.helpers import listing
 from neutral_train.errors import UsageError
 from neutral_train_mxnet.arrays import from_numpy
 from neutral_train_mxnet.blocks import Block, Parameter, all_parameters, distinct_parameters, walk
+from neutral_train_mxnet.numpy_mode import is_numpy, known_shape
 from neutral_train_mxnet.statistics import (
     MXNetStatistics,
     blocks_with_statistics,
@@ -39,6 +40,25 @@ def _can_be_trained(name: str, parameter: Parameter) -> bool:
 def _is_scale(name: str) -> bool:
     """In an imported graph there are no layers to look at, only names."""
     return name.endswith(("_gamma", "_beta"))
+
+
+def _whole(parameter: Parameter) -> Array:
+    """A sparse parameter holds only the rows that were last asked of its trainer's kvstore."""
+    is_in_a_store = parameter._stype != "default" and parameter._trainer is not None
+    return parameter._reduce() if is_in_a_store else parameter._data[0]
+
+
+def refuse_the_other_mode(model: Block) -> None:
+    """A parameter keeps the kind of array that it was initialised with."""
+    is_on = mx.is_np_array()
+    for name, parameter in all_parameters(model).items():
+        if parameter._data is not None and is_numpy(parameter._data[0]) != is_on:
+            raise UsageError(
+                f"MXNet's NumPy mode is on, but {name} is an mx.nd array. Call npx.set_np() before "
+                "you build the net, or npx.reset_np() now."
+                if is_on
+                else f"{name} is an mx.np array, but MXNet's NumPy mode is off. Call npx.set_np()."
+            )
 
 
 class MXNetModel(Model):
@@ -68,10 +88,7 @@ class MXNetModel(Model):
         self.native.cast(float_type)
 
     def start_training(self) -> None:
-        if mx.util.is_np_array():
-            raise UsageError(
-                "MXNet's NumPy mode is not supported: leave out mx.npx.set_np(), and use mx.nd."
-            )
+        refuse_the_other_mode(self.native)
         parameters = distinct_parameters(self.native)
         if missing := [name for name, p in parameters.items() if not _is_initialised(p)]:
             raise UsageError(
@@ -79,6 +96,12 @@ class MXNetModel(Model):
                 "Call net.initialize(), or load weights, before training."
             )
         for name, parameter in parameters.items():
+            if parameter._stype != "default":
+                raise UsageError(
+                    f"{name} is stored sparsely, as SparseEmbedding's weight is. MXNet then keeps "
+                    "it in a kvstore, where a Trainer cannot save, average or restore it. Use "
+                    "nn.Embedding(..., sparse_grad=True), which has the same sparse gradients."
+                )
             if len(parameter.list_ctx()) > 1:
                 raise UsageError(
                     f"{name} lives on {parameter.list_ctx()}, but a Trainer drives one device. "
@@ -107,6 +130,7 @@ class MXNetModel(Model):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        refuse_the_other_mode(self.native)
         with substituting(), autograd.predict_mode():
             yield
 
@@ -198,10 +222,10 @@ class MXNetModel(Model):
 
     def state(self) -> dict[str, Array]:
         parameters = all_parameters(self.native)
-        return {name: p._data[0] for name, p in parameters.items() if p._data is not None}
+        return {name: _whole(p) for name, p in parameters.items() if p._data is not None}
 
     def state_shapes(self) -> dict[str, Shape | None]:
-        return {name: p.shape for name, p in all_parameters(self.native).items()}
+        return {name: known_shape(p.shape) for name, p in all_parameters(self.native).items()}
 
     def deferred_names(self) -> set[str]:
         return {name for name, p in all_parameters(self.native).items() if p._data is None}

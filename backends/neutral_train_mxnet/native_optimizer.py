@@ -8,7 +8,7 @@ from mxnet import gluon
 from neutral_train.backend.contracts import Model
 from neutral_train.backend.helpers import name_extra_parameters
 from neutral_train.errors import UsageError
-from neutral_train_mxnet.arrays import as_ndarrays
+from neutral_train_mxnet.arrays import as_ndarrays, from_numpy
 from neutral_train_mxnet.blocks import distinct_parameters
 from neutral_train_mxnet.optimizer import MXNetOptimizer
 from neutral_train_mxnet.rates import MXNetRates
@@ -117,4 +117,4 @@ class NativeOptimizer(MXNetOptimizer):
             counts[position] = slots["step"]
         vars(self.native.optimizer).update(state["shared"])
         for name, values in state["outside"].items():
-            self._outside[name].set_data(as_ndarrays(values, self._device))
+            self._outside[name].set_data(from_numpy(values, self._device))

@@ -15,6 +15,7 @@ from neutral_train_mxnet.arrays import dense
 from neutral_train_mxnet.blocks import Parameter, has_fresh_gradient
 from neutral_train_mxnet.host_views import HostViews
 from neutral_train_mxnet.multi_tensor import flush_subnormal
+from neutral_train_mxnet.numpy_mode import classic, is_numpy
 
 _SIGNS_OF_NO_GRADIENT = ("not in a computational graph", "no inputs in computation graph")
 
@@ -38,7 +39,8 @@ class MXNetOptimizer(Optimizer):
         if not factor:
             return
         try:
-            loss.backward(None if factor == 1 else nd.full((1,), factor, loss.context, loss.dtype))
+            weight = None if factor == 1 else nd.full(loss.shape, factor, loss.ctx, loss.dtype)
+            loss.backward(weight)
         except MXNetError as error:
             if not has_no_gradient(error):
                 raise
@@ -90,7 +92,7 @@ class MXNetOptimizer(Optimizer):
             self._accumulated = {}
             self.collect_gradients()
         if factor != 1:
-            for gradient in self._gradients():
+            for gradient in classic(self._gradients()):
                 nd._internal._mul_scalar(gradient, scalar=flush_subnormal(factor), out=gradient)
 
     def read(
@@ -104,7 +106,7 @@ class MXNetOptimizer(Optimizer):
         return Reading.from_norms(values, norm, squares, self._with_gradient, watched)
 
     def clip_by_value(self, limit: float) -> None:
-        for gradient in self._gradients():
+        for gradient in classic(self._gradients()):
             nd.clip(gradient, -limit, limit, out=gradient)
 
     def zero_gradients(self) -> None:
@@ -116,7 +118,8 @@ class MXNetOptimizer(Optimizer):
             if parameter._grad is not None:
                 parameter._data[0]._fresh_grad = False
                 if parameter._grad_req == "add":  # With "write", backward overwrites them.
-                    parameter.zero_grad()
+                    for gradient in classic(parameter._grad):  # `zero_grad` fails in NumPy mode.
+                        nd.zeros_like(gradient, out=gradient)
         self._with_gradient = {}
 
     def state_names(self) -> set[str]:
@@ -144,7 +147,7 @@ def _squared_norms(
     if values is not None and not by_type:
         return values, squares
     sums = [
-        nd.multi_sum_sq(*(arrays[index] for index in indices), num_arrays=len(indices))
+        nd.multi_sum_sq(*(classic(arrays[index]) for index in indices), num_arrays=len(indices))
         for indices in by_type.values()
     ]
     numbers = _to_floats([*scalars, *sums])
@@ -164,6 +167,7 @@ def _sum_of_squares(flat: NDArray[Any], is_exact: bool) -> float:
 def _to_floats(vectors: Sequence[Array]) -> list[float]:
     if not vectors:
         return []
+    vectors = [classic(each).reshape(-1) if is_numpy(each) else each for each in vectors]
     if len(vectors) > 1 and len({vector.dtype for vector in vectors}) > 1:
         vectors = [vector.astype("float64", copy=False) for vector in vectors]
     joined = vectors[0] if len(vectors) == 1 else nd.concat(*vectors, dim=0)

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import mxnet as mx
 
+from neutral_train_mxnet.numpy_mode import current_mode, mode
+
 Result = TypeVar("Result")
 
 _THREAD_NAME = "neutral_train rng"
@@ -38,15 +40,15 @@ def _thread(pid: int) -> SimpleQueue[tuple[Callable[[], Any], Future[Any]]]:
 def with_own_rng(work: Callable[[], Result]) -> Result:
     if threading.current_thread().name.startswith(_THREAD_NAME):
         return work()
-    device = mx.current_context()
+    device, callers_mode = mx.current_context(), current_mode()
 
-    def on_the_callers_device() -> Result:
-        with mx.Context(device):
+    def as_the_caller() -> Result:
+        with mx.Context(device), mode(*callers_mode):
             return work()
 
     future: Future[Result] = Future()
     _thread(os.getpid()).put(
-        (partial(contextvars.copy_context().run, on_the_callers_device), future)
+        (partial(contextvars.copy_context().run, as_the_caller), future)
     )
     try:
         # Python runs a signal's handler only when the main thread wakes, and none may wake it.

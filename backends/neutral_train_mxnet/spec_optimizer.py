@@ -9,6 +9,7 @@ from neutral_train.errors import UsageError
 from neutral_train.optim import OptimizerSpec
 from neutral_train_mxnet.arrays import as_ndarrays, dense
 from neutral_train_mxnet.multi_tensor import flush_subnormal
+from neutral_train_mxnet.numpy_mode import classic
 from neutral_train_mxnet.optimizer import MXNetOptimizer
 from neutral_train_mxnet.update_rules import Update, rule_for
 
@@ -61,8 +62,8 @@ class SpecOptimizer(MXNetOptimizer):
         rates, group_of = self.rates.get_rates(), self._group_of
         updates = [
             Update(
-                weight=parameter._data[0],
-                gradient=dense(parameter._grad[0]),
+                weight=classic(parameter._data[0]),
+                gradient=dense(classic(parameter._grad[0])),
                 slots=self._slots.setdefault(name, {}),
                 lr=flush_subnormal(rates[group_of[name]] * parameter.lr_mult),
                 weight_decay=self._groups[group_of[name]].weight_decay * parameter.wd_mult,

@@ -88,7 +88,7 @@ class Kit(BaseKit):
                 self.layer = layer
 
             def hybrid_forward(self, F, x, y):
-                return F.square(self.layer(x) - y).mean()
+                return ((self.layer(x) - y) ** 2).mean()
 
         net = Net(self.linear(4, 2))
         net.hybridize()

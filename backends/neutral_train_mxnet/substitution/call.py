@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from neutral_train_mxnet.numpy_mode import as_numpy
+
 Value = Any  # An NDArray or a Symbol.
 
 
@@ -22,7 +24,11 @@ class Call:
 
     def run(self, *inputs: Value, **changed: object) -> Value:
         """Apply the operator itself to `inputs`, with some settings changed."""
-        return getattr(self.F, self.operator)(*inputs, **{**self.settings, **changed})
+        settings = {**self.settings, **changed}
+        if self.operator.startswith("_np_"):  # Rules see classic arrays and symbols only.
+            function = getattr(self.F.np._op, self.operator.removeprefix("_np_"))
+            return function(*map(as_numpy, inputs), **settings).as_nd_ndarray()
+        return getattr(self.F, self.operator)(*inputs, **settings)
 
     def flag(self, name: str, default: bool = False) -> bool:
         value = self.settings.get(name, "None")

@@ -40,12 +40,12 @@ class CachedOp(_NativeCachedOp):  # type: ignore[misc, valid-type]
 
     def __call__(self, *args: Array, **kwargs: Any) -> Any:
         scope = current_scope()
-        if scope is None or not args or self.is_np_sym:
+        if scope is None or not args:
             return super().__call__(*args, **kwargs)
         data = [args[n] for n in self._flags.get("data_indices", ())] or args
         if not (self._has_rules_in(scope) or any(map(prediction_in, data))):
             return super().__call__(*args, **kwargs)
-        on_cpu, is_training = data[0].context.device_type != "gpu", in_training()
+        on_cpu, is_training = data[0].ctx.device_type != "gpu", in_training()
         key = (scope, is_training, on_cpu, *((each.dtype, prediction_in(each)) for each in data))
         if key not in self._variants:
             self._variants[key] = self._compile(rules_for(scope, is_training), args, on_cpu)
@@ -85,6 +85,7 @@ class CachedOp(_NativeCachedOp):  # type: ignore[misc, valid-type]
             of_kind = {names[n] for n in flags[flag]}
             flags[flag] = [n for n, old in enumerate(positions) if names[old] in of_kind]
         cached_op = _NativeCachedOp(symbol, list(flags.items()))
+        cached_op.is_np_sym = self.is_np_sym  # It decides the kind of the outputs.
         return _RewrittenOp(cached_op, positions, rewrite.predictions)
 
 

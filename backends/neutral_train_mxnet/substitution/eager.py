@@ -10,6 +10,7 @@ from mxnet import gluon, nd
 
 from neutral_train.backend.contracts import Array
 from neutral_train_mxnet.graphs import names_by_handle
+from neutral_train_mxnet.numpy_mode import as_numpy, classic, is_numpy
 from neutral_train_mxnet.substitution import heads
 from neutral_train_mxnet.substitution.call import Call
 from neutral_train_mxnet.substitution.casts import Casts
@@ -47,15 +48,18 @@ def with_rules(invoke: Callable[..., Any]) -> Callable[..., Any]:
         if operator in rules_for(scope, True) and (
             rule := rules_for(scope, in_training()).get(operator)
         ):
-            call = _eager_call(operator, arrays, dict(zip(keys, map(str, values), strict=True)))
+            settings = dict(zip(keys, map(str, values), strict=True))
+            call = _eager_call(operator, classic(list(arrays)), settings)
             mark = heads.prediction_from(call)
             with within(None):  # A rule may use the operator that it replaces.
                 outputs = rule(call)
+            if outputs is not None and is_numpy(arrays[0]):
+                outputs = as_numpy(outputs)
         if outputs is None:
             outputs = invoke(handle, arrays, keys, values, out, *rest)
         elif out is not None:
             for output, target in zip(listed(outputs), listed(out), strict=True):
-                nd.identity(output, out=target)
+                (nd.np.copy if is_numpy(target) else nd.identity)(output, out=target)
             outputs = out
         elif len(listed(outputs)) == 1:
             (outputs,) = listed(outputs)
@@ -72,7 +76,7 @@ def _eager_call(operator: str, arrays: Sequence[Array], settings: dict[str, str]
         operator,
         arrays,
         settings,
-        on_cpu=arrays[0].context.device_type != "gpu",
+        on_cpu=arrays[0].ctx.device_type != "gpu",
         layer=_calling_block,
         dtype=lambda: np.dtype(arrays[0].dtype).name,
         is_leaf=lambda position: is_leaf(arrays[position]),

@@ -1,5 +1,7 @@
 """Equivalents of the operators whose backward pass is not the derivative of their forward pass."""
 
+from dataclasses import replace
+
 from mxnet import nd
 
 from neutral_train_mxnet.substitution.call import Call, Rule, Value
@@ -64,7 +66,8 @@ def _extremum(call: Call) -> Value | None:
     F, x = call.F, call.inputs[0]
     fixed, extremum = F.BlockGrad(x), call.run(x)
     is_tie = F.broadcast_equal(fixed, call.run(fixed, keepdims=True))
-    num_ties = F.BlockGrad(F.sum(is_tie, **call.settings))
+    count = replace(call, operator=call.operator[:-3] + "sum")
+    num_ties = F.BlockGrad(count.run(is_tie))
     value = F.BlockGrad(extremum)
     zero = (extremum - value) / num_ties  # NaN where the extremum is infinite.
     return F.where(zero == 0, value + zero, extremum)
@@ -114,6 +117,8 @@ RULES: dict[str, Rule] = {
     "RNN": layer_by_layer,
     "SequenceLast": _sequence_last,
     "SoftmaxActivation": _softmax_activation,
+    "_np_max": _extremum,
+    "_np_min": _extremum,
     "max": _extremum,
     "min": _extremum,
     "moments": _moments,
