@@ -7,6 +7,7 @@ from mxnet.gluon import nn, rnn
 
 from neutral_train.backend.contracts import Description
 from neutral_train_mxnet.blocks import Block
+from neutral_train_mxnet.numpy_mode import known_shape
 
 _FUNCTIONS = {"softrelu": "softplus"}
 _CELLS = {rnn.LSTMCell: "lstm", rnn.GRUCell: "gru", rnn.RNNCell: "rnn"}
@@ -20,7 +21,7 @@ _NORMALISATIONS = {
 
 def describe(layer: Block) -> Description:
     if isinstance(layer, nn.Dense):
-        settings = {"inputs": layer.weight.shape[1], "outputs": layer._units}
+        settings = {"inputs": known_shape(layer.weight.shape)[1], "outputs": layer._units}
         return Description(
             "dense", settings | {"bias": layer.bias is not None, "flatten": layer._flatten}
         )
@@ -29,7 +30,7 @@ def describe(layer: Block) -> Description:
     if isinstance(layer, nn.conv_layers._Pooling):
         return _pooling(layer._kwargs)
     if isinstance(layer, nn.Embedding):
-        inputs, outputs = layer.weight.shape
+        inputs, outputs = known_shape(layer.weight.shape)
         settings = {"inputs": inputs, "outputs": outputs, "padding_idx": None, "max_norm": None}
         return Description("embedding", settings)
     if isinstance(layer, (rnn.rnn_layer._RNNLayer, *_CELLS)):
@@ -48,7 +49,7 @@ def describe(layer: Block) -> Description:
 
 
 def _convolution(layer: Block, own: dict[str, Any]) -> Description:
-    is_transposed, shape = layer._op_name == "Deconvolution", layer.weight.shape
+    is_transposed, shape = layer._op_name == "Deconvolution", known_shape(layer.weight.shape)
     settings = {
         "inputs": shape[0] if is_transposed else shape[1] * own["num_group"],
         "outputs": own["num_filter"],
@@ -94,7 +95,7 @@ def _normalisation(layer: Block, kind: str) -> Description:
     if kind == "group_norm":  # Its parameters have one entry for each group, not each channel.
         settings["groups"] = own["num_groups"]
     else:
-        settings["inputs"] = layer.gamma.shape[0]
+        settings["inputs"] = known_shape(layer.gamma.shape)[0]
     if kind == "batch_norm":
         settings |= {"momentum": 1 - own["momentum"], "biased_variance": True}
         settings["ignores_scale"] = own["fix_gamma"]

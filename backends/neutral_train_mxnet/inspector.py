@@ -23,6 +23,7 @@ from neutral_train.backend.contracts import (
 from neutral_train.backend.helpers import attribute, leaves, remembered
 from neutral_train_mxnet.blocks import Block, Parameter, all_parameters, distinct_parameters, walk
 from neutral_train_mxnet.descriptions import describe
+from neutral_train_mxnet.numpy_mode import in_users_mode, initialising_any_type
 from neutral_train_mxnet.optimizer import has_no_gradient
 from neutral_train_mxnet.substitution import substituting
 
@@ -35,7 +36,8 @@ class _Symbols(Abstraction):
     """Shapes without values."""
 
     def __init__(self, inputs: Sequence[Form], parameters: Mapping[str, Parameter]) -> None:
-        self.inputs = [mx.sym.var(f"input {n}", shape=form.shape) for n, form in enumerate(inputs)]
+        variables = [mx.sym.var(f"input {n}", shape=form.shape) for n, form in enumerate(inputs)]
+        self.inputs = in_users_mode(variables)
         self._names = {parameter.name: name for name, parameter in parameters.items()}
         self._settled: dict[str, Shape] = {}
         # Inferring types fails where inferring shapes does not, so the model's type is assumed.
@@ -47,7 +49,7 @@ class _Symbols(Abstraction):
             return []
         symbol: mx.sym.Symbol = value
         of_arguments, shapes, _ = symbol.infer_shape_partial()
-        if not all(shapes) or any(0 in shape for shape in shapes):
+        if not all(shapes) or any(min(shape) <= 0 for shape in shapes):
             raise NotImplementedError("MXNet cannot infer this shape.")
         for own_name, shape in zip(symbol.list_arguments(), of_arguments, strict=True):
             if own_name in self._names:
@@ -105,7 +107,7 @@ class MXNetInspector(Inspector):
 
     @contextmanager
     def scratch(self, float_type: str | None = None) -> Iterator[None]:
-        with self._remembered():
+        with self._remembered(), initialising_any_type():
             for block in self.layers().values():
                 if isinstance(block, gluon.HybridBlock):
                     block._active, block._cached_op = False, None
@@ -140,6 +142,8 @@ class MXNetInspector(Inspector):
         with ExitStack() as undo:
             for namespace in (nd, mx.sym):
                 undo.enter_context(attribute(namespace, "Dropout", passing))
+            for namespace in (mx.npx, nd.npx, mx.sym.npx):
+                undo.enter_context(attribute(namespace, "dropout", passing))
             for block in self.layers().values():
                 if isinstance(block, gluon.rnn.rnn_layer._RNNLayer):
                     undo.enter_context(attribute(block, "_dropout", 0))
@@ -168,7 +172,7 @@ class MXNetInspector(Inspector):
             yield _Symbols(inputs, parameters)
 
     def tap(self, array: Array) -> tuple[Array, Array]:
-        handle = nd.zeros(array.shape, array.context, array.dtype)
+        handle = in_users_mode(nd.zeros(array.shape, array.ctx, array.dtype))
         handle.attach_grad()
         return array + handle, handle
 
@@ -197,7 +201,7 @@ class MXNetInspector(Inspector):
         devices = {name: p.list_ctx()[0] for name, p in named if p._data or p._deferred_init}
         for prefix, block in walk(self._net):
             held = vars(block).items()
-            devices |= {prefix + k: v.context for k, v in held if isinstance(v, nd.NDArray)}
+            devices |= {prefix + k: v.ctx for k, v in held if isinstance(v, nd.NDArray)}
         return devices
 
 

@@ -240,4 +240,8 @@ class MXNetModel(Model):
             contexts = parameter.list_ctx() if _is_initialised(parameter) else [device]
             array = from_numpy(values, mx.cpu(), parameter.dtype)
             parameter.shape = array.shape
-            parameter._load_init(array, contexts)
+            if array.ndim or parameter._data is None:
+                parameter._load_init(array, contexts)
+            else:  # Gluon would slice it.
+                for target in parameter._data:
+                    array.copyto(target)

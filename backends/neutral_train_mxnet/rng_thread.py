@@ -47,9 +47,7 @@ def with_own_rng(work: Callable[[], Result]) -> Result:
             return work()
 
     future: Future[Result] = Future()
-    _thread(os.getpid()).put(
-        (partial(contextvars.copy_context().run, as_the_caller), future)
-    )
+    _thread(os.getpid()).put((partial(contextvars.copy_context().run, as_the_caller), future))
     try:
         # Python runs a signal's handler only when the main thread wakes, and none may wake it.
         while not wait([future], timeout=0.1).done:

@@ -305,3 +305,27 @@ def test_mixed_precision_trains_a_depthwise_layer_after_an_evaluation(gluon_kit,
 
     batches = [(np.ones((2, 16, 6, 6)), np.ones((2, 16, 4, 4)))]
     assert_same_bits(trained(True), trained(False))
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_a_sparse_embedding_is_refused_with_a_way_out_that_works(is_native):
+    from mxnet import gluon, nd
+
+    def train(layer):
+        optimizer = gluon.Trainer(layer.collect_params(), "sgd") if is_native else nt.optim.SGD(1)
+        batches = [(np.arange(3), np.ones((3, 2)))]
+        nt.Trainer(layer, optimizer, None, batches, max_iters=1, loss_fn="mse").train()
+
+    old, new = gluon.contrib.nn.SparseEmbedding(5, 2), gluon.nn.Embedding(5, 2, sparse_grad=True)
+    old.initialize()
+    table = old.weight._data[0].asnumpy()
+    with pytest.raises(UsageError, match=r"nn.Embedding\(..., sparse_grad=True\)"):
+        train(old)
+    if not is_native:
+        gluon.Trainer(old.collect_params(), "sgd")
+    old(nd.array([1]))  # Now the parameter itself holds this row alone.
+    nt.export_weights(old, "old.safetensors")
+    nt.load_weights(new, "old.safetensors")
+    np.testing.assert_array_equal(new.weight.data().asnumpy(), table)
+    train(new)
+    assert (new.weight.data().asnumpy() != table).any(axis=1).tolist() == [1, 1, 1, 0, 0]

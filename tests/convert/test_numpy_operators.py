@@ -1,5 +1,7 @@
 """NumPy mode's rules against MXNet, forward and backward. Not through the built-in check."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -70,7 +72,14 @@ AXES = {"axis": [None, 1, (0, -1)], "keepdims": BOTH}
             *each("a {} -0.7", "+ - * / %"),
             *each("1.5 {} a", "- / %"),
             *("a ** 2", "power(2, a)", "maximum(a, 0.3)", "clip(a, None, 0.5)"),
-            *("a * where(a > 0, 1, 3)", "a * (a > 0)", "a * (a > 0).astype('float32')", "a.T", "tril(a, 1)", "trace(a)"),
+            *(
+                "a * where(a > 0, 1, 3)",
+                "a * (a > 0)",
+                "a * (a > 0).astype('float32')",
+                "a.T",
+                "tril(a, 1)",
+                "trace(a)",
+            ),
             *("a + arange(4)", "a + ones((3, 1))", "a * eye(3, 4, 1)", "a + zeros(())"),
             *("a * full_like(a, 2.5)", "a.sum().reshape(1)", "a[:1, :1].reshape(())"),
         ),
@@ -92,7 +101,12 @@ AXES = {"axis": [None, 1, (0, -1)], "keepdims": BOTH}
             *each("a[{}]", "1 :,-1 1,2,3 :,1:,::2"),
             *("squeeze(a[:1, :1])", "squeeze(a[:1, :1], 1)", "expand_dims(a, -1)"),
             *("moveaxis(a, 0, -1)", "swapaxes(a, 0, 2)", "flip(a, 1)", "flip(a)"),
-            *("roll(a, 2)", "roll(a, 1, (0, 2))", "roll(a, (1, -1), (1, 2))", "diagonal(a, 1, 1, 2)"),
+            *(
+                "roll(a, 2)",
+                "roll(a, 1, (0, 2))",
+                "roll(a, (1, -1), (1, 2))",
+                "diagonal(a, 1, 1, 2)",
+            ),
             *("broadcast_to(a[:, :1], (5, 2, 3, 4))", "tile(a, (2, 1))", "repeat(a, 2, 1)"),
             *("npx.softmax(a, axis=1)", "npx.batch_flatten(a)", "npx.leaky_relu(a)"),
             *("take(a, a.argmax(axis=1), 1, 'clip')", "take(a, a[0].argmax(), 2, 'wrap')"),
@@ -191,3 +205,46 @@ def test_refusals(mx, expression, words):
     written(mx, expression)
     with pytest.raises(ConversionError, match=words):
         from_mxnet("m-symbol.json", "m.params", verify=False)
+
+
+def test_a_block_that_was_never_meant_to_be_hybridized(mx):
+    import torch
+
+    from neutral_train_convert.conversion import convert_and_verify
+    from neutral_train_convert.mxnet_graphs.tracing import export
+
+    class Net(mx.gluon.nn.Block):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.gru = mx.gluon.nn.BatchNorm(), mx.gluon.rnn.GRU(4, layout="NTC")
+            self.scale = self.params.get("scale", shape=(4,))
+
+        def forward(self, x):
+            y = self.gru(mx.npx.relu(self.norm(x))) * self.scale.data()
+            return mx.np.where(y > 0, y, -1).var(axis=1), y.mean()
+
+    net, x = Net(), np.random.RandomState(0).randn(5, 3, 6).astype("float32")
+    net.initialize(mx.init.Normal(1))
+    conversion = convert_and_verify(*export(net, "net", [(2, 3, 6)]))
+    assert conversion.verdict.startswith("Verified")
+    found = conversion.converted.model.eval()(torch.tensor(x))
+    for ours, theirs in zip(found, net(mx.np.array(x)), strict=True):
+        np.testing.assert_allclose(ours.detach().numpy(), theirs.asnumpy(), atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("is_numpys", BOTH)
+def test_an_export_of_one_mode_is_verified_in_the_other(mx, is_numpys):
+    from neutral_train.cli import main
+    from neutral_train_mxnet.numpy_mode import mode
+
+    with mode(is_numpys, is_numpys):
+        net = mx.gluon.nn.HybridSequential()
+        net.add(mx.gluon.nn.Conv2D(2, 3), mx.gluon.nn.BatchNorm(), mx.gluon.nn.Dropout(0.5))
+        net.add(mx.gluon.nn.HybridLambda(lambda F, x: (x * 2).mean()))
+        net.initialize()
+        net.hybridize()
+        net((mx.np if is_numpys else mx.nd).ones((1, 3, 5, 5)))
+        net.export("net")
+    with mode(not is_numpys, not is_numpys):
+        assert main(["convert", "net-symbol.json"]) == 0
+    assert Path("converted/test_model.py").exists()

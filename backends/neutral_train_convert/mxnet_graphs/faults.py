@@ -26,6 +26,7 @@ def has_a_faulty_backward(node: Node) -> bool:
         # An output layer of the Module API gives its loss's gradient, whatever it is handed.
         node.op.endswith(("Output", "DeformableConvolution"))
         or node.op in ("Softmax", "SoftmaxActivation", "RNN", "SequenceLast", "moments")
+        or node.op in ("_npi_var", "_npi_std", "_npi_where_lscalar", "_npi_where_rscalar")
         or attributes.get("act_type") in ("selu", "prelu")
         or (node.op == "LeakyReLU" and attributes.get("slope", "").startswith("-"))
         or (attributes.get("pool_type"), attributes.get("pooling_convention")) == ("avg", "full")

@@ -6,11 +6,10 @@ Such a block calls `np.concatenate` or `npx.relu` where a hybrid one would go th
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import mxnet as mx
 from mxnet import gluon, sym
-
-from neutral_train.backend.helpers import attribute
 
 _NAMESPACES = (
     (mx.np, sym.np),
@@ -32,7 +31,7 @@ def taking_symbols() -> Iterator[None]:
         if mx.is_np_array():
             for eager, symbolic in _NAMESPACES:
                 for name in set(vars(eager)) & set(symbolic.__all__):
-                    undo.enter_context(attribute(eager, name, getattr(symbolic, name)))
-            undo.enter_context(attribute(sym, "zeros", _with_an_open_batch))
-            undo.enter_context(attribute(gluon.Parameter, "data", lambda p, ctx=None: p.var()))
+                    undo.enter_context(patch.object(eager, name, getattr(symbolic, name)))
+            undo.enter_context(patch.object(sym, "zeros", _with_an_open_batch))
+            undo.enter_context(patch.object(gluon.Parameter, "data", lambda p, ctx=None: p.var()))
         yield

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
-from mxnet import MXNetError, sym, util
+from mxnet import MXNetError, sym
 
 from neutral_train.errors import ConversionError
 from neutral_train.utils.text import last_line
 from neutral_train_convert.export import Export, Shape, Values
+from neutral_train_mxnet.numpy_mode import mode
 
 _BATCH = 2  # BatchNorm needs two.
 _SIDES = (64, 32, 28, 96, 112, 128, 224, 227, 256, 299, 331, 416, 480, 512)
@@ -22,7 +23,8 @@ _FIRST_LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "Embedding", 
 def semantics_of(graph: Mapping[str, Any]) -> Any:
     """Return the scope that a graph runs in. In NumPy mode a length may be 0, and a rank too."""
     is_marked = graph.get("attrs", {}).get("is_np_shape", [0, 0])[1]
-    return util.np_shape(bool(is_marked) or any(n["op"].startswith("_np") for n in graph["nodes"]))
+    is_numpys = bool(is_marked) or any(n["op"].startswith("_np") for n in graph["nodes"])
+    return mode(shapes=is_numpys, arrays=False)
 
 
 def inferred(

@@ -9,8 +9,10 @@ from mxnet import autograd, gluon, sym
 from neutral_train.errors import ConversionError
 from neutral_train.utils.text import last_line, shapes_text
 from neutral_train_convert.export import Export, Shape
+from neutral_train_convert.mxnet_graphs.numpy_tracing import taking_symbols
 from neutral_train_convert.mxnet_graphs.shapes import guess_shapes, inferred
 from neutral_train_mxnet.blocks import Block, Parameter, all_parameters
+from neutral_train_mxnet.numpy_mode import classic, in_users_mode
 
 
 def export(model: Block, origin: str, shapes: Sequence[Shape]) -> tuple[Export, list[Shape]]:
@@ -51,8 +53,8 @@ def trace(model: Block, origin: str, inputs: list[str]) -> Export:
         outputs: list[sym.Symbol] = []
         scope = autograd.record if is_recording else autograd.pause
         try:
-            with scope(train_mode=mode == "train"):
-                output = model(*map(sym.var, result.inputs))
+            with scope(train_mode=mode == "train"), taking_symbols():
+                output = model(*(in_users_mode(sym.var(name)) for name in result.inputs))
             result.structures[mode] = _numbered(output, outputs)
             result.graphs[mode] = sym.Group(outputs).tojson()
         except Exception as error:  # The user's code may raise anything.
@@ -85,14 +87,14 @@ def _numbered(output: Any, found: list[sym.Symbol]) -> Any:
         raise TypeError(f"it returns a {type(output).__name__}")
     if len(output.list_outputs()) > 1:
         return _numbered(list(output), found)
-    found.append(output)
+    found.append(output.as_nd_ndarray())
     return len(found) - 1
 
 
 def _read_weights(parameters: dict[str, Parameter], result: Export) -> None:
     for name, parameter in parameters.items():
         if parameter._data is not None and name not in result.weights:
-            result.weights[name] = parameter._reduce().tostype("default").asnumpy()
+            result.weights[name] = classic(parameter._reduce()).tostype("default").asnumpy()
 
 
 def _materialise(parameters: dict[str, Parameter], result: Export, shapes: Sequence[Shape]) -> None:

@@ -76,7 +76,7 @@ def identity(op: Operator) -> Result:
 @rule("Cast")
 def cast_to(op: Operator) -> Result:
     name = dtype(op)
-    return op.result(cast(op.x, name), is_integer="int" in name)
+    return op.result(cast(op.x, name), is_integer="float" not in name)
 
 
 def _binary(name: str, a: object, b: object, x: Value) -> str:

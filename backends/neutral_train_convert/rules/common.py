@@ -8,7 +8,7 @@ from neutral_train_convert.program import Value
 
 _CHANNELS_FIRST = ("NCW", "NCHW", "NCDHW")
 # MXNet computes in no 16-bit type on a CPU, so such a graph could not be checked.
-_TYPES = ("float32", "float64", "int8", "uint8", "int32", "int64")
+_TYPES = ("float32", "float64", "int8", "uint8", "int32", "int64", "bool")
 
 
 def are_stored(weights: Mapping[str, Value]) -> bool:

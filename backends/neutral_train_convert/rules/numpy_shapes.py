@@ -170,4 +170,6 @@ def drawn(op: Operator) -> Result:
         name, shift, scale = "randn", op.number("loc"), op.number("scale")
     else:
         name, shift, scale = "rand", op.number("low"), op.number("high") - op.number("low")
-    return creation._made(op, f"torch.{name}({shape}, {{}}) * {tidy(scale)} + {tidy(shift)}", len(shape))
+    return creation._made(
+        op, f"torch.{name}({shape}, {{}}) * {tidy(scale)} + {tidy(shift)}", len(shape)
+    )

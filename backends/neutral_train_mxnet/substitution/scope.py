@@ -52,7 +52,11 @@ def rules_for(scope: Scope, is_training: bool) -> dict[str, Rule]:
     # Heads go in evaluation too: an unused label would fix the batch size.
     rules = dict(heads.RULES)
     if is_training:
-        rules |= {**gradients.RULES, **numpy_gradients.RULES, "IdentityAttachKLSparseReg": heads.refuse_penalty}
+        rules |= {
+            **gradients.RULES,
+            **numpy_gradients.RULES,
+            "IdentityAttachKLSparseReg": heads.refuse_penalty,
+        }
     if scope.casts is not None:
         cast = functools.partial(casts.in_low_precision, scope.casts)
         rules |= dict.fromkeys(casts.OPERATORS, cast)
