@@ -7,7 +7,7 @@ from neutral_train_convert.operator import Operator, Unsupported
 from neutral_train_convert.program import Value
 
 _CHANNELS_FIRST = ("NCW", "NCHW", "NCDHW")
-_TYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64")
+_TYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool")
 
 
 def are_stored(weights: Mapping[str, Value]) -> bool:
