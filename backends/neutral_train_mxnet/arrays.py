@@ -61,7 +61,7 @@ def from_numpy(values: NDArray[Any], device: Device, dtype: Any = None) -> Array
 
 
 def as_ndarrays(tree: Any, device: Device, dtype: Any = None) -> Any:
-    """Copy the NumPy arrays in `tree` to `device`. An optimizer's state is classic in both modes."""
+    """Copy the NumPy arrays in `tree` to `device`. An optimizer's state is always classic."""
     return map_leaves(
         lambda x: classic(from_numpy(x, device, dtype)) if isinstance(x, np.ndarray) else x, tree
     )

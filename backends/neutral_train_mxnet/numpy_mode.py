@@ -1,7 +1,7 @@
 """MXNet's NumPy mode, in which arrays are `mx.np`'s and the operators of `mx.nd` refuse them.
 
 The backend computes with `mx.nd` in both modes, on classic views of the user's arrays, and hands
-back arrays of the user's kind. A view shares its array's memory and its place in the recorded graph.
+back arrays of the user's kind. A view shares its array's memory and its place in autograd's graph.
 """
 
 import functools

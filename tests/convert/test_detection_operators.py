@@ -120,7 +120,7 @@ CASES = [
         SSD,
         *call("contrib.MultiBoxDetection(a, b, c", nms_topk=[-1, 20], threshold=[0.01, 0.5]),
         "contrib.MultiBoxDetection(a, b, c, force_suppress=True, nms_threshold=0.2, clip=False)",
-        "contrib.MultiBoxDetection(a, b, c, nms_threshold=0, threshold=0.4, variances=(1, 2, 1, 0))",
+        "contrib.MultiBoxDetection(a, b, c, nms_threshold=0, threshold=.4, variances=(1, 2, 1, 0))",
     ),
     *each(
         [ANCHORS, LABELS, normal(3, 4, 90)],

@@ -185,7 +185,7 @@ def test_a_fused_layer(mx, kind, is_packed, has_lengths):
     net, inputs = block_of(mx, run, layer=layer), [normal(4, 3, 5), LENGTHS][: 1 + has_lengths]
     port = converted(net, inputs)
     if has_lengths or "projection_size" in options:
-        with pytest.raises(ConversionError, match="on a GPU only.*--no-verify"):
+        with pytest.raises(ConversionError, match=r"on a GPU only.*--no-verify"):
             converted(net, inputs, verifies=True)
     assert ("PackedRNN" in port.source.code) == is_packed
     original = stepped(mx, layer, cell_of(cell, 3, **options))

@@ -80,7 +80,9 @@ def box_encode(
     return targets.detach(), is_positive.to(targets.dtype)
 
 
-def greedy_matches(scores: torch.Tensor, allowed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def greedy_matches(
+    scores: torch.Tensor, allowed: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Pair rows and columns where that is allowed, best score first.
 
     Return each row's column and each column's row, or -1.
@@ -92,7 +94,9 @@ def greedy_matches(scores: torch.Tensor, allowed: torch.Tensor) -> tuple[torch.T
         left: torch.Tensor, pairs: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         free = scores.where(left, -torch.inf)
-        new = left & (rows == free.argmax(-2, True)) & (columns == free.argmax(-1, True))
+        new = (
+            left & (rows == free.argmax(-2, True)) & (columns == free.argmax(-1, True))
+        )
         return left & ~new.any(-1, True) & ~new.any(-2, True), pairs | new
 
     scores = scores.detach()

@@ -58,7 +58,7 @@ def roi_align(
     pooled: torch.Tensor = F.embedding_bag(
         pixels, table.contiguous(), mode="sum", per_sample_weights=weights
     )
-    return pooled.unflatten(0, (-1, *size)).permute(0, 3, 1, 2).contiguous()
+    return torch.unflatten(pooled, 0, (-1, *size)).permute(0, 3, 1, 2).contiguous()
 
 
 def round_half_away(x: torch.Tensor) -> torch.Tensor:

@@ -118,7 +118,9 @@ class Reference:
         own = [(same[n], index) for n, index, *_ in self.content["heads"]]
         heads = list(dict.fromkeys([*own, *places.values()]))
         with _running(self.content), autograd.pause(train_mode=training):
-            symbol = to_symbol(mended(self.content | {"nodes": nodes, "heads": [[*h, 0] for h in heads]}))
+            symbol = to_symbol(
+                mended(self.content | {"nodes": nodes, "heads": [[*h, 0] for h in heads]})
+            )
             names = symbol.list_inputs()
             variables = dict(given)
             if unknown := set(names) - given.keys():  # Such as a label that no output needs.

@@ -101,7 +101,11 @@ def _trace(model: Block, origin: str, inputs: list[str]) -> Export:
         outputs: list[sym.Symbol] = []
         scope = autograd.record if is_recording else autograd.pause
         try:
-            with scope(train_mode=mode == "train"), taking_symbols(), watching(model, result.origins) as watcher:
+            with (
+                scope(train_mode=mode == "train"),
+                taking_symbols(),
+                watching(model, result.origins) as watcher,
+            ):
                 output = model(*(in_users_mode(sym.var(name)) for name in names))
             result.structures[mode] = _numbered(output, outputs)
             result.graphs[mode] = watcher.unmarked(sym.Group(outputs).tojson())

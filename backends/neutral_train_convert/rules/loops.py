@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from neutral_train.errors import ConversionError
-from neutral_train_convert.loop_body import BODY
 from neutral_train_convert.export import Export
 from neutral_train_convert.graph import parse_graph
 from neutral_train_convert.helpers import sequences
+from neutral_train_convert.loop_body import BODY
 from neutral_train_convert.operator import Operator, Result, Unsupported, rule
 from neutral_train_convert.program import Value
 
