@@ -178,7 +178,7 @@ def test_made_up_inputs_are_valid(mx, expression, shapes, is_valid):
 
 @pytest.mark.parametrize(
     ("stated", "size", "said"),
-    [((0, 2, 9, 7), (9, 7), "at 2x2x9x7"), (None, (19, 19), "at 2x2x19x19"), (None, (7, 401), "")],
+    [((0, 2, 9, 7), (9, 7), "at 2x2x9x7"), ((64, 2, 9, 7), (9, 7), "at 2x2x9x7"), (None, (19, 19), "at 2x2x19x19"), (None, (7, 401), "")],
 )
 def test_the_shape_comes_from_the_graph_or_is_asked_for(mx, capsys, stated, size, said):
     features = mx.sym.Convolution(mx.sym.var("data", shape=stated), kernel=(1, 1), num_filter=1)
@@ -189,6 +189,19 @@ def test_the_shape_comes_from_the_graph_or_is_asked_for(mx, capsys, stated, size
     assert main(["convert", "m"]) == (0 if said else 2)
     assert (said or "needs a shape") in "".join(capsys.readouterr())
     assert Path("converted").exists() == bool(said)
+
+
+def test_images_that_come_stacked_and_a_constant_need_no_hint(mx, capfd):
+    parts = mx.sym.split(mx.sym.var("data"), 5)
+    features = mx.sym.Convolution(parts[0] + parts[4], kernel=(1, 1), num_filter=1, name="c")
+    scores = mx.sym.FullyConnected(features, num_hidden=2)
+    symbol = mx.sym.broadcast_add(scores, mx.sym.arange(2))
+    shapes = zip(symbol.list_arguments(), symbol.infer_shape(data=(2, 15, 9, 9))[0], strict=True)
+    symbol.save("m-symbol.json")
+    mx.nd.save("m-0000.params", {name: mx.nd.ones(s) for name, s in shapes if name != "data"})
+    assert main(["convert", "m"]) == 0
+    said = capfd.readouterr()
+    assert "at 2x15x9x9" in said.out and not said.err
 
 
 BLOCK = """

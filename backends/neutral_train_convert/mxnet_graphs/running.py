@@ -1,7 +1,7 @@
 """Runs a graph, or one operator of it, in MXNet on the CPU."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -176,8 +176,7 @@ class Part:
             nodes = [_widened(each) if is_wide else each for each in self.graph["nodes"]]
             symbol = to_symbol(mended(self.graph | {"nodes": nodes}))
             order = [self.keys[name] for name in symbol.list_inputs()]
-            # A CachedOp needs an input.
-            self._compiled[is_wide] = nd.CachedOp(symbol) if order else symbol.eval, order
+            self._compiled[is_wide] = nd.CachedOp(symbol) if order else _constant(symbol), order
         operator, order = self._compiled[is_wide]
         return _listed(operator(*map(arrays.get, order)))
 
@@ -208,6 +207,12 @@ class Part:
             autograd.backward(results, heads)
             nd.waitall()
             return outputs, {k: to_torch(a.grad if k in leaves else a) for k, a in arrays.items()}
+
+
+def _constant(symbol: sym.Symbol) -> Callable[[], list[nd.NDArray]]:
+    """A CachedOp needs an input, and `symbol.eval` prints a line of MXNet's each time."""
+    operator = nd.CachedOp(sym.Group([symbol, sym.identity(sym.var("unused"))]))
+    return lambda: operator(nd.zeros(1, cpu()))[:-1]
 
 
 def _make_comparable(nodes: list[Json]) -> None:

@@ -103,7 +103,9 @@ def guess_shapes(export: Export, inputs: Sequence[str]) -> list[Shape] | None:
             if found := fitting.completed(dict(given[:count]), inputs):
                 return found
     if inputs and any(node["op"] == "FullyConnected" for node in nodes):
-        for shape in _every_size(candidates[0][0]):
+        usual = candidates[0][0]
+        kinds = {shape[1:2]: shape for shape in candidates[0] if len(shape) == len(usual)}
+        for shape in itertools.chain(*map(_every_size, kinds.values())):
             if found := fitting.completed({inputs[0]: shape}, inputs):
                 return found
     return None
@@ -117,7 +119,9 @@ def _stated(nodes: list[Any], name: str) -> list[Shape]:
         tuple(n if n > 0 else side if axis else _BATCH for axis, n in enumerate(lengths))
         for side in (_SIDES if len(lengths) > 3 else (5,))
     )
-    return list(dict.fromkeys(shapes)) if lengths else []
+    # A batch of images is stated as it was trained, and the check needs only two.
+    smaller = [(_BATCH, *lengths[1:])] * (len(lengths) > 3 and min(lengths) > 0)
+    return list(dict.fromkeys([*smaller, *shapes])) if lengths else []
 
 
 def _every_size(usual: Shape) -> Iterator[Shape]:
@@ -162,7 +166,8 @@ def _candidates(nodes: list[Any], name: str, weights: Values, sides: Sequence[in
         return [(_BATCH, 3, 8, 8), *images]
     # An unrolled cell fixes the number of steps, by splitting them apart.
     splits = (n["attrs"]["num_outputs"] for n in nodes if n["op"] == "SliceChannel")
-    steps = [(_BATCH, int(count.removesuffix("L"))) for count in dict.fromkeys(splits)]
+    counts = [int(count.removesuffix("L")) for count in dict.fromkeys(splits)]
+    steps = [(_BATCH, count) for count in counts]
     steps += [shape[::-1] for shape in steps]
     if layer["op"] == "Embedding":
         return [(_BATCH, 5), (_BATCH,), *steps]
@@ -180,7 +185,9 @@ def _candidates(nodes: list[Any], name: str, weights: Values, sides: Sequence[in
     channels = shape[0] if layer["op"] == "Deconvolution" else shape[1] * groups
     if len(shape) == 5:
         return [(_BATCH, channels, *clip[2:]) for clip in clips]
-    return [*((_BATCH, channels, *[n] * (len(shape) - 2)) for n in sides), *images, *clips]
+    # Several images may come stacked by their channels, to be split apart.
+    stacks = [channels * count for count in (1, *counts)]
+    return [*((_BATCH, c, *[n] * (len(shape) - 2)) for c in stacks for n in sides), *images, *clips]
 
 
 def _first_layer(nodes: list[Any], name: str) -> Any:
