@@ -68,13 +68,7 @@ class StopSignals:
         if self._deadline is None and getattr(signal, "SIGURG", None) in self._replaced:
             self._deadline = time.monotonic() + _SECONDS_OF_PATIENCE
             # Not `threading`, whose locks the code that a signal has interrupted may hold.
-            _thread.start_new_thread(self._wake_the_main_thread, ())
-
-    def _wake_the_main_thread(self) -> None:
-        seconds = _SECONDS_OF_PATIENCE
-        while not self._running.acquire(timeout=seconds):
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
-            seconds = 0.5
+            _thread.start_new_thread(_wake_the_main_thread, (self._running,))
 
     def _on_deadline(self, number: int, frame: FrameType | None) -> None:
         is_late = os.getpid() == self._pid and time.monotonic() >= (self._deadline or math.inf)
@@ -118,6 +112,14 @@ class StopSignals:
         notice = f"\n{reason}: finishing this update and saving. Ctrl-C now stops at once.\n"
         with suppress(OSError):  # Not through logging, which may be what was interrupted.
             os.write(2, notice.encode())
+
+
+def _wake_the_main_thread(running: threading.Lock) -> None:
+    """It holds only the lock, or a Trainer that was dropped would live until this thread ends."""
+    seconds = _SECONDS_OF_PATIENCE
+    while not running.acquire(timeout=seconds):
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+        seconds = 0.5
 
 
 def _unjam_process_pools() -> None:

@@ -23,7 +23,8 @@ def progress_line(
 ) -> str:
     """Losses, times and the first rate always appear; other metrics when they are `fresh`."""
     values = {name: value for name, (_, value) in points.items()}
-    losses = [name for name in values if name in storage.loss_names or name == TOTAL_LOSS]
+    losses = [TOTAL_LOSS] * (TOTAL_LOSS in values)
+    losses += [name for name in values if name in storage.loss_names and name != TOTAL_LOSS]
     others = [name for name in fresh if name not in (*losses, *_TIMES, "lr")]
     others = [name for name in others if not name.startswith("lr/")]  # There may be hundreds.
     parts = [_position(progress), f"ETA: {_duration(eta)}"]
