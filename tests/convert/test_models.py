@@ -425,6 +425,7 @@ def test_bad_files(mx, net, capsys):
     other = {name: array[:2] for name, array in mx.nd.load(params).items()}
     mx.nd.save("other.params", other)
     graph = json.loads(Path(symbol).read_text())
+    Path("alone.json").write_text(Path(symbol).read_text())
     Path("cut.json").write_text(Path(symbol).read_text()[:500])
     Path("loop.json").write_text(json.dumps(graph | {"heads": [[9999, 0, 0]]}))
     for files, message in [
@@ -442,7 +443,8 @@ def test_bad_files(mx, net, capsys):
         ([symbol, "2x5x8x8"], "MXNet itself cannot run"),
         ([symbol, "2x3x8x8", "2x3"], "takes 1 inputs"),
         (["old.py:build", "2x3", "2x3"], "cannot be traced"),
-        (["cut.json"], "Give --weights"),
+        (["cut.json"], "not a whole MXNet symbol file"),
+        (["alone.json"], "--weights"),
     ]:
         assert main(["convert", *words]) == 2
         assert message in capsys.readouterr().err

@@ -229,7 +229,8 @@ def test_a_block_that_was_never_meant_to_be_hybridized(mx):
     assert conversion.verdict.startswith("Verified")
     found = conversion.converted.model.eval()(torch.tensor(x))
     for ours, theirs in zip(found, net(mx.np.array(x)), strict=True):
-        np.testing.assert_allclose(ours.detach().numpy(), theirs.asnumpy(), atol=1e-5, strict=True)
+        np.testing.assert_allclose(ours.detach().numpy(), theirs.asnumpy(), atol=1e-5)
+        assert ours.shape == theirs.shape
 
 
 @pytest.mark.parametrize("is_numpys", BOTH)

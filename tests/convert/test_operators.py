@@ -130,7 +130,8 @@ def test_forward_and_backward(mx, expression, shapes):
     ],
 )
 def test_forward_alone(mx, expression, shapes):
-    check(mx, expression, shapes, "float32", backward=False, tolerance=1e-5)
+    is_training = "Output(" not in expression  # A loss head gives logits in training.
+    check(mx, expression, shapes, "float32", False, (is_training,), tolerance=1e-5)
 
 
 BOXES = "concat(round(a), slice_axis(b, 2, 0, 1), tanh(c) - 1, tanh(c * 3) + 1.5, dim=2)"

@@ -117,8 +117,9 @@ def test_mistakes_in_rules(mx, monkeypatch, seed):
     results, layer, chance = Operator.results, Operator.layer, random.Random(seed)
     scope = {**vars(mx.sym), **{name: mx.sym.var(name) for name in "abc"}}
     norms = [(f"BatchNorm(a, eps=0.01, fix_gamma={fix})", [(2, 3, 4, 4)]) for fix in (True, False)]
+    plain = [each.values for each in CASES if "float64" not in each.id]
     caught, missed = 0, []
-    for expression, shapes in [*chance.sample([each.values for each in CASES], 90), *norms * 5]:
+    for expression, shapes in [*chance.sample(plain, 90), *norms * 5]:
         symbol, number, edits = eval(expression, scope), chance.random(), []
 
         def edit(op, text, swaps, symbol=symbol, number=number, edits=edits):

@@ -51,7 +51,9 @@ def convert(mx, caplog):
         ("tanh(dense(log(x)))", (2, 32), "gradients within"),
         ("dense(log(-abs(x)))", (2, 32), "Not verified"),
         ("dense(LeakyReLU(dense(x), act_type='prelu'))", (2, 4), "gradients within"),
-        ("SoftmaxOutput(LeakyReLU(dense(x), act_type='gelu'))", (2, 4), "central differences"),
+        ("SoftmaxOutput(LeakyReLU(dense(x), act_type='gelu'))", (2, 4), "logits in training"),
+        ("SoftmaxActivation(dense(x))", (2, 4), "gradients within"),
+        ("LeakyReLU(dense(x), act_type='selu')", (2, 4), "central differences"),
         ("SoftmaxOutput(dense(BlockGrad(dense(x))))", (2, 4), "gradients within"),
         ("BatchNorm(dense(x))", (1, 8), "at 2x8"),
         (
@@ -237,7 +239,7 @@ class Net(mx.gluon.HybridBlock):
         ("y = y * (1.01 if is_eager and not mx.autograd.is_training() else 1)", "in evaluation"),
         ("y = -y if random.random() < 1e-9 else y", "draws random numbers in Python"),
         ("y = y * np.random.rand()", "draws random numbers in Python"),
-        ("self.calls += 1; y = y * (self.calls < 1000)", "each call changes calls"),
+        ("self.calls += 1; y = y * float(self.calls < 1000)", "each call changes calls"),
         ("is_eager and self.seen.set_data(seen + 1e-6)", "writes to"),
     ],
 )

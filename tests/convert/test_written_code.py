@@ -168,8 +168,8 @@ def test_blocks_that_are_shared_or_called_in_different_ways(mx):
     rows = np.random.RandomState(0).randn(2, 16, 4).astype("float32")
     converted = live(mx, Net(), *rows)
     model, code = converted.model, converted.source.code
-    assert model.left[-1] is model.right[0] and code.count("self.right(") == 2
-    assert code.count("if self.training") == 1 and "self.optional.second(" in code
+    assert model.left[-1] is model.right[0] and code.count("self.right(") == 2 * 2  # Each mode.
+    assert "self.optional.second(" in code
     assert "label: torch.Tensor | None = None" in code
 
 

@@ -53,7 +53,10 @@ def inferred(
     if sizes[::2] != sizes[1::2]:
         return None
     names = [*symbol.list_arguments(), *symbol.list_auxiliary_states()]
-    return dict(zip(names, [*arguments, *states], strict=True))
+    found = dict(zip(names, [*arguments, *states], strict=True))
+    # Some operators, such as BatchNorm, overwrite their weights' shapes without a check.
+    fits = all(math.prod(found[name]) == math.prod(known[name]) for name in found.keys() & known)
+    return found if fits else None
 
 
 class Fitting:
