@@ -185,11 +185,11 @@ class _Trial:
         return outputs
 
     def _probe(self, float_type: torch.dtype, weighting: Sequence[torch.Tensor | None]) -> None:
-        for attempt, inputs in enumerate(self._random_inputs(float_type), 1):
+        for inputs, is_last in self._random_inputs(float_type):
             try:
                 expected, after = self._theirs(inputs, float_type, weighting)
             except CannotRun:  # Such as a Cholesky factor, which needs the graph's own values.
-                if attempt == 3:
+                if is_last:
                     raise
                 continue
             if all(y.isfinite().all() for y in expected):
@@ -306,10 +306,11 @@ class _Trial:
                     return outputs, {key: x for key, x in after.items() if key not in left_out}
         return self._part.outputs(inputs, self._training, float_type), None
 
-    def _random_inputs(self, float_type: torch.dtype) -> Iterator[Arrays]:
+    def _random_inputs(self, float_type: torch.dtype) -> Iterator[tuple[Arrays, bool]]:
         """Of any sign, then within (0, 1) as a root or a logarithm needs, then the graph's.
 
-        What no gradient passes through stays as it is: it may hold indices, lengths or boxes.
+        Each comes with whether it is the last. What no gradient passes through stays as it is: it
+        may hold indices, lengths or boxes.
         """
         inputs = self._untied(_in_type(self._inputs, float_type))
         moved = [
@@ -330,8 +331,8 @@ class _Trial:
                     fresh[key] = noise / math.sqrt(max(noise[0].numel(), 1) if noise.ndim else 1)
                 else:
                     fresh[key] = 2.5 * noise  # Some pass 6, where many activations bend.
-            yield self._untied({**inputs, **fresh})
-        yield inputs
+            yield self._untied({**inputs, **fresh}), False
+        yield inputs, True
 
     def _untied(self, inputs: Arrays) -> Arrays:
         if not faults.leaves_ties_open(self._node):

@@ -206,6 +206,26 @@ def test_images_that_come_stacked_and_a_constant_need_no_hint(mx, capfd):
     assert "at 2x15x9x9" in said.out and not said.err
 
 
+@pytest.mark.parametrize("kind", ["detector", "reader"])
+def test_labels_and_states_need_no_hint(mx, capsys, kind):
+    sym, data, label = mx.sym, mx.sym.var("data"), mx.sym.var("label")
+    if kind == "detector":  # Its operators have no float64.
+        features = sym.Convolution(data, kernel=(8, 8), stride=(8, 8), num_filter=2)
+        scores, anchors = features.reshape((0, 2, -1)), sym.contrib.MultiBoxPrior(features)
+        symbol = sym.Group([scores, sym.contrib.MultiBoxTarget(anchors, label, scores)[0]])
+        given = {"data": (2, 3, 64, 64), "label": (2, 3, 5)}
+    else:
+        cell = mx.rnn.RNNCell(4)
+        scores = cell.unroll(7, data, [sym.var("state")], merge_outputs=True)[0]
+        symbol = sym.CTCLoss(scores.swapaxes(0, 1), label)
+        given = {"data": (2, 7, 3), "state": (2, 4), "label": (2, 2)}
+    shapes = zip(symbol.list_arguments(), symbol.infer_shape(**given)[0], strict=True)
+    symbol.save("m-symbol.json")
+    mx.nd.save("m-0000.params", {n: mx.nd.random.normal(shape=s) for n, s in shapes if n not in given})
+    assert main(["convert", "m"]) == 0
+    assert ", ".join("x".join(map(str, s)) for s in given.values()) in capsys.readouterr().out
+
+
 BLOCK = """
 import random
 import mxnet as mx

@@ -50,8 +50,8 @@ def lacks_a_backward(node: Node) -> bool:
 
 
 def computes_in_float32(node: Node) -> bool:
-    """Whether float64 arrays would gain nothing: it rounds its coordinates, or is a user's code."""
-    return node.op in ("_contrib_BilinearResize2D", "Custom")
+    """Whether float64 would gain nothing: it rounds coordinates or exponents, or is a user's."""
+    return node.op in ("_contrib_BilinearResize2D", "_contrib_box_decode", "Custom")
 
 
 def takes_boxes(node: Node) -> bool:

@@ -19,6 +19,7 @@ from neutral_train_mxnet.numpy_mode import mode
 
 _BATCH = 2  # BatchNorm needs two.
 _SIDES = (64, 32, 28, 96, 112, 128, 224, 227, 256, 299, 331, 416, 480, 512)
+_LABELS = ((_BATCH,), (_BATCH, 2), (_BATCH, 3, 5))  # Classes, tokens, and boxes with a class.
 _FIRST_LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "Embedding", "RNN")
 
 
@@ -99,11 +100,16 @@ def guess_shapes(export: Export, inputs: Sequence[str]) -> list[Shape] | None:
     candidates = [
         _stated(nodes, name) + _candidates(nodes, name, export.weights, sides) for name in inputs
     ]
+    has_layer = [_first_layer(nodes, name) is not None for name in inputs]
     for n in range(max(map(len, candidates), default=0)):
-        shapes = [own[min(n, len(own) - 1)] for own in candidates]
-        given = list(zip(inputs, shapes, strict=True))
-        for count in range(1, len(inputs) + 1):  # The first inputs may decide the others.
-            if found := fitting.completed(dict(given[:count]), inputs):
+        alike = [own[min(n, len(own) - 1)] for own in candidates]
+        # The first inputs may decide the others. Else those may be states and labels.
+        attempts = [alike[:count] for count in range(1, len(inputs) + 1)]
+        for label in _LABELS:
+            others = (own[0] if has else label for own, has in zip(candidates, has_layer, strict=True))
+            attempts.append([alike[0], *list(others)[1:]])
+        for shapes in dict.fromkeys(map(tuple, attempts)):
+            if found := fitting.completed(dict(zip(inputs, shapes, strict=False)), inputs):
                 return found
     if inputs and any(node["op"] == "FullyConnected" for node in nodes):
         usual = candidates[0][0]
