@@ -4,7 +4,9 @@ A trace misses what `Parameter.data` does, branches that only arrays take, and P
 and state. Both sides are MXNet's kernels on the same values, so they agree all but exactly.
 """
 
+import itertools
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -54,7 +56,7 @@ def check_eager(
     weights = {
         each: values[each.name] for each in all_parameters(block).values() if each.name in given
     }
-    draws = _Draws(graph, values)
+    draws = _Following(graph, values)
     with _unhybridized(block, weights), patch.object(nd.register, "_imperative_invoke", draws):
         before, state = _python_draws(), _state(block)
         try:
@@ -90,13 +92,21 @@ def check_eager(
     return []
 
 
-class _Draws:
-    """Stands in for MXNet's call of an operator, and repeats what the trace's run drew."""
+class _Following:
+    """Stands in for MXNet's call of an operator, and repeats what the trace's run drew.
+
+    A BatchNorm whose inputs agree gives the trace's result too, so that rounding cannot build up.
+    """
 
     def __init__(self, graph: Graph, values: Mapping[Key, nd.NDArray]) -> None:
         self._invoke, self._values = mending(nd.register._imperative_invoke), values
         self._nodes = [node for node in graph.nodes if is_random(node.op) and (node, 0) in values]
-        self._names = names_by_handle({"Dropout", *ADJUSTED, *(n.op for n in self._nodes)})
+        self._norms: dict[int, list[Node]] = defaultdict(list)  # By the id of their mean.
+        for node in graph.nodes:
+            if "BatchNorm" in node.op and len(node.inputs) == 5:
+                self._norms[id(values.get(key_of(node.inputs[3])))].append(node)
+        followed = itertools.chain(self._nodes, *self._norms.values())
+        self._names = names_by_handle({"Dropout", *ADJUSTED, *(node.op for node in followed)})
         loops = (parse_graph(n.attributes[BODY], "") for n in graph.nodes if BODY in n.attributes)
         self._in_loops = [node for body in loops for node in body.nodes]
         self.has_others = False
@@ -108,11 +118,10 @@ class _Draws:
             return self._invoke(handle, arrays, keys, texts, out, *rest)
         settings = comparable(name, dict(zip(keys, texts, strict=True)))
         result = self._invoke(handle, arrays, list(settings), list(settings.values()), out, *rest)
-        if not is_random(name):
-            return result
-        gaps = {node: self._gap(node, arrays, settings) for node in self._nodes if node.op == name}
+        nodes = self._norms[id(arrays[3])] if "BatchNorm" in name else self._nodes
+        gaps = {node: self._gap(node, arrays, settings) for node in nodes if node.op == name}
         if min(gaps.values(), default=1) > _LIMIT:
-            self.has_others |= not any(
+            self.has_others |= is_random(name) and not any(
                 node.op == name and str(node.attributes.get("p")) == str(settings.get("p"))
                 for node in self._in_loops
             )
