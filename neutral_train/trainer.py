@@ -10,7 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from neutral_train.backend.registry import backend_of, backend_of_model
+from neutral_train.backend.bridges import backend_for, resolve_device
+from neutral_train.backend.registry import backend_of
 from neutral_train.checkpoint.manager import CheckpointManager
 from neutral_train.data.sharding import common_seed, shard_loader
 from neutral_train.distributed.connection import place, world
@@ -64,7 +65,7 @@ def _setter(name: str) -> Callable[[RunState, Any], None]:
 
 
 class Trainer:
-    """Trains a PyTorch or Gluon model. The backend follows from the model's class.
+    """Trains a PyTorch or Gluon model. By default the backend follows from the model's class.
 
     Args:
         model: A `torch.nn.Module` or a Gluon block.
@@ -109,6 +110,8 @@ class Trainer:
         loggers: Loggers from `nt.loggers`, beside the console, metrics.jsonl and TensorBoard.
         checkpoint_frozen: False leaves the weights that have been frozen since the start out of
             checkpoints, and keeps their checksum.
+        backend: "torch" trains a Gluon block through PyTorch, on PyTorch's devices. The block is
+            converted and verified at the first batch, and stays the model that you see.
 
     Attributes:
         run_state: All that the run consists of. See `RunState`.
@@ -187,9 +190,10 @@ class Trainer:
         step_fn: Callable[[Any, Any], Any] | None = None,
         loggers: Iterable[Logger] = (),
         checkpoint_frozen: bool = True,
+        backend: str | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        backend, ranks = backend_of_model(model), world()
+        chosen, ranks = backend_for(model, backend), world()
         seed = None if seed is None else check_int("seed", seed)
         if isinstance(max_time, timedelta):
             max_time = max_time.total_seconds()
@@ -198,21 +202,21 @@ class Trainer:
         stream.last_as_long_as(ranks.exchange(stream.length, "building the Trainer"))
         progress = Progress(max_epochs, max_iters, max_updates, stream.length, accumulate)
 
-        net = backend.model(model)
+        net = chosen.model(model)
         if device is not None:
-            net.move_to(device := backend.arrays.resolve_device(device))
-            if backend.is_model(loss_fn):  # It may hold class weights.
-                backend.model(loss_fn).move_to(device)
-        optimizers = build_optimizers(backend, net, optimizer)
-        precision = precision_for(backend, net, enable_amp, amp_dtype)
+            net.move_to(device := resolve_device(chosen, device))
+            if chosen.is_model(loss_fn):  # It may hold class weights.
+                chosen.model(loss_fn).move_to(device)
+        optimizers = build_optimizers(chosen, net, optimizer)
+        precision = precision_for(chosen, net, enable_amp, amp_dtype)
         if check_bool("compile", compile):
             net.compile()
         strategy: Strategy = SingleProcess()
         if ranks.world_size > 1:
-            strategy = DataParallel(ranks, backend, net, optimizers)
+            strategy = DataParallel(ranks, chosen, net, optimizers)
         warmup = (warmup_t, warmup_by_epoch, warmup_mode, warmup_init_lr, warmup_factor)
         self.run_state = state = RunState(
-            backend=backend,
+            backend=chosen,
             model=net,
             optimizers=optimizers,
             progress=progress,
@@ -220,12 +224,12 @@ class Trainer:
             strategy=strategy,
             work_dir=None if work_dir is None else os.fspath(work_dir),
             arguments=arguments,
-            objective=Objective(backend, net, precision, loss_fn, unpack_batch_dict, step_fn),
-            batch_weight=BatchWeight(backend, net, loss_fn, batch_weight),
+            objective=Objective(chosen, net, precision, loss_fn, unpack_batch_dict, step_fn),
+            batch_weight=BatchWeight(chosen, net, loss_fn, batch_weight),
             guard=Guard(on_nonfinite, precision.low_type),
             clip_grad_norm=check_number("clip_grad_norm", clip_grad_norm),
             clip_grad_value=check_number("clip_grad_value", clip_grad_value),
-            seeding=Seeding(seed, [backend, backend_of(data_loader)], ranks.rank),
+            seeding=Seeding(seed, [chosen, backend_of(data_loader)], ranks.rank),
             frozen=FrozenState(net, checkpoint_frozen),
             checkpoint_frozen=check_bool("checkpoint_frozen", checkpoint_frozen),
             loggers=check_loggers(loggers),

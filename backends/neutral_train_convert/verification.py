@@ -20,6 +20,8 @@ from neutral_train_convert.operator_check import OperatorCheck
 from neutral_train_convert.steps import Key, plans
 from neutral_train_convert.wiring_check import WiringCheck
 
+_ONE_VALUE = "more than 1 value per channel"  # What PyTorch's BatchNorm needs to train.
+
 
 @dataclass
 class Verification:
@@ -61,9 +63,7 @@ def verify(converted: ConvertedModel, inputs: Sequence[ExampleInput]) -> Verific
                     raise
                 return _Check(converted, given, abs).run(example, is_strict=False)
     except Mismatch as error:
-        if "more than 1 value per channel" not in str(error) or any(
-            len(x) > 1 for x in example.values()
-        ):
+        if _ONE_VALUE not in str(error) or any(len(x) > 1 for x in example.values()):
             raise
     # Unlike MXNet's, PyTorch's BatchNorm refuses to train on one value.
     report = verify(converted, [(2, *x.shape[1:]) for x in example.values()])
@@ -152,8 +152,10 @@ class _Check:
             try:
                 for training in modes:
                     self._check_operators(other, training, is_first=False)
-            except CannotRun:  # Some operators refuse a size only when they run.
-                continue
+            except (CannotRun, Mismatch) as error:
+                if isinstance(error, CannotRun) or _ONE_VALUE in str(error):
+                    continue  # Some operators refuse a size only when they run.
+                raise
             for training in modes:
                 self._wiring.compare(other, training, {})
             return shapes

@@ -144,11 +144,20 @@ class WiringCheck:
                     p: own(changed.get(names.get(p, p), t) if p in names else t, t.requires_grad)
                     for p, t in state.items()
                 }
+                # Each layer once: PyTorch would not put back the weights of one with two names.
+                by_slot = {
+                    f"{path}.{role}".lstrip("."): state[paths[id(tensor)]]
+                    for path, layer in model.named_modules()
+                    for role, tensor in (layer._parameters | layer._buffers).items()
+                    if tensor is not None
+                }
                 inputs = tuple(arrays.values())
                 arrays |= {name: state[path] for path, name in names.items()}
                 try:
                     with Repeatable(float_type) as mode:
-                        result = torch.func.functional_call(model.train(training), state, inputs)
+                        result = torch.func.functional_call(
+                            model.train(training), by_slot, inputs, tie_weights=False
+                        )
                 finally:
                     model.train()
             else:

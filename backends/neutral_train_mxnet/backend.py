@@ -22,7 +22,7 @@ from neutral_train_mxnet.grad_sync import MXNetGradSync
 from neutral_train_mxnet.inspector import MXNetInspector
 from neutral_train_mxnet.losses import LOSSES
 from neutral_train_mxnet.metrics import MXNetMetric
-from neutral_train_mxnet.model import MXNetModel, refuse_the_other_mode
+from neutral_train_mxnet.model import MXNetModel, refuse_the_other_mode, stand_ins
 from neutral_train_mxnet.native_optimizer import NativeOptimizer
 from neutral_train_mxnet.numpy_mode import classic
 from neutral_train_mxnet.optimizer import MXNetOptimizer
@@ -53,6 +53,9 @@ class MXNetBackend(Backend):
 
     def model(self, native: Any) -> MXNetModel:
         return MXNetModel(native)
+
+    def inference_model(self, native: Any) -> Model:
+        return stand_ins.get(native, lambda: None)() or MXNetModel(native)
 
     def optimizer(self, optimizer: Any, model: Model) -> MXNetOptimizer:
         if isinstance(optimizer, OptimizerSpec):

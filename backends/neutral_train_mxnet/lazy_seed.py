@@ -96,14 +96,14 @@ def _trace_draws(block: Block) -> bool:
     for seen, draws in recent:
         if seen is graph:
             return bool(draws)
-    draws = _graph_draws(json.loads(graph.tojson()))
+    draws = graph_draws(json.loads(graph.tojson()))
     recent[:] = [(graph, draws), *recent[:7]]
     return draws
 
 
-def _graph_draws(graph: dict[str, Any]) -> bool:
+def graph_draws(graph: dict[str, Any]) -> bool:
     return any(
         _draws(node["op"], node.get("attrs", {}))
-        or any(map(_graph_draws, node.get("subgraphs", ())))
+        or any(map(graph_draws, node.get("subgraphs", ())))
         for node in graph["nodes"]
     )

@@ -8,7 +8,7 @@ from neutral_train.errors import UsageError
 
 
 def is_further_term(term: nd.NDArray, loss: nd.NDArray) -> bool:
-    of_term, of_loss = _recorded(term), _recorded(loss)
+    of_term, of_loss = recorded(term), recorded(loss)
     if of_term is None or of_loss is None:
         return of_loss is None
     graph = json.loads(sym.Group([of_loss, of_term]).tojson())
@@ -23,7 +23,7 @@ def is_further_term(term: nd.NDArray, loss: nd.NDArray) -> bool:
     return own not in used | {last}
 
 
-def _recorded(array: nd.NDArray) -> sym.Symbol | None:
+def recorded(array: nd.NDArray) -> sym.Symbol | None:
     try:
         return autograd.get_symbol(array)
     except MXNetError:

@@ -1,9 +1,10 @@
 """A Gluon block in the Model role."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import mxnet as mx
 import numpy as np
@@ -27,12 +28,15 @@ from neutral_train_mxnet.statistics import (
 from neutral_train_mxnet.substitution import substituting
 from neutral_train_mxnet.traces import forget_all_traces, trace_each_mode
 
+# For a block that another framework trains: what makes its model for `evaluate` and `predict`.
+stand_ins: WeakKeyDictionary[Block, Callable[[], Model | None]] = WeakKeyDictionary()
+
 
 def _is_initialised(parameter: Parameter) -> bool:
     return parameter._data is not None or bool(parameter._deferred_init)
 
 
-def _can_be_trained(name: str, parameter: Parameter) -> bool:
+def can_be_trained(name: str, parameter: Parameter) -> bool:
     is_constant = isinstance(parameter, gluon.Constant) or not parameter._differentiable
     return not is_constant and not is_statistic(name)
 
@@ -88,6 +92,7 @@ class MXNetModel(Model):
         self.native.cast(float_type)
 
     def start_training(self) -> None:
+        stand_ins.pop(self.native, None)
         refuse_the_other_mode(self.native)
         parameters = distinct_parameters(self.native)
         if missing := [name for name, p in parameters.items() if not _is_initialised(p)]:
@@ -180,7 +185,7 @@ class MXNetModel(Model):
         return {
             name: contracts.Parameter(p, p.grad_req != "null", p in of_norms or _is_scale(name))
             for name, p in distinct_parameters(self.native).items()
-            if _can_be_trained(name, p)
+            if can_be_trained(name, p)
         }
 
     def set_frozen(self, frozen: bool) -> None:
@@ -217,7 +222,7 @@ class MXNetModel(Model):
         if changed:
             forget_all_traces()
 
-    def statistics(self) -> MXNetStatistics:
+    def statistics(self) -> contracts.Statistics:
         return MXNetStatistics(self.native)
 
     def state(self) -> dict[str, Array]:

@@ -42,11 +42,11 @@ class NativeOptimizer(MXNetOptimizer):
                 "None of the gluon.Trainer's parameters belongs to the model. Build it from "
                 "net.collect_params(), after any copy or replacement of the net."
             )
-        self._outside = name_extra_parameters(outside)
-        names.update({parameter: name for name, parameter in self._outside.items()})
+        self.outside = name_extra_parameters(outside)
+        names.update({parameter: name for name, parameter in self.outside.items()})
         # Gluon files state by position, which depends on names that differ from run to run.
-        self._positions = {names[p]: position for position, p in enumerate(trainer._params)}
-        super().__init__({name: p for p, name in names.items() if name in self._positions})
+        self.positions = {names[p]: position for position, p in enumerate(trainer._params)}
+        super().__init__({name: p for p, name in names.items() if name in self.positions})
         self._device = model.device
         trainer._contexts = trainer._check_contexts()  # The Trainer may have moved the model.
 
@@ -64,14 +64,14 @@ class NativeOptimizer(MXNetOptimizer):
             for parameter, request in uninitialised.items():
                 parameter._grad_req = request
 
-    def _update_counts(self) -> dict[int, int]:
+    def update_counts(self) -> dict[int, int]:
         optimizer = self.native.optimizer
         optimizer._set_current_context(self._device.device_id)
         counts: dict[int, int] = optimizer._index_update_count
         return counts
 
     def state(self) -> dict[str, Any]:
-        optimizer, counts = self.native.optimizer, self._update_counts()
+        optimizer, counts = self.native.optimizer, self.update_counts()
         if self.native._update_on_kvstore:
             raise UsageError(
                 "This gluon.Trainer keeps its state in a kvstore, where it cannot be saved. "
@@ -83,15 +83,15 @@ class NativeOptimizer(MXNetOptimizer):
                 name: {
                     "state": states[position],
                     "step": counts.get(position, 0),
-                    "lr_mult": self._parameters[name].lr_mult,  # To take it out of the momentum.
+                    "lr_mult": self.named[name].lr_mult,  # To take it out of the momentum.
                 }
-                for name, position in self._positions.items()
+                for name, position in self.positions.items()
                 if position in states
             },
             "shared": {
                 key: vars(optimizer)[key] for key in _SHARED_STATE if key in vars(optimizer)
             },
-            "outside": {name: p.data() for name, p in self._outside.items() if p._data is not None},
+            "outside": {name: p.data() for name, p in self.outside.items() if p._data is not None},
         }
 
     @property
@@ -100,21 +100,21 @@ class NativeOptimizer(MXNetOptimizer):
 
     def from_portable_state(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
         own = {
-            name: from_portable(self.kind, each, rate * self._parameters[name].lr_mult, step)
+            name: from_portable(self.kind, each, rate * self.named[name].lr_mult, step)
             for name, each in slots.items()
         }
         return {"parameters": own, "shared": {"num_update": step}}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        updater, counts = self.native._updaters[0], self._update_counts()
+        updater, counts = self.native._updaters[0], self.update_counts()
         for held in (updater.states, updater.states_synced, counts):
             held.clear()
         for name, slots in state["parameters"].items():
-            position = self._positions[name]
+            position = self.positions[name]
             if slots["state"] is not None:  # Else it is made anew, perhaps for a new momentum.
                 updater.states[position] = as_ndarrays(slots["state"], self._device)
                 updater.states_synced[position] = True
             counts[position] = slots["step"]
         vars(self.native.optimizer).update(state["shared"])
         for name, values in state["outside"].items():
-            self._outside[name].set_data(from_numpy(values, self._device))
+            self.outside[name].set_data(from_numpy(values, self._device))

@@ -26,7 +26,7 @@ def has_no_gradient(error: MXNetError) -> bool:
 
 class MXNetOptimizer(Optimizer):
     def __init__(self, parameters: dict[str, Parameter]) -> None:
-        self._parameters = parameters
+        self.named = parameters
         # The parameters that backward reached. The others' gradient arrays hold old values.
         self._with_gradient: dict[str, Parameter] = {}
         self._accumulated: dict[str, Array] = {}  # Sums over the earlier batches of an update.
@@ -50,7 +50,7 @@ class MXNetOptimizer(Optimizer):
             ) from None
 
     def collect_gradients(self) -> None:
-        self._with_gradient = {n: p for n, p in self._parameters.items() if has_fresh_gradient(p)}
+        self._with_gradient = {n: p for n, p in self.named.items() if has_fresh_gradient(p)}
 
     def hold_gradients(self, scalars: Sequence[Array]) -> list[float]:
         # Not grad_req="add": that would change the user's parameters, and not every operator's
@@ -68,7 +68,7 @@ class MXNetOptimizer(Optimizer):
         return values
 
     def parameters(self) -> list[Parameter]:
-        return list(self._parameters.values())
+        return list(self.named.values())
 
     def take_gradients(self) -> dict[str, Array]:
         self.hold_gradients([])
@@ -84,7 +84,7 @@ class MXNetOptimizer(Optimizer):
         self.collect_gradients()
         if self._accumulated:
             for name, total in self._accumulated.items():
-                parameter = self._parameters[name]
+                parameter = self.named[name]
                 if parameter._grad is not None:  # A hook may have frozen it meanwhile.
                     gradient = parameter._grad[0]
                     (total + gradient if name in self._with_gradient else total).copyto(gradient)
@@ -114,7 +114,7 @@ class MXNetOptimizer(Optimizer):
         self._forget_backward()
 
     def _forget_backward(self) -> None:
-        for parameter in self._parameters.values():
+        for parameter in self.named.values():
             if parameter._grad is not None:
                 parameter._data[0]._fresh_grad = False
                 if parameter._grad_req == "add":  # With "write", backward overwrites them.
@@ -123,7 +123,7 @@ class MXNetOptimizer(Optimizer):
         self._with_gradient = {}
 
     def state_names(self) -> set[str]:
-        return set(self._parameters)
+        return set(self.named)
 
 
 def _squared_norms(

@@ -41,17 +41,17 @@ class SpecOptimizer(MXNetOptimizer):
     def __init__(self, spec: OptimizerSpec, model: Model) -> None:
         parameters = model.parameters()
         super().__init__({name: parameter.native for name, parameter in parameters.items()})
-        if not self._parameters:
+        if not self.named:
             raise UsageError(
                 "The model has no parameters. Blocks kept in a plain list are not registered: "
                 "use nn.HybridSequential or register_child."
             )
         self.kind, self._rule = rule_for(spec)
         self.native = SpecTrainer(self)
-        self._groups = parameter_groups(spec, parameters)
-        self._group_of = {name: n for n, group in enumerate(self._groups) for name in group.names}
-        self.rates = ListedRates(self.native, [group.lr for group in self._groups])
-        self._spec = spec
+        self.groups = parameter_groups(spec, parameters)
+        self.group_of = {name: n for n, group in enumerate(self.groups) for name in group.names}
+        self.rates = ListedRates(self.native, [group.lr for group in self.groups])
+        self.spec = spec
         self._model = model
         self._slots: dict[str, dict[str, Any]] = {}
 
@@ -59,22 +59,22 @@ class SpecOptimizer(MXNetOptimizer):
         self.native.step(1, ignore_stale_grad=True)  # A hook may have wrapped it.
 
     def apply_rule(self) -> None:
-        rates, group_of = self.rates.get_rates(), self._group_of
+        rates, group_of = self.rates.get_rates(), self.group_of
         updates = [
             Update(
                 weight=classic(parameter._data[0]),
                 gradient=dense(classic(parameter._grad[0])),
                 slots=self._slots.setdefault(name, {}),
                 lr=flush_subnormal(rates[group_of[name]] * parameter.lr_mult),
-                weight_decay=self._groups[group_of[name]].weight_decay * parameter.wd_mult,
+                weight_decay=self.groups[group_of[name]].weight_decay * parameter.wd_mult,
                 kind=(tuple(parameter.shape or parameter._data[0].shape), parameter.dtype),
             )
             for name, parameter in self._with_gradient.items()
         ]
-        self._rule(self._spec, updates)
+        self._rule(self.spec, updates)
 
     def adam_betas(self) -> Sequence[float] | None:
-        return getattr(self._spec, "betas", None)
+        return getattr(self.spec, "betas", None)
 
     def state(self) -> dict[str, Any]:
         return {"parameters": {name: slots for name, slots in self._slots.items() if slots}}
@@ -82,6 +82,6 @@ class SpecOptimizer(MXNetOptimizer):
     def load_state(self, state: Mapping[str, Any]) -> None:
         device = self._model.device
         self._slots = {
-            name: as_ndarrays(dict(slots), device, self._parameters[name].dtype)
+            name: as_ndarrays(dict(slots), device, self.named[name].dtype)
             for name, slots in state["parameters"].items()
         }

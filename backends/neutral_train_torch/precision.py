@@ -13,7 +13,7 @@ _NO_SCOPE = nullcontext()
 class TorchPrecision(Precision):
     def __init__(self, model: TorchModel, low_type: str | None) -> None:
         self._model = model
-        self.low_type = _best_type(model.device) if low_type == "auto" else low_type
+        self.low_type = best_type(model.device) if low_type == "auto" else low_type
 
     def low_precision_scope(self) -> AbstractContextManager[object]:
         return torch.autocast(self._model.device.type, getattr(torch, str(self.low_type)))
@@ -24,7 +24,7 @@ class TorchPrecision(Precision):
         return _NO_SCOPE if torch.is_grad_enabled() else torch.enable_grad()
 
 
-def _best_type(device: torch.device) -> str:
+def best_type(device: torch.device) -> str:
     """bfloat16 needs no loss scaling, but GPUs before Ampere only emulate it."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
         return "float16"

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+from neutral_train.backend.bridges import bridges
 from neutral_train.backend.contracts import Framework
 from neutral_train.backend.registry import frameworks, unavailable_reason
 from neutral_train.misc import collect_env
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     print(collect_env(), end="\n\n")
-    outcomes = []
+    outcomes, working = [], {}
     for framework in frameworks().values():
         if reason := unavailable_reason(framework):
             print(f"absent  {reason}")
@@ -33,6 +34,13 @@ def run(args: argparse.Namespace) -> int:
             outcomes.append(_probe(framework, check))
             if not outcomes[-1]:
                 break  # The later checks stand on this one.
+            working[framework.name] = framework.title
+    for own, other in bridges():
+        if own in working and other in working:
+            print(
+                f"note    A {working[own]} model can train on a GPU that only {working[other]} "
+                f'sees: pass backend="{other}" to the Trainer.'
+            )
     return 0 if outcomes and all(outcomes) else 1
 
 

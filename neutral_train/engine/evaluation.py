@@ -83,7 +83,7 @@ def _run(
 ) -> bool:
     """Return whether there was a batch."""
     backend = backend_of_model(model)
-    wrapped = backend.model(model)
+    wrapped = backend.inference_model(model)
     place = Placement.for_model(backend.arrays, wrapped, has_targets=bool(metrics))
     call, scorer = (
         ModelCall(wrapped, unpack),

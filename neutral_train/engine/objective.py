@@ -96,6 +96,8 @@ class Objective:
         elif isinstance(loss_fn, type) or not (loss_fn is None or callable(loss_fn)):
             message = f"loss_fn must be a name, a function or a loss object, not {loss_fn!r}."
             raise BadArgument(message, "loss_fn")
+        elif loss_fn is not None:
+            loss_fn = backend.users_loss(loss_fn)
         self._loss_fn = loss_fn
         self.num_values: int | None = None  # Of the last loss, if it had one for each sample.
         self._is_added: dict[str, bool] = {}

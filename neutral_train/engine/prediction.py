@@ -37,7 +37,7 @@ def predict(model: Any, inputs: Any, *, unpack_batch_dict: bool = False) -> Any:
         assert nt.predict(nn.Linear(4, 2), loader).shape == (10, 2)
     """
     backend = backend_of_model(model)
-    arrays, wrapped = backend.arrays, backend.model(model)
+    arrays, wrapped = backend.arrays, backend.inference_model(model)
     call, place = ModelCall(wrapped, unpack_batch_dict), Placement.for_model(arrays, wrapped)
     with wrapped.evaluating(), arrays.no_gradients():
         if not _is_loader(inputs, call):

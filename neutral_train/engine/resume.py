@@ -144,7 +144,7 @@ class Resumer:
 
         def to_native(values: NDArray[Any], tag: dict[str, Any]) -> Any:
             backend = state.backend  # What was the model's framework is so again.
-            if tag["native"] != saved_by:
+            if tag["native"] != saved_by or saved_by == backend.name:
                 backend = next((b for b in imported_backends() if b.name == tag["native"]), backend)
             on_host = tag["on_host"] or backend is not state.backend
             device = backend.arrays.resolve_device("cpu") if on_host else state.model.device

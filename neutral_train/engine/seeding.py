@@ -19,8 +19,8 @@ class Seeding:
     def __init__(self, seed: int | None, backends: Iterable[Backend | None], rank: int) -> None:
         self.seed = seed
         self._rank = rank
-        in_use = {backend.name: backend.arrays for backend in backends if backend is not None}
-        self._unreadable = [a for a in in_use.values() if not a.can_read_random_state]
+        in_use = dict.fromkeys(backend.arrays for backend in backends if backend is not None)
+        self._unreadable = [a for a in in_use if not a.can_read_random_state]
         self._base: int | None = None
         self._iteration = self._num_derived = 0
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from neutral_train.backend.contracts import Arrays
+from neutral_train.engine.placement import Placement
 from neutral_train.errors import UsageError
 from neutral_train.hooks.base import HookBase
 from neutral_train.hooks.eval_hook import EvalHook
@@ -121,5 +122,5 @@ class EMAHook(HookBase):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a `state` that `state_dict` returned."""
-        arrays, device = self._arrays, self.trainer.run_state.model.device
-        self._averages = {name: arrays.move(a, device) for name, a in state["averages"].items()}
+        place = Placement(self._arrays, self.trainer.run_state.model.device)
+        self._averages = place(dict(state["averages"]))  # Another framework may have made them.

@@ -180,7 +180,12 @@ def test_made_up_inputs_are_valid(mx, expression, shapes, is_valid):
 
 @pytest.mark.parametrize(
     ("stated", "size", "said"),
-    [((0, 2, 9, 7), (9, 7), "at 2x2x9x7"), ((64, 2, 9, 7), (9, 7), "at 2x2x9x7"), (None, (19, 19), "at 2x2x19x19"), (None, (7, 401), "")],
+    [
+        ((0, 2, 9, 7), (9, 7), "at 2x2x9x7"),
+        ((64, 2, 9, 7), (9, 7), "at 2x2x9x7"),
+        (None, (19, 19), "at 2x2x19x19"),
+        (None, (7, 401), ""),
+    ],
 )
 def test_the_shape_comes_from_the_graph_or_is_asked_for(mx, capsys, stated, size, said):
     features = mx.sym.Convolution(mx.sym.var("data", shape=stated), kernel=(1, 1), num_filter=1)
@@ -221,9 +226,29 @@ def test_labels_and_states_need_no_hint(mx, capsys, kind):
         given = {"data": (2, 7, 3), "state": (2, 4), "label": (2, 2)}
     shapes = zip(symbol.list_arguments(), symbol.infer_shape(**given)[0], strict=True)
     symbol.save("m-symbol.json")
-    mx.nd.save("m-0000.params", {n: mx.nd.random.normal(shape=s) for n, s in shapes if n not in given})
+    mx.nd.save(
+        "m-0000.params", {n: mx.nd.random.normal(shape=s) for n, s in shapes if n not in given}
+    )
     assert main(["convert", "m"]) == 0
     assert ", ".join("x".join(map(str, s)) for s in given.values()) in capsys.readouterr().out
+
+
+def test_a_layer_with_two_names_keeps_its_weights(mx):
+    from neutral_train_convert.conversion import convert_and_verify
+    from neutral_train_convert.mxnet_graphs.tracing import export
+
+    nn, x = mx.gluon.nn, np.ones((2, 3), "float32")
+
+    class Net(nn.HybridBlock):
+        def hybrid_forward(self, F, x):
+            return self.again(F.tanh(self.first(x)))
+
+    net = Net()
+    net.first = nn.Dense(3)
+    net.again = nn.Dense(3, params=net.first.params)
+    net.initialize()
+    model = convert_and_verify(*export(net, "net", [x.shape])).converted.model
+    np.testing.assert_allclose(nt.predict(model, x), nt.predict(net, x), atol=1e-6)
 
 
 BLOCK = """

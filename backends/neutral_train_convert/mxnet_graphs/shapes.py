@@ -106,7 +106,9 @@ def guess_shapes(export: Export, inputs: Sequence[str]) -> list[Shape] | None:
         # The first inputs may decide the others. Else those may be states and labels.
         attempts = [alike[:count] for count in range(1, len(inputs) + 1)]
         for label in _LABELS:
-            others = (own[0] if has else label for own, has in zip(candidates, has_layer, strict=True))
+            others = (
+                own[0] if has else label for own, has in zip(candidates, has_layer, strict=True)
+            )
             attempts.append([alike[0], *list(others)[1:]])
         for shapes in dict.fromkeys(map(tuple, attempts)):
             if found := fitting.completed(dict(zip(inputs, shapes, strict=False)), inputs):

@@ -45,6 +45,14 @@ class Backend(ABC):
             native: What `is_model` accepts.
         """
 
+    def inference_model(self, native: Any) -> Model:
+        """Wrap a model for `evaluate` and `predict`, which may run it wherever it is being trained.
+
+        Args:
+            native: What `is_model` accepts.
+        """
+        return self.model(native)
+
     @abstractmethod
     def optimizer(self, optimizer: Any, model: Model) -> Optimizer:
         """Wrap a native optimizer, or build one from an `nt.optim` spec.
@@ -70,6 +78,14 @@ class Backend(ABC):
         Args:
             name: "cross_entropy", "mse", "l1" or "bce_with_logits".
         """
+
+    def users_loss(self, loss: Callable[..., Any]) -> Callable[..., Any]:
+        """Return the user's loss as a function of this backend's arrays.
+
+        Args:
+            loss: A loss function or module.
+        """
+        return loss
 
     def reduction(self, loss: Callable[..., Any]) -> Reduction:
         """Say what one of the framework's own losses takes its mean over.

@@ -1,0 +1,199 @@
+"""A Gluon block in the Model role, computed by PyTorch."""
+
+import logging
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from mxnet import autograd, gluon
+
+from neutral_train.backend.contracts import Array, Model, Precision, Statistics
+from neutral_train.backend.helpers import attribute
+from neutral_train.errors import ConversionError, UsageError
+from neutral_train_convert.bridge.arrays import BridgeArrays, to_ndarrays, to_tensors
+from neutral_train_convert.bridge.function import ConvertedFunction, refuse_tensors
+from neutral_train_convert.bridge.hand_back import Detour
+from neutral_train_convert.bridge.tracing import arrays_in
+from neutral_train_convert.bridge.weights import Weights
+from neutral_train_mxnet.blocks import Block, all_parameters, distinct_parameters, walk
+from neutral_train_mxnet.loss_terms import recorded
+from neutral_train_mxnet.model import MXNetModel, stand_ins
+from neutral_train_mxnet.statistics import is_statistic
+from neutral_train_mxnet.substitution import substituting
+from neutral_train_mxnet.substitution.provenance import prediction_in, tag_predictions
+from neutral_train_torch.precision import best_type
+
+_log = logging.getLogger("neutral_train")
+
+
+class BridgeModel(MXNetModel):
+    """Names, freezing and loading are Gluon's. The arrays that it gives out are tensors."""
+
+    def __init__(self, native: Block, weights: Weights, arrays: BridgeArrays) -> None:
+        super().__init__(native)
+        if self.float_type == "float16":
+            raise UsageError(
+                'backend="torch" takes no float16 block. Call net.cast("float32"), and pass '
+                "enable_amp=True."
+            )
+        self.weights = weights
+        weights.device = arrays.resolve_device(super().device)
+        self.converted = ConvertedFunction(native, type(native).__name__, weights, arrays)
+        self.run_scopes: list[Callable[[], AbstractContextManager[object]]] = []
+        self.unconverted_calls: set[str] = set()  # Of evaluation: why MXNet makes them.
+        self.head_marks: list[Any] | None = None
+        self._offer_itself()
+
+    def _offer_itself(self) -> None:
+        this = weakref.ref(self)
+        stand_ins[self.native] = lambda: (model := this()) and InferenceModel(model)
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights.device
+
+    def move_to(self, device: torch.device) -> None:
+        self.weights.device = device  # No tensor has been made yet.
+
+    def start_training(self) -> None:
+        super().start_training()
+        self._offer_itself()
+        self.state()
+
+    def _refuse_what_has_no_backward(self) -> None:
+        """PyTorch has one for every layer."""
+
+    @contextmanager
+    def run_scope(self) -> Iterator[None]:
+        with substituting(), self.weights.in_run(), ExitStack() as scopes:
+            scopes.callback(self.native.register_forward_pre_hook(refuse_tensors).detach)
+            for scope in self.run_scopes:
+                scopes.enter_context(scope())
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with substituting(), autograd.predict_mode():  # Without a look at each weight's kind.
+            yield
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        args = (*args, *self._in_order(len(args), kwargs)) if kwargs else args
+        args = to_tensors(args, self.device)  # A hook may pass a batch of its own.
+        outputs = self.converted(*args)
+        if isinstance(vars(self.native).get("forward"), partial):
+            self._show_to_the_watcher(args)
+        return outputs
+
+    def _show_to_the_watcher(self, args: Any) -> None:
+        """A WatchHook has wrapped Gluon's layers, which only MXNet's own pass calls."""
+        with autograd.record(autograd.is_training()):
+            self.native(*to_ndarrays(args))
+
+    def call_step(self, step_fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        """The function runs in MXNet, and its calls of the whole model in PyTorch."""
+        block, detour = self.native, Detour(self.weights)
+        own = vars(block).get("forward")
+
+        def forward(*args: Any) -> Any:
+            vars(block).pop("forward") if own is None else vars(block).update(forward=own)
+            try:
+                if any(recorded(x) is not None for x in arrays_in(args)):
+                    return block.forward(*args)  # Its gradient must go on in MXNet.
+                return detour.enter(self.forward(*args))
+            finally:
+                vars(block)["forward"] = forward
+
+        with attribute(block, "forward", forward):
+            return detour.leave(step_fn(block, detour.enter(batch)))
+
+    def compile(self) -> None:
+        self.converted.compiles = True
+
+    def statistics(self) -> Statistics:
+        return _Statistics(self.native, self.weights)
+
+    def state(self) -> dict[str, Array]:
+        self.weights.add(parameters := all_parameters(self.native))
+        self.weights.take_back()
+        return self.weights.tensors(parameters)
+
+    def load_state(self, state: Any) -> None:
+        MXNetModel(self.native).load_state(state)
+
+
+class InferenceModel(MXNetModel):
+    """Takes and gives MXNet's arrays, so that Gluon's metrics work as they are."""
+
+    def __init__(self, trained: BridgeModel) -> None:
+        self.native, self._trained = trained.native, trained
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with self._trained.evaluating(), torch.no_grad():
+            yield
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        trained, form = self._trained, repr((len(args), *kwargs))
+        if form not in trained.unconverted_calls:
+            try:
+                outputs = to_ndarrays(trained.forward(*args, **kwargs))
+            except ConversionError as error:
+                trained.unconverted_calls.add(form)
+                _log.warning("MXNet makes this evaluation, on the CPU. %s", error)
+            else:
+                tag_predictions(arrays_in(outputs), self._head_marks(args, kwargs))
+                return outputs
+        return super().forward(*args, **kwargs)
+
+    def _head_marks(self, args: Any, kwargs: Any) -> list[Any]:
+        """Which outputs are a loss head's probabilities. A loss for logits refuses those."""
+        if self._trained.head_marks is None:
+            has_graphs = any(isinstance(each, gluon.SymbolBlock) for _, each in walk(self.native))
+            outputs = super().forward(*args, **kwargs) if has_graphs else ()
+            self._trained.head_marks = list(map(prediction_in, arrays_in(outputs)))
+        return self._trained.head_marks
+
+
+class _Statistics(Statistics):
+    def __init__(self, block: Block, weights: Weights) -> None:
+        self._weights = weights
+        self._named = {n: p for n, p in distinct_parameters(block).items() if is_statistic(n)}
+        self._saved: dict[str, torch.Tensor] = {}
+
+    def remember(self) -> None:
+        self._weights.begin_step()
+        if not self._named:
+            return
+        self._weights.take_back()
+        now = self.watched()
+        if now.keys() != self._saved.keys():
+            self._saved = {name: tensor.clone() for name, tensor in now.items()}
+        elif now:
+            torch._foreach_copy_(list(self._saved.values()), list(now.values()))
+
+    def restore(self) -> None:
+        self._weights.take_back()
+        for name, tensor in self.watched().items():
+            tensor.copy_(self._saved.get(name, torch.tensor(float(name.endswith("var")))))
+        self._weights.note_change()
+
+    def watched(self) -> dict[str, torch.Tensor]:
+        return self._weights.tensors(self._named)
+
+
+class BridgePrecision(Precision):
+    def __init__(self, model: Model, low_type: str | None) -> None:
+        self._device_type = model.device.type
+        self.low_type = best_type(model.device) if low_type == "auto" else low_type
+
+    @contextmanager
+    def training_scope(self) -> Iterator[None]:
+        """MXNet's mode decides which branch runs, as it does in Gluon."""
+        with torch.enable_grad(), substituting(), autograd.record():
+            yield
+
+    def low_precision_scope(self) -> AbstractContextManager[object]:
+        return torch.autocast(self._device_type, getattr(torch, str(self.low_type)))
