@@ -25,9 +25,7 @@ def centernet(mx, gluoncv, net):
     from gluoncv.model_zoo.center_net.target_generator import CenterNetTargetGenerator
 
     generate = CenterNetTargetGenerator(20, SIDE // 4, SIDE // 4)
-    targets = [
-        generate(SIDE, SIDE, boxes, ids[:, 0]) for boxes, ids in zip(BOXES, IDS, strict=True)
-    ]
+    targets = [generate(boxes / 4, ids[:, 0]) for boxes, ids in zip(BOXES, IDS, strict=True)]
     focal, l1 = gluoncv.loss.HeatmapFocalLoss(from_logits=True), gluoncv.loss.MaskedL1Loss()
 
     def loss(maps, heat, sizes, size_mask, offsets, offset_mask):
@@ -62,7 +60,12 @@ def yolo(mx, gluoncv, net):
         images, maps, anchors, offsets, boxes, mx.nd.array(IDS)
     )
     names = ("objectness", "centre", "scale", "class")  # In training, the block returns its losses.
-    return ((IMAGES, BOXES, *targets),), lambda losses: dict(zip(names, losses, strict=True))
+
+    def step(net, batch):
+        terms = dict(zip(names, net(*batch), strict=True))
+        return {"loss": sum(terms.values()), **terms}
+
+    return (IMAGES, BOXES, *targets), step
 
 
 def fcn(mx, gluoncv, net):
@@ -99,8 +102,17 @@ def test_it_trains_and_plain_gluoncv_predicts_the_same(name, options, task):
         net.initialize()
         with mx.autograd.train_mode():
             net(mx.nd.array(IMAGES))
+        for variance in net.collect_params(
+            ".*_var"
+        ).values():  # SSD's start at random, even below 0.
+            variance.data()[:] = 1
         batch, loss = task(mx, gluoncv, net)
-        settings = {"loss_fn": loss, "max_iters": count, "work_dir": f"{backend}", "log_period": 1}
+        settings = {
+            "step_fn" if task is yolo else "loss_fn": loss,
+            "max_iters": count,
+            "work_dir": f"{backend}",
+            "log_period": 1,
+        }
         trainer = trainer_for(net, backend, ("adam", {"learning_rate": 2e-4}), [batch], **settings)
         trainer.train()
         return trainer, [value for _, value in jsonl_points(f"{backend}")["total_loss"]]

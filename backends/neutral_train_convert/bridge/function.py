@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -42,6 +43,9 @@ class _Module:
         graphs = self._converted.export.graphs
         self.draws = {m == "train": graph_draws(json.loads(text)) for m, text in graphs.items()}
         layers.follow_gluon(self._converted)
+        for name in layers.unit_scales(self._converted) & self._parameters.keys():
+            with autograd.pause():
+                self._parameters[name].data()[:] = 1
         weights.add(self._parameters)
 
     def __call__(self, tensors: list[torch.Tensor], training: bool) -> Any:
@@ -104,7 +108,7 @@ class ConvertedFunction:
                 module = None if training else self._with_that_evaluation(call)
             module = module or self._converted(call, args)
         except ConversionError as error:
-            raise ConversionError(str(error).partition(" Give a shape")[0]) from error
+            raise ConversionError(re.sub(r"\.+ Give a shape.*", ".", str(error))) from error
         self._settings = Settings(self._function)
         return module
 
@@ -176,11 +180,11 @@ class ConvertedFunction:
 def _few_samples(traced: Export, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """The check keeps every activation, on the host. Two samples do, or one for an R-CNN."""
     size, fitting = tensors[0].shape[:1], Fitting(traced)
-    for count in (n for n in (2, 1) if (n,) < size):
+    for count in (n for n in (2, 1) if (n,) <= size):
         few = [x[:count] if x.shape[:1] == size else x for x in tensors]
         shapes = dict(zip(traced.inputs, (tuple(x.shape) for x in few), strict=True))
         if fitting.completed(shapes, []) is not None:
-            return few
+            return tensors if (count,) == size else few
     return tensors
 
 

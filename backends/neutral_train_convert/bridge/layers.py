@@ -51,6 +51,14 @@ def follow_gluon(converted: ConvertedModel) -> None:
         converted.model.get_submodule(path).register_forward_hook(_widened)
 
 
+def unit_scales(converted: ConvertedModel) -> set[str]:
+    """The scales that a BatchNorm with `fix_gamma` ignores. MXNet's training sets them to 1."""
+    graph = parse_graph(converted.export.graphs["train"], converted.export.origin)
+    norms = (node for node in graph.nodes if "BatchNorm" in node.op)
+    fixed = (n for n in norms if n.attributes.get("fix_gamma", "True") in ("True", "1"))
+    return {node.inputs[1][0].name for node in fixed}
+
+
 def _widened(layer: nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
     return widen(output)
 
