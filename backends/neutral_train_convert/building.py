@@ -13,8 +13,8 @@ from neutral_train.errors import ConversionError
 from neutral_train.utils.text import printable
 from neutral_train.weights.weight_map import WeightMap
 from neutral_train_convert.export import Export
-from neutral_train_convert.source import CLASS_NAME, Source, write_source
 from neutral_train_convert.translate import translate
+from neutral_train_convert.writing.source import CLASS_NAME, Source, write_source
 
 
 @dataclass

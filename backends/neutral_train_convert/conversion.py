@@ -9,12 +9,12 @@ from neutral_train.backend.registry import get_backend
 from neutral_train.errors import ConversionError, MissingDependencyError
 from neutral_train.utils.checks import listing
 from neutral_train_convert.building import ConvertedModel, convert
-from neutral_train_convert.differences import InputNeeded
+from neutral_train_convert.checks.differences import InputNeeded
 from neutral_train_convert.export import ExampleInput, Export
 from neutral_train_convert.translate import translate
 
 if TYPE_CHECKING:
-    from neutral_train_convert.verification import Verification
+    from neutral_train_convert.checks.verification import Verification
 
 
 class Conversion(NamedTuple):
@@ -40,8 +40,8 @@ def convert_and_verify(
         get_backend("mxnet")
     except MissingDependencyError as error:
         return Conversion(converted, f"Not verified against MXNet. {error}")
+    from neutral_train_convert.checks.verification import verify
     from neutral_train_convert.mxnet_graphs.shapes import guess_shapes
-    from neutral_train_convert.verification import verify
 
     if not (inputs := inputs or guess_shapes(export, converted.inputs) or ()):
         raise InputNeeded(

@@ -11,8 +11,8 @@ from neutral_train.errors import UsageError
 from neutral_train.utils.files import StrPath
 from neutral_train.utils.text import printable, table
 from neutral_train_convert.building import convert
+from neutral_train_convert.checks.differences import InputNeeded
 from neutral_train_convert.conversion import Conversion, convert_and_verify
-from neutral_train_convert.differences import InputNeeded
 from neutral_train_convert.export import ExampleInput, Export
 from neutral_train_convert.files import read_export
 from neutral_train_convert.folder import write_folder

@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import listing
 from neutral_train.utils.files import atomic_write, write_text
+from neutral_train_convert.checks.recording import record
 from neutral_train_convert.conversion import Conversion
-from neutral_train_convert.formatting import WIDTH
 from neutral_train_convert.helpers import checking
-from neutral_train_convert.recording import record
+from neutral_train_convert.writing.formatting import WIDTH
 
 _RECORDING = {"format": "neutral_train.port_recording", "format_version": "2"}
 _FILES = {

@@ -9,13 +9,13 @@ from neutral_train.errors import ConversionError
 from neutral_train.utils.checks import listing
 from neutral_train.utils.text import printable
 from neutral_train_convert.export import Export
-from neutral_train_convert.formatting import parse
 from neutral_train_convert.graph import Edge, Graph, Node, parse_graph, share_nodes
 from neutral_train_convert.inputs import input_ranks
 from neutral_train_convert.open_lengths import bind_open_lengths
 from neutral_train_convert.operator import USERS_RULES, Operator, Unsupported
 from neutral_train_convert.program import PLACEHOLDER, Branch, Layer, Program, Statement, Value
 from neutral_train_convert.rules import BUILT_IN
+from neutral_train_convert.writing.formatting import parse
 
 
 class Written(NamedTuple):

@@ -251,8 +251,8 @@ def test_folds_change_no_value(mx, expression, written):
 
 
 def test_writing_is_linear_and_leaves_the_program_as_it_was(mx):
-    from neutral_train_convert.source import write_source
     from neutral_train_convert.translate import translate
+    from neutral_train_convert.writing.source import write_source
 
     def calls(count):
         x, taps = mx.sym.var("data"), []

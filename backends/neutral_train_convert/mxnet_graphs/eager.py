@@ -18,14 +18,14 @@ from mxnet import autograd, gluon, nd, util
 
 from neutral_train.errors import ConversionError
 from neutral_train.utils.text import last_line, printable
-from neutral_train_convert.differences import Mismatch, relative_error
+from neutral_train_convert.checks.differences import Mismatch, relative_error
+from neutral_train_convert.checks.steps import Arrays, Key, key_of
 from neutral_train_convert.export import Export
 from neutral_train_convert.graph import Graph, Node, parse_graph
 from neutral_train_convert.loop_body import BODY
 from neutral_train_convert.mxnet_graphs.faults import ADJUSTED, comparable, is_random
 from neutral_train_convert.mxnet_graphs.mending import mending
 from neutral_train_convert.mxnet_graphs.running import Reference, to_mxnet, to_torch
-from neutral_train_convert.steps import Arrays, Key, key_of
 from neutral_train_mxnet.blocks import Block, all_parameters, walk
 from neutral_train_mxnet.graphs import names_by_handle
 

@@ -11,11 +11,11 @@ from mxnet import MXNetError, autograd, cpu, nd, sym
 
 from neutral_train.errors import ConversionError
 from neutral_train.utils.text import last_line, printable
+from neutral_train_convert.checks.steps import Arrays, Key, key_of
 from neutral_train_convert.graph import Edge, Graph, Node
 from neutral_train_convert.mxnet_graphs.faults import comparable, is_random, needs_a_gpu
 from neutral_train_convert.mxnet_graphs.mending import mended
 from neutral_train_convert.mxnet_graphs.shapes import inferred, semantics_of
-from neutral_train_convert.steps import Arrays, Key, key_of
 from neutral_train_mxnet.graphs import Json, to_json, to_symbol
 
 _FLOAT32_BY_DEFAULT = ("topk", "argsort", "one_hot", "Embedding", "_zeros", "_ones", "_arange")

@@ -63,8 +63,8 @@ def _labelled(label: str, names: Sequence[str]) -> dict[str, str]:
 def _as_layer(op: Operator, body: Export, weights: dict[str, Value]) -> str:
     # They import the rules.
     from neutral_train_convert.building import load_code
-    from neutral_train_convert.source import CLASS_NAME, write_source
     from neutral_train_convert.translate import translate
+    from neutral_train_convert.writing.source import CLASS_NAME, write_source
 
     try:
         program = translate(body)

@@ -6,10 +6,16 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from neutral_train_convert.formatting import INDENT, definition, lines_of, statement, text_of
-from neutral_train_convert.lines import Line, expression_of, nested, variable_names
-from neutral_train_convert.modules import Body, Step, on_a_near_device
 from neutral_train_convert.program import PLACEHOLDER, new_placeholder, renamed
+from neutral_train_convert.writing.formatting import (
+    INDENT,
+    definition,
+    lines_of,
+    statement,
+    text_of,
+)
+from neutral_train_convert.writing.lines import Line, expression_of, nested, variable_names
+from neutral_train_convert.writing.modules import Body, Step, on_a_near_device
 
 DECODE = "decode"
 _SHORTEST_DECODING = 5  # Steps.

@@ -8,11 +8,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from neutral_train_convert.blocks import ACTIVATIONS
-from neutral_train_convert.formatting import parse, text_of
-from neutral_train_convert.modules import Body
-from neutral_train_convert.names import Namespace, identifier
 from neutral_train_convert.program import PLACEHOLDER
+from neutral_train_convert.writing.blocks import ACTIVATIONS
+from neutral_train_convert.writing.formatting import parse, text_of
+from neutral_train_convert.writing.modules import Body
+from neutral_train_convert.writing.names import Namespace, identifier
 
 _CONSTANTS = {name: parse(f"torch.{name}") for name in ("inf", "nan")}  # As floats print.
 _PLAIN = ("", "x", "y", "out", "data")  # Names that tell nothing.

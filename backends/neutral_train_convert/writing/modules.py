@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from neutral_train_convert.blocks import CHAIN
 from neutral_train_convert.origins import ROOT, Call, Path
 from neutral_train_convert.program import PLACEHOLDER, Layer, Statement, new_placeholder, renamed
-from neutral_train_convert.scopes import Calls, Scopes
+from neutral_train_convert.writing.blocks import CHAIN
+from neutral_train_convert.writing.scopes import Calls, Scopes
 
 _AS_LAYERS: dict[str, tuple[type, str]] = {  # With the name of the argument, if there is one.
     r"F\.relu\(x\)": (nn.ReLU, ""),

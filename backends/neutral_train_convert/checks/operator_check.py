@@ -12,19 +12,19 @@ import torch
 from torch import nn
 
 from neutral_train.utils.text import last_line, printable, shapes_text
-from neutral_train_convert.differences import (
+from neutral_train_convert.checks.differences import (
     Mismatch,
     distribution_gap,
     gradient_errors,
     kind_of,
     relative_error,
 )
-from neutral_train_convert.finite_differences import slope_error
+from neutral_train_convert.checks.finite_differences import slope_error
+from neutral_train_convert.checks.steps import Arrays, Key, Plan, Step, key_of
 from neutral_train_convert.graph import Node
 from neutral_train_convert.helpers.checking import Repeatable
 from neutral_train_convert.mxnet_graphs import faults
 from neutral_train_convert.mxnet_graphs.running import CannotRun, Part, Reference, to_torch
-from neutral_train_convert.steps import Arrays, Key, Plan, Step, key_of
 
 # MXNet rounds some operators' settings to float32, even among float64 arrays.
 LIMITS = {

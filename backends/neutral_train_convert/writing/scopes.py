@@ -11,13 +11,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from neutral_train_convert.blocks import ACTIVATIONS, Group, Grouper
 from neutral_train_convert.export import Export
-from neutral_train_convert.folding import fold
 from neutral_train_convert.graph import Node
-from neutral_train_convert.names import common_start
 from neutral_train_convert.origins import ROOT, Call, Origin, Output, Path
 from neutral_train_convert.program import Layer, Program, Statement
+from neutral_train_convert.writing.blocks import ACTIVATIONS, Group, Grouper
+from neutral_train_convert.writing.folding import fold
+from neutral_train_convert.writing.names import common_start
 
 Calls = tuple[Call, ...]
 

@@ -10,11 +10,16 @@ import torch
 
 from neutral_train.utils.checks import listing
 from neutral_train.utils.text import last_line, printable, shapes_text
-from neutral_train_convert import perturbation
 from neutral_train_convert.building import ConvertedModel
-from neutral_train_convert.differences import Mismatch, gradient_errors, kind_of, relative_error
+from neutral_train_convert.checks import perturbation
+from neutral_train_convert.checks.differences import (
+    Mismatch,
+    gradient_errors,
+    kind_of,
+    relative_error,
+)
+from neutral_train_convert.checks.steps import Key, Plan
 from neutral_train_convert.helpers.checking import Repeatable, Tensors, flattened
-from neutral_train_convert.steps import Key, Plan
 
 _LIMIT = 1e-6  # In float64 too, which leaves room for what a deep net makes of a rounding.
 

@@ -9,16 +9,16 @@ import torch
 
 from neutral_train.utils.text import shapes_text
 from neutral_train_convert.building import ConvertedModel
-from neutral_train_convert.differences import InputNeeded, Mismatch
+from neutral_train_convert.checks.differences import InputNeeded, Mismatch
+from neutral_train_convert.checks.operator_check import OperatorCheck
+from neutral_train_convert.checks.steps import Key, plans
+from neutral_train_convert.checks.wiring_check import WiringCheck
 from neutral_train_convert.export import ExampleInput, Shape
 from neutral_train_convert.helpers.checking import Tensors
 from neutral_train_convert.mxnet_graphs.eager import check_eager
 from neutral_train_convert.mxnet_graphs.examples import examples
 from neutral_train_convert.mxnet_graphs.running import CannotRun, Reference, to_mxnet
 from neutral_train_convert.mxnet_graphs.shapes import other_shapes, semantics_of
-from neutral_train_convert.operator_check import OperatorCheck
-from neutral_train_convert.steps import Key, plans
-from neutral_train_convert.wiring_check import WiringCheck
 
 _ONE_VALUE = "more than 1 value per channel"  # What PyTorch's BatchNorm needs to train.
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
+from neutral_train_convert.checks.wiring_check import weighting
 from neutral_train_convert.helpers import checking
-from neutral_train_convert.wiring_check import weighting
 
 if TYPE_CHECKING:
-    from neutral_train_convert.verification import Verification
+    from neutral_train_convert.checks.verification import Verification
 
 _CASES = (("eval", "own"), ("eval", "changed"), ("train", "changed"))
 # Float64 keeps an edit that only reorders the arithmetic, or another machine, within the limits.

@@ -9,12 +9,18 @@ from typing import NamedTuple
 
 from neutral_train.errors import ConversionError
 from neutral_train.utils.checks import listing
-from neutral_train_convert.constructors import CLASS_NAME, Classes, access, assignment, path_of
 from neutral_train_convert.export import Export
-from neutral_train_convert.formatting import INDENT, lines_of, parse
-from neutral_train_convert.modules import Member, build_tree
 from neutral_train_convert.program import Layer, Program
-from neutral_train_convert.scopes import Scopes
+from neutral_train_convert.writing.constructors import (
+    CLASS_NAME,
+    Classes,
+    access,
+    assignment,
+    path_of,
+)
+from neutral_train_convert.writing.formatting import INDENT, lines_of, parse
+from neutral_train_convert.writing.modules import Member, build_tree
+from neutral_train_convert.writing.scopes import Scopes
 
 __all__ = ["CLASS_NAME", "Source", "write_source"]
 

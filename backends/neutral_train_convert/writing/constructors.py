@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from neutral_train_convert.export import Export
-from neutral_train_convert.formatting import definition, lines_of, parse
-from neutral_train_convert.forward import DECODE, Surroundings, forward_method
-from neutral_train_convert.modules import Body, Member
-from neutral_train_convert.names import Namespace, class_name, identifier, kind_word
 from neutral_train_convert.program import PLACEHOLDER, Layer, renamed
+from neutral_train_convert.writing.formatting import definition, lines_of, parse
+from neutral_train_convert.writing.forward import DECODE, Surroundings, forward_method
+from neutral_train_convert.writing.modules import Body, Member
+from neutral_train_convert.writing.names import Namespace, class_name, identifier, kind_word
 
 CLASS_NAME = "Model"
 _WIDTHS = {

@@ -8,8 +8,8 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from neutral_train_convert.names import common_start, kind_word
 from neutral_train_convert.program import PLACEHOLDER, Layer, Program, Statement
+from neutral_train_convert.writing.names import common_start, kind_word
 
 _LONGEST = 150  # Statements.
 _SHORTEST_CHAIN = 3

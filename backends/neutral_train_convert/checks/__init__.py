@@ -1,0 +1,1 @@
+"""Verifies a conversion against MXNet, and records the result for its test."""

@@ -1,0 +1,1 @@
+"""Writes a translated graph as Python source, with the blocks and names of the original."""
