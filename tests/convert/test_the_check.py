@@ -251,6 +251,39 @@ def test_a_layer_with_two_names_keeps_its_weights(mx):
     np.testing.assert_allclose(nt.predict(model, x), nt.predict(net, x), atol=1e-6)
 
 
+@pytest.mark.parametrize("is_hybridized", [False, True])
+@pytest.mark.parametrize("scope", ["pause", "predict_mode"])
+def test_autograds_scopes_inside_a_block_keep_their_meaning(mx, scope, is_hybridized):
+    import torch
+
+    from neutral_train_convert.conversion import convert_and_verify
+    from neutral_train_convert.mxnet_graphs.tracing import export
+
+    nn, x = mx.gluon.nn, np.random.RandomState(0).randn(6, 3).astype("float32")
+
+    class Net(nn.HybridBlock):
+        def hybrid_forward(self, F, x):
+            with getattr(mx.autograd, scope)():
+                base = self.base(x)
+            return self.head(base * x)
+
+    net = Net()
+    net.base, net.head = nn.HybridSequential(), nn.Dense(1)
+    net.base.add(nn.Dense(3), *[] if is_hybridized else [nn.BatchNorm(), nn.Dropout(0.5)])
+    net.initialize(mx.init.Normal(1))
+    net.hybridize(is_hybridized)
+    model = convert_and_verify(*export(net, "net", [x.shape])).converted.model
+    ours, theirs = torch.tensor(x, requires_grad=True), mx.nd.array(x)
+    theirs.attach_grad()
+    with mx.autograd.record():
+        expected = net(theirs).square()
+    expected.backward()
+    model(ours).square().sum().backward()
+    if scope == "pause" or is_hybridized:  # MXNet's own backward pass ignores `predict_mode`.
+        np.testing.assert_allclose(ours.grad, theirs.grad.asnumpy(), 1e-3, 1e-4)
+    np.testing.assert_allclose(model(ours).square().detach(), expected.asnumpy(), 1e-3, 1e-4)
+
+
 BLOCK = """
 import random
 import mxnet as mx
@@ -259,6 +292,10 @@ import numpy as np
 class Dropped(mx.gluon.Parameter):
     def data(self, ctx=None):
         return mx.nd.Dropout(super().data(ctx), 0.5)
+
+class Reverse(mx.autograd.Function):
+    def forward(self, x):
+        return x * 1
 
 class Net(mx.gluon.HybridBlock):
     def __init__(self):
@@ -283,6 +320,7 @@ class Net(mx.gluon.HybridBlock):
         ("self.dense.weight.__class__ = Dropped", "weight dropout"),
         ("y = y * (1.01 if is_eager and not mx.autograd.is_training() else 1)", "in evaluation"),
         ("y = -y if random.random() < 1e-9 else y", "draws random numbers in Python"),
+        ("y = Reverse()(y)", "Reverse is an autograd.Function"),
         ("y = y * np.random.rand()", "draws random numbers in Python"),
         ("self.calls += 1; y = y * float(self.calls < 1000)", "each call changes calls"),
         ("is_eager and self.seen.set_data(seen + 1e-6)", "writes to"),
@@ -293,7 +331,7 @@ def test_a_live_block_is_held_to_its_eager_self(mx, monkeypatch, capsys, line, s
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     Path("live.py").write_text(BLOCK.format(line))
     try:
-        assert main(["convert", "live.py:Net", "8x4"]) == bool(said)
+        assert main(["convert", "live.py:Net", "8x4"]) == bool(said) + ("Function" in said)
     finally:
         sys.modules.pop("live", None)
     output = capsys.readouterr()

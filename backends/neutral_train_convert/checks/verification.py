@@ -65,8 +65,12 @@ def verify(converted: ConvertedModel, inputs: Sequence[ExampleInput]) -> Verific
     except Mismatch as error:
         if _ONE_VALUE not in str(error) or any(len(x) > 1 for x in example.values()):
             raise
+        refusal = error
     # Unlike MXNet's, PyTorch's BatchNorm refuses to train on one value.
-    report = verify(converted, [(2, *x.shape[1:]) for x in example.values()])
+    try:
+        report = verify(converted, [(2, *x.shape[1:]) for x in example.values()])
+    except CannotRun:
+        raise Mismatch(f"{refusal} The graph takes no larger batch.") from None
     if not is_made_up:
         report.notes.append("Random inputs stood in for yours: BatchNorm needs two samples.")
     return report

@@ -30,6 +30,7 @@ from neutral_train_mxnet.blocks import Block, all_parameters, walk
 from neutral_train_mxnet.graphs import names_by_handle
 
 _LIMIT = 1e-4
+_OF_A_NORM = 1e-2  # It magnifies its input's rounding, where a channel hardly varies.
 _NAME_COUNTERS = ("_counter", "_init_counter")  # Of Gluon's recurrent cells.
 
 
@@ -127,6 +128,11 @@ class _Following:
             )
             return result
         node = min(gaps, key=gaps.__getitem__)
+        own, traced = result[0] if isinstance(result, list) else result, self._values.get((node, 0))
+        if not is_random(name) and (
+            traced is None or relative_error(to_torch(own), to_torch(traced)) > _OF_A_NORM
+        ):
+            return result
         with autograd.pause():
             for n, each in enumerate(result if isinstance(result, (list, tuple)) else [result]):
                 if (drawn := self._values.get((node, n))) is not None and drawn.shape == each.shape:

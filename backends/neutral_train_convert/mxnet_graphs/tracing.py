@@ -12,6 +12,7 @@ from neutral_train.errors import ConversionError
 from neutral_train.utils.checks import listing
 from neutral_train.utils.text import last_line, shapes_text
 from neutral_train_convert.export import Export, Shape
+from neutral_train_convert.mxnet_graphs.autograd_scopes import with_norms_of
 from neutral_train_convert.mxnet_graphs.numpy_tracing import taking_symbols
 from neutral_train_convert.mxnet_graphs.shapes import guess_shapes, inferred
 from neutral_train_convert.mxnet_graphs.watching import watching
@@ -135,6 +136,7 @@ def _trace(model: Block, origin: str, inputs: list[str]) -> Export:
         count -= 1
         failure = attempt("eval", False, inputs[:count])
     require("evaluation", failure)
+    result.graphs["eval"] = with_norms_of(result.graphs["train"], result.graphs["eval"])
     if count < len(inputs):
         result.notes.append(f"Only training takes {listing(inputs[count:])}.")
     return result

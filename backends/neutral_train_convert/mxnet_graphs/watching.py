@@ -1,4 +1,4 @@
-"""Watches a trace, to learn which block made each node and what its code called the result."""
+"""Watches a trace, to learn which block made each node, in what scope and under what name."""
 
 import inspect
 import itertools
@@ -10,9 +10,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 from mxnet import AttrScope, autograd, gluon, sym
 
+from neutral_train_convert.mxnet_graphs.autograd_scopes import Scope, present_scope, with_scopes
 from neutral_train_convert.origins import ROOT, Call, Origin, Origins, Output, Path
 from neutral_train_mxnet.blocks import Block, walk
 
@@ -24,6 +26,7 @@ _LONGEST_LIST = 32  # A longer one is not searched again at every operator.
 class _Running:
     block: Block
     calls: tuple[Call, ...]
+    scope: Scope | None  # That in which a hybridized block around it, or itself, was called.
     frames: dict[FrameType, None] = field(default_factory=dict)
     seen: dict[int, sym.Symbol] = field(default_factory=dict)  # Held, so that no id is reused.
 
@@ -35,7 +38,13 @@ def watching(model: Block, origins: Origins) -> Iterator["Watcher"]:
         for block in {id(block): block for _, block in walk(model)}.values():
             stack.callback(block.register_forward_pre_hook(watcher.enter).detach)
             stack.callback(block.register_forward_hook(watcher.leave).detach)
+        stack.enter_context(patch.object(autograd.Function, "__call__", _refuse_function))
         yield stack.enter_context(watcher)
+
+
+def _refuse_function(function: autograd.Function, *inputs: Any) -> None:
+    """MXNet would take the symbols for arrays, and crash."""
+    raise TypeError(f"{type(function).__name__} is an autograd.Function, whose code is Python")
 
 
 class Watcher(AttrScope):
@@ -50,6 +59,8 @@ class Watcher(AttrScope):
             self._paths[id(block)].append(path)
             origins.kinds[path] = type(block).__name__
         self._running: list[_Running] = []
+        self._outer = present_scope()
+        self._scopes: dict[str, Scope] = {}  # By a node's mark, or its name in a SymbolBlock.
         self._counts: Counter[Path] = Counter()
         self._order = itertools.count(
             max((each.order + 1 for each in origins.nodes.values()), default=0)
@@ -70,11 +81,14 @@ class Watcher(AttrScope):
             if path := next(below, None):
                 calls = (*calls, Call(path, self._counts[path]))
                 self._counts[path] += 1
-        self._running.append(_Running(block, calls))
+        around = self._running[-1].scope if self._running else None
+        own = present_scope() if getattr(block, "_active", False) else None
+        self._running.append(_Running(block, calls, around or own))
         if isinstance(block, gluon.SymbolBlock):
             self._origins.graphs.add(calls[-1].path)
             for node in json.loads(block._cached_graph[1].tojson())["nodes"]:
                 self._in_graphs.setdefault(node["name"], Origin(calls, next(self._order), 0))
+                self._scopes[node["name"]] = self._running[-1].scope or present_scope()
 
     def leave(self, block: Block, _: Any, output: Any) -> None:
         while self._running:  # A child that raised never left.
@@ -93,7 +107,9 @@ class Watcher(AttrScope):
         if not self._running or maker in ("var", "Custom"):
             return attributes
         self._marked.append(Origin(self._running[-1].calls, next(self._order), self._look()))
-        return {**attributes, _MARK: str(len(self._marked) - 1)}
+        mark = str(len(self._marked) - 1)
+        self._scopes[f"#{mark}"] = self._running[-1].scope or present_scope()
+        return {**attributes, _MARK: mark}
 
     def _look(self) -> int:
         """Read the variables of the running block's code, and return the line that it is on."""
@@ -124,8 +140,12 @@ class Watcher(AttrScope):
         """Move the marks from a graph to the origins. Nodes that differ get different names."""
         graph, known, names = json.loads(text), self._origins.nodes, {}
         repeats: Counter[str] = Counter()
-        for node in graph["nodes"]:
+        scopes = {}
+        for number, node in enumerate(graph["nodes"]):
             mark, name = node.get("attrs", {}).pop(_MARK, None), node["name"]
+            scope = self._scopes.get(f"#{mark}" if mark else name, self._outer)
+            if scope != self._outer and node["op"] != "null":
+                scopes[number] = scope
             if node["op"] == "null":
                 names[name] = name
             elif origin := self._marked[int(mark)] if mark else self._in_graphs.get(name):
@@ -143,7 +163,7 @@ class Watcher(AttrScope):
                     kept.setdefault((names[key], output), variable)
         for when, outputs in self._returned.items():
             self._origins.returned[when] = [(names[key], n) for key, n in outputs if key in names]
-        return json.dumps(graph, indent=2)
+        return json.dumps(with_scopes(graph, self._outer, scopes), indent=2)
 
 
 def _outputs(symbol: Any) -> Iterator[Output]:
