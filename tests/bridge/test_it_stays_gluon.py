@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -81,6 +82,75 @@ def test_hooks_set_weights_and_gradients_and_freeze(mx):
         return trained(net, backend, hooks=[hook(after_iter=change, after_backward=reverse)])
 
     assert_like_native(run)
+
+
+@pytest.mark.parametrize("grad_req", ["write", "add"])
+@pytest.mark.parametrize("differentiates", [False, True])
+def test_a_hook_may_make_a_pass_of_its_own(mx, grad_req, differentiates):
+    def run(backend):
+        net, seen = mlp(), {}
+        net.collect_params().setattr("grad_req", grad_req)
+        head = mx.gluon.Trainer(net[4].collect_params(), "sgd", {"learning_rate": 0.1})
+
+        def again(trainer):
+            with mx.autograd.record():
+                loss = net[4](mx.nd.ones((2, 8), dtype="float64")).square()
+            differentiates and loss.backward()
+            seen[f"head {trainer.cur_iter}"] = net[4].weight.grad().asnumpy()
+            if grad_req == "write":  # No optimizer clears this one.
+                seen[f"base {trainer.cur_iter}"] = net[0].weight.grad().asnumpy()
+            pickle.dumps(net[4].weight)
+
+        return trained(net, backend, head, hooks=[hook(after_backward=again)]) | seen
+
+    assert_like_native(run)
+
+
+@pytest.mark.parametrize(
+    "place", ["Config.scale", "Net.scale", "module.scale", "net.scales[0]", "scale"]
+)
+def test_a_setting_is_followed_wherever_it_is_kept(mx, place):
+    code = f"""
+class Config:
+    scale = 1
+
+class Net(mx.gluon.Block):
+    scale = 1
+
+    def factor(self):
+        return Config.scale * self.scale * module.scale * float(self.scales[0]) * scale
+
+    def forward(self, batch):
+        return (self.body(batch["x"]) * self.factor()).square().mean()
+
+def change(trainer):
+    global scale
+    {place} = 0.5
+
+net, scale, module.scale = Net(), 1, 1
+net.body, net.scales = mlp(), np.ones(2)
+"""
+
+    def run(backend):
+        exec(code, scope := {**globals(), "mx": mx, "module": ModuleType("config")})
+        data = [{"x": x, "files": [f"{n}.jpg"]} for n, (x, _) in enumerate(batches(count=1))]
+        hooks = [hook(after_iter=scope["change"])]
+        return trained(scope["net"], backend, data=data, loss_fn=None, hooks=hooks, max_iters=3)
+
+    assert_like_native(run)
+
+
+def test_text_in_a_batch_costs_no_conversion(mx, caplog):
+    class Net(mx.gluon.Block):
+        def forward(self, batch):
+            return self.body(batch["x"]).square().mean()
+
+    net = Net()
+    net.body = mlp()
+    caplog.set_level("INFO")
+    data = [{"x": x, "file": f"{n}.jpg"} for n, (x, _) in enumerate(batches())]
+    trained(net, "torch", data=data, loss_fn=None)
+    assert caplog.text.count("Converting") == 1
 
 
 def test_steps_evaluations_and_saves_copy_nothing(mx, copies, monkeypatch):
@@ -253,7 +323,7 @@ def test_other_refusals(mx):
         trained(net, "torch")
     handle.detach()
     trainer = trainer_for(net, "torch")
-    trainer.train_one_iter = lambda: trainer.model(trainer.next_batch()[0])
+    trainer.train_one_iter = lambda: trainer.model[0](trainer.next_batch()[0])
     with pytest.raises(ConversionError, match="step_fn"):
         trainer.train()
     with pytest.raises(UsageError, match="enable_amp"):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support import hook
-from support.bridge import assert_like_native, mlp, randomised, trained
+from support.bridge import assert_like_native, batches, mlp, randomised, trained, weights
 
 pytestmark = pytest.mark.needs("torch", "mxnet")
 
@@ -126,3 +126,61 @@ def test_a_step_fn_may_call_the_model_in_any_way(mx):
         return trained(net, backend, step_fn=step, accumulate=2)
 
     assert_like_native(run)
+
+
+@pytest.mark.parametrize("where", ["loss", "step_fn"])
+def test_what_is_computed_under_pause_gets_no_gradient_and_keeps_its_statistics(mx, caplog, where):
+    def run(backend):
+        net, teacher, l2 = mlp(), mlp(), mx.gluon.loss.L2Loss()
+
+        def loss(scores, x):
+            with mx.autograd.pause():
+                target = teacher(x * 2) + scores * 0.5
+            return l2(scores, target)
+
+        def step(net, batch):
+            with mx.autograd.pause(train_mode=True):
+                target = net(batch[0] * 2)
+            return l2(net(batch[0] / 2), target)
+
+        options = {"loss_fn": loss} if where == "loss" else {"step_fn": step}
+        found = trained(net, backend, data=[(x, x) for x, _ in batches()], **options)
+        return found | {f"teacher {name}": each for name, each in weights(teacher).items()}
+
+    assert_like_native(run)
+    assert "in MXNet" not in caplog.text
+
+
+def test_a_loss_block_that_counts_its_calls(mx):
+    class Rising(mx.gluon.HybridBlock):
+        def hybrid_forward(self, F, x, y):
+            self.seen.append(x)
+            return x.square().mean() * len(self.seen) / 10
+
+    def run(backend):
+        loss = Rising()
+        loss.seen = []
+        return trained(mlp(), backend, loss_fn=loss)
+
+    assert_like_native(run)
+
+
+def test_a_part_that_a_step_fn_runs_in_mxnet_keeps_its_statistics(mx, warnings_logged):
+    class Net(mx.gluon.Block):
+        def forward(self, x):
+            return self.main(x)
+
+    def run(backend, calls_the_model=True):
+        net = Net()
+        net.main, net.side = mlp(), mlp()
+
+        def step(net, batch):
+            scores = net.side(batch[0] * 2)
+            return entropy()(scores + (net(batch[0]) if calls_the_model else 0), batch[1])
+
+        return trained(net, backend, step_fn=step)
+
+    assert_like_native(run)
+    assert not warnings_logged()
+    run("torch", False)
+    assert ["All of step_fn has run in MXNet" in each for each in warnings_logged()] == [True]

@@ -225,7 +225,8 @@ def test_recurrent_layers(mx, kind, takes_states, caplog):
         "yolo3_mobilenet0.25_voc 2x3x64x64",
         "ssd_300_mobilenet0.25_voc 2x3x96x96",
         "mobile_pose_mobilenetv3_small 2x3x32x32",
-        "r2plus1d_resnet18_kinetics400 2x3x2x16x16",
+        # MXNet's BatchNorm crashes on a 1x1x1 clip, once it has met a 1x1 image of its size.
+        "r2plus1d_resnet18_kinetics400 2x3x2x48x48",
     ],
 )
 def test_a_zoo_model_of_each_family(mx, words, capsys):

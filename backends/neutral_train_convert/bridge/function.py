@@ -29,6 +29,9 @@ from neutral_train_mxnet_entry.loss_heads import has_heads
 
 _log = logging.getLogger("neutral_train")
 
+_MOST_FORMS = 32
+_MANY_CONVERSIONS = 10
+
 
 class _Module:
     """One verified conversion, on the run's tensors."""
@@ -80,7 +83,8 @@ class ConvertedFunction:
         most_conversions: int | None = None,
     ) -> None:
         self._function, self._origin = function, origin
-        self._weights, self._arrays, self._conversions_left = weights, arrays, most_conversions
+        self._weights, self._arrays = weights, arrays
+        self._num_conversions, self._most_conversions = 0, most_conversions
         self._settings: Settings | None = None
         self._by_form: dict[Hashable, _Module] = {}
         self._by_graphs: dict[Hashable, _Module] = {}  # What the last settings gave.
@@ -88,7 +92,8 @@ class ConvertedFunction:
 
     def __call__(self, *args: Any) -> Any:
         training, form = bool(autograd.is_training()), form_of(args)
-        if self._settings is None or self._settings.have_changed():
+        is_full = len(self._by_form) > _MOST_FORMS  # Each batch may bring its own file names.
+        if self._settings is None or is_full or self._settings.have_changed():
             in_use = set(self._by_form.values())
             self._by_graphs = {k: each for k, each in self._by_graphs.items() if each in in_use}
             self._by_form = {}
@@ -108,6 +113,7 @@ class ConvertedFunction:
                 module = None if training else self._with_that_evaluation(call)
             module = module or self._converted(call, args)
         except ConversionError as error:
+            before.restore()  # The traces were calls, which the block may have counted.
             raise ConversionError(re.sub(r"\.+ Give a shape.*", ".", str(error))) from error
         self._settings = Settings(self._function)
         return module
@@ -122,7 +128,7 @@ class ConvertedFunction:
         tensors = arrays_in(args)
         with mx.name.NameManager(), within(None):
             traced = tracing.trace(call, self._origin, len(tensors))
-        key = form_of(args), *map(essence, traced.graphs.values()), repr(call.results)
+        key = form_of(tensors), *map(essence, traced.graphs.values()), repr(call.results)
         if key in self._by_graphs:
             return self._by_graphs[key]
         self._refuse_what_would_go_wrong(traced)
@@ -140,10 +146,15 @@ class ConvertedFunction:
         return module
 
     def _refuse_what_would_go_wrong(self, traced: Export) -> None:
-        if self._conversions_left is not None:
-            self._conversions_left -= 1
-            if self._conversions_left < 0:
-                raise ConversionError(f"{self._origin} keeps changing.")
+        if self._num_conversions == self._most_conversions:
+            raise ConversionError(f"{self._origin} keeps changing.")
+        self._num_conversions += 1
+        if self._num_conversions == _MANY_CONVERSIONS:
+            _log.warning(
+                "%s keeps changing, and each change costs a conversion. Pass a number that "
+                "changes as an array, or keep it in a gluon.Constant.",
+                self._origin,
+            )
         if kept := Settings(self._function).kept_symbols():
             raise ConversionError(
                 f"{self._origin} keeps a value of its forward pass in {listing(kept)}, which "
@@ -193,20 +204,10 @@ def _outermost(blocks: Sequence[Block]) -> list[Block]:
     return [block for block in blocks if id(block) not in inner]
 
 
-def refuse_tensors(block: Block, inputs: Any) -> None:
-    """A forward hook, for a step that hands the Trainer's batch to the block itself."""
-    if any(map(torch.is_tensor, arrays_in(inputs))):
-        raise ConversionError(
-            'With backend="torch", a step of your own gets PyTorch\'s tensors, which a Gluon block '
-            "cannot take. Move the calls of the model and the loss into step_fn or loss_fn."
-        )
-
-
 def _refuse_forward_hooks(blocks: Sequence[Block], origin: str) -> None:
     for root in _outermost(blocks):
         for prefix, block in walk(root):
-            hooks = {*block._forward_hooks.values(), *block._forward_pre_hooks.values()}
-            if hooks - {refuse_tensors}:
+            if block._forward_hooks or block._forward_pre_hooks:
                 raise ConversionError(
                     f"{prefix[:-1] or origin} has a forward hook, which PyTorch would never call. "
                     "Return the values that it reads from the block instead."

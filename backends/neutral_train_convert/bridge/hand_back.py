@@ -15,6 +15,12 @@ from neutral_train_mxnet.loss_terms import recorded
 from neutral_train_mxnet.numpy_mode import current_mode, mode
 
 
+def needs_a_gradient(array: Any) -> bool:
+    """MXNet records every operator. It names "var" the inputs that have a gradient attached."""
+    graph = recorded(array)
+    return graph is not None and any(name.startswith("var") for name in graph.list_inputs())
+
+
 class Detour:
     """One stretch in MXNet: `enter` with tensors, as often as needed, and `leave` once."""
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from mxnet import autograd, gluon
@@ -14,12 +15,11 @@ from neutral_train.backend.contracts import Array, Model, Precision, Statistics
 from neutral_train.backend.helpers import attribute
 from neutral_train.errors import ConversionError, UsageError
 from neutral_train_convert.bridge.arrays import BridgeArrays, to_ndarrays, to_tensors
-from neutral_train_convert.bridge.function import ConvertedFunction, refuse_tensors
-from neutral_train_convert.bridge.hand_back import Detour
+from neutral_train_convert.bridge.function import ConvertedFunction
+from neutral_train_convert.bridge.hand_back import Detour, needs_a_gradient
 from neutral_train_convert.bridge.tracing import arrays_in
 from neutral_train_convert.bridge.weights import Weights
 from neutral_train_mxnet.blocks import Block, all_parameters, distinct_parameters, walk
-from neutral_train_mxnet.loss_terms import recorded
 from neutral_train_mxnet.model import MXNetModel, stand_ins
 from neutral_train_mxnet.statistics import is_statistic
 from neutral_train_mxnet.substitution import substituting
@@ -45,6 +45,7 @@ class BridgeModel(MXNetModel):
         self.run_scopes: list[Callable[[], AbstractContextManager[object]]] = []
         self.unconverted_calls: set[str] = set()  # Of evaluation: why MXNet makes them.
         self.head_marks: list[Any] | None = None
+        self._has_warned = False
         self._offer_itself()
 
     def _offer_itself(self) -> None:
@@ -69,7 +70,7 @@ class BridgeModel(MXNetModel):
     @contextmanager
     def run_scope(self) -> Iterator[None]:
         with substituting(), self.weights.in_run(), ExitStack() as scopes:
-            scopes.callback(self.native.register_forward_pre_hook(refuse_tensors).detach)
+            scopes.enter_context(_refusing_tensors())
             for scope in self.run_scopes:
                 scopes.enter_context(scope())
             yield
@@ -95,19 +96,28 @@ class BridgeModel(MXNetModel):
     def call_step(self, step_fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         """The function runs in MXNet, and its calls of the whole model in PyTorch."""
         block, detour = self.native, Detour(self.weights)
-        own = vars(block).get("forward")
+        own, calls = vars(block).get("forward"), list[bool]()
 
         def forward(*args: Any) -> Any:
             vars(block).pop("forward") if own is None else vars(block).update(forward=own)
             try:
-                if any(recorded(x) is not None for x in arrays_in(args)):
-                    return block.forward(*args)  # Its gradient must go on in MXNet.
-                return detour.enter(self.forward(*args))
+                if autograd.is_recording() and any(map(needs_a_gradient, arrays_in(args))):
+                    return block.forward(*args)  # That gradient must go on in MXNet.
+                calls.append(True)
+                with torch.set_grad_enabled(autograd.is_recording()):
+                    return detour.enter(self.forward(*args))
             finally:
                 vars(block)["forward"] = forward
 
         with attribute(block, "forward", forward):
-            return detour.leave(step_fn(block, detour.enter(batch)))
+            result = step_fn(block, detour.enter(batch))
+        if not (calls or self._has_warned):
+            self._has_warned = True
+            _log.warning(
+                "All of step_fn has run in MXNet, on the CPU. PyTorch takes only calls of the "
+                "whole model, on inputs that need no gradient."
+            )
+        return detour.leave(result)
 
     def compile(self) -> None:
         self.converted.compiles = True
@@ -122,6 +132,21 @@ class BridgeModel(MXNetModel):
 
     def load_state(self, state: Any) -> None:
         MXNetModel(self.native).load_state(state)
+
+
+def _refusing_tensors() -> AbstractContextManager[object]:
+    """For a step of the user's own, which would hand the Trainer's batch to a block."""
+    call = gluon.Block.__call__
+
+    def checked(self: Block, *args: Any) -> Any:
+        if any(map(torch.is_tensor, arrays_in(args))):
+            raise ConversionError(
+                'With backend="torch", a step of your own gets PyTorch\'s tensors, which a Gluon '
+                "block cannot take. Move the calls of the model and the loss into step_fn."
+            )
+        return call(self, *args)
+
+    return patch.object(gluon.Block, "__call__", checked)
 
 
 class InferenceModel(MXNetModel):

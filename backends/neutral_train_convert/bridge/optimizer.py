@@ -5,7 +5,6 @@ The user sees MXNet's optimizer, with its rates. It holds the state too, except 
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -37,6 +36,8 @@ class BridgeOptimizer(TorchGradients):
         if self._named_at != self._weights.version:
             self._named = self._weights.tensors(self._own.named)
             self._named_at = self._weights.version
+            for name in self._named:
+                self._weights.links[self._own.named[name]].has_an_optimizer = True
         return self._named
 
     def _of_the_model(self) -> Iterable[torch.Tensor]:
@@ -76,14 +77,10 @@ class BridgeOptimizer(TorchGradients):
 
     @contextmanager
     def run_scope(self) -> Iterator[None]:
-        def with_the_state(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self._hand_the_state_back()
-            return method(*args, **kwargs)
-
         with ExitStack() as scopes:
             scopes.callback(self._hand_the_state_back)
             for name in (name for name in _USING_THE_STATE if hasattr(self.native, name)):
-                method = partial(with_the_state, getattr(self.native, name))
+                method = _After(self._hand_the_state_back, self.native, name)
                 scopes.enter_context(attribute(self.native, name, method))
             yield
 
@@ -113,6 +110,20 @@ class BridgeOptimizer(TorchGradients):
 
     def from_portable_state(self, slots: dict[str, Any], rate: float, step: int) -> dict[str, Any]:
         return self._own.from_portable_state(slots, rate, step)
+
+
+class _After:
+    """Stands in for a method, and does something first. A copy of its owner has the plain one."""
+
+    def __init__(self, first: Callable[[], None], owner: object, name: str) -> None:
+        self._first, self._method, self._place = first, getattr(owner, name), (owner, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._first()
+        return self._method(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return getattr, self._place
 
 
 def _on_host(leaf: Any) -> Any:

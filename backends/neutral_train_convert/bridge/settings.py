@@ -3,6 +3,8 @@
 import dis
 import inspect
 import numbers
+import sys
+import sysconfig
 from collections.abc import Callable
 from functools import partial
 from types import CodeType
@@ -20,6 +22,7 @@ _BOOKKEEPING = frozenset(vars(gluon.HybridBlock(prefix=""))) - {"_children"} | {
 }
 _LIBRARIES = ("mxnet", "gluoncv", "gluonnlp", "numpy", "math", "builtins", "neutral_train_mxnet")
 _PLAIN = (numbers.Number, str, bytes, type(None), slice, np.dtype, gluon.Parameter, sym.Symbol)
+_INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _DEEPEST = 3  # Objects that are no blocks, one inside the other.
 _LONGEST = 1000  # A longer container holds data.
 
@@ -27,6 +30,13 @@ _LONGEST = 1000  # A longer container holds data.
 def _is_of_a_library(value: Any) -> bool:
     module = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
     return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _is_the_users(space: Any) -> bool:
+    """An installed package has no setting that a hook changes, and much that changes by itself."""
+    module = space if inspect.ismodule(space) else sys.modules.get(space.__module__)
+    path = getattr(module, "__file__", None) or ""
+    return not _is_of_a_library(space) and not path.startswith(_INSTALLED)
 
 
 class Settings:
@@ -43,7 +53,10 @@ class Settings:
         self._containers: list[Any] = []
         self._readers: list[Callable[[], Any]] = []
         self._seen: dict[int, Any] = {}
+        self._names = {"forward", "hybrid_forward", "__call__"}  # All that the code mentions.
+        self._namespaces: dict[Any, set[str]] = {}  # The user's classes and modules.
         self._visit(root, 0, False)
+        self._visit_namespaces()
         self._copies = [each.copy() for each in self._containers]
         self._values = [read() for read in self._readers]
 
@@ -52,6 +65,11 @@ class Settings:
             return self._containers != self._copies or self._values != [r() for r in self._readers]
         except Exception:  # An array, which has no truth value, has been replaced.
             return True
+
+    def restore(self) -> None:
+        for container, copy in zip(self._containers, self._copies, strict=True):
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(copy)
 
     def kept_symbols(self) -> list[str]:
         """Name the attributes in which the user's blocks have kept a value of the last trace."""
@@ -74,8 +92,7 @@ class Settings:
             own = [each for name, each in vars(value).items() if name not in _BOOKKEEPING]
             for each in own:
                 self._visit(each, depth, True)
-            for name in ("forward", "hybrid_forward"):
-                self._visit(getattr(type(value), name, None), depth, True)
+            self._visit(type(value), depth, True)
         elif (items := _items(value)) is not None:
             if not isinstance(value, tuple):
                 self.is_plain &= is_in_a_block
@@ -87,21 +104,44 @@ class Settings:
         elif inspect.ismethod(value):
             self._visit((value.__self__, value.__func__), depth, is_in_a_block)
         elif inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
-            if inspect.isfunction(value) and not _is_of_a_library(value):
+            if _is_of_a_library(value):
+                return
+            if inspect.isfunction(value):
                 self._visit_function(value, depth)
-            else:
-                is_a_block = inspect.isclass(value) and issubclass(value, gluon.Block)
-                self.is_plain &= is_a_block or _is_of_a_library(value)
+                return
+            self.is_plain &= inspect.isclass(value) and issubclass(value, gluon.Block)
+            for each in getattr(value, "__mro__", [value]):
+                if _is_the_users(each):
+                    self._namespaces.setdefault(each, set())
+        elif isinstance(value, property):
+            self._visit(value.fget, depth, is_in_a_block)
+        elif isinstance(value, np.ndarray):
+            self.is_plain = False
+            self._readers += [value.tobytes] * (value.size <= _LONGEST)
         else:
             self.is_plain = False
             if depth < _DEEPEST and isinstance(held := getattr(value, "__dict__", None), dict):
                 self._visit(held, depth + 1, False)
+                self._visit(type(value), depth + 1, False)
+
+    def _visit_namespaces(self) -> None:
+        """Follow what the code mentions of them, which may be more code."""
+        while new := [
+            (space, name)
+            for space, done in self._namespaces.items()
+            for name in self._names & vars(space).keys() - done
+        ]:
+            for space, name in new:
+                self._namespaces[space].add(name)
+                self._readers.append(partial(vars(space).get, name))
+                self._visit(getattr(space, name, None), 0, False)
 
     def _visit_function(self, function: Any, depth: int) -> None:
         codes, names = [function.__code__], set()
         for code in codes:
             codes += filter(inspect.iscode, code.co_consts)
             names.update(code.co_names)
+            self._names.update(code.co_names)
             self.is_plain &= not _sets_a_variable(code)
         readers = [
             partial(function.__globals__.get, n) for n in names & function.__globals__.keys()

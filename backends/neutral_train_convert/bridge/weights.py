@@ -18,6 +18,7 @@ from torch import nn
 from neutral_train_mxnet.arrays import from_numpy
 from neutral_train_mxnet.blocks import Parameter
 from neutral_train_mxnet.numpy_mode import classic
+from neutral_train_mxnet.statistics import is_statistic
 
 
 class _Watched(list[Any]):
@@ -95,7 +96,7 @@ class Link:
         self.parameter, self.tensor = parameter, tensor
         self.data, self._gradient = _Loan(clock), _Loan(clock)
         self.last_gradient: torch.Tensor | None = None  # Gluon's outlasts the update.
-        self._is_recorded = False
+        self._is_recorded = self.has_an_optimizer = False
 
     @property
     def gradient(self) -> torch.Tensor | None:
@@ -103,11 +104,13 @@ class Link:
 
     @property
     def was_recorded(self) -> bool:
-        """Whether MXNet may have computed with it in this step, so that it gets a gradient."""
-        return self.tensor.requires_grad and (self._is_recorded or self.data.is_out)
+        """Whether MXNet may have computed with it in this step, so its backward pass reaches it."""
+        return self._is_recorded or self.data.is_out
 
     def begin_step(self) -> None:
         self.last_gradient, self._is_recorded = None, False
+        if not self.has_an_optimizer:  # Gluon would overwrite it.
+            self.tensor.grad = None
 
     def lend(self) -> None:
         if self.parameter._data is self.data.arrays:
@@ -115,11 +118,11 @@ class Link:
             if self.tensor.grad is not None:
                 self.data.arrays.array._fresh_grad = True
             if mx.autograd.is_recording():  # MXNet's own backward pass may follow.
-                self._gradient.call_equal(self.gradient)
+                self._lend_gradient()
                 self._is_recorded = True
 
     def _lend_gradient(self) -> None:
-        if self.parameter._grad is self._gradient.arrays:
+        if self.parameter._grad and self.parameter._grad is self._gradient.arrays:
             self._gradient.lend(self.gradient)
 
     def lend_again(self) -> None:
@@ -152,12 +155,18 @@ class Link:
         return bool(f"torch.{arrays[0].dtype.__name__}" == str(self.tensor.dtype))
 
     def before_mxnets_backward(self) -> None:
-        self.data.arrays.array._fresh_grad = False
-        if self.parameter.grad_req == "add":
-            self._gradient.arrays.array[:] = 0
+        """That pass also writes the running statistics."""
+        if is_statistic(self.parameter.name):
+            self.lend()
+        elif self.tensor.requires_grad:
+            self._gradient.call_equal(None)  # PyTorch gets this gradient from autograd.
+            self.data.arrays.array._fresh_grad = False
+            if self.parameter.grad_req == "add":
+                self._gradient.arrays.array[:] = 0
 
     def mxnets_gradient(self) -> Any:
-        return self._gradient.arrays.array if self.data.arrays.array._fresh_grad else None
+        is_reached = self.tensor.requires_grad and self.data.arrays.array._fresh_grad
+        return self._gradient.arrays.array if is_reached else None
 
 
 class Weights:
