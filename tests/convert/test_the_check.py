@@ -320,6 +320,8 @@ class Net(mx.gluon.HybridBlock):
         ("self.dense.weight.__class__ = Dropped", "weight dropout"),
         ("y = y * (1.01 if is_eager and not mx.autograd.is_training() else 1)", "in evaluation"),
         ("y = -y if random.random() < 1e-9 else y", "draws random numbers in Python"),
+        ("y = y.detach() if is_eager else y", "calls `detach` on arrays only"),
+        ("y = y.detach() if is_eager else F.stop_gradient(y)", ""),
         ("y = Reverse()(y)", "Reverse is an autograd.Function"),
         ("y = y * np.random.rand()", "draws random numbers in Python"),
         ("self.calls += 1; y = y * float(self.calls < 1000)", "each call changes calls"),

@@ -141,7 +141,7 @@ class Settings:
         for code in codes:
             codes += filter(inspect.iscode, code.co_consts)
             names.update(code.co_names)
-            self._names.update(code.co_names)
+            self._names.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
             self.is_plain &= not _sets_a_variable(code)
         readers = [
             partial(function.__globals__.get, n) for n in names & function.__globals__.keys()

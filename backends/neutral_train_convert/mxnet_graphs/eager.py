@@ -6,6 +6,7 @@ and state. Both sides are MXNet's kernels on the same values, so they agree all 
 
 import itertools
 import random
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -61,12 +62,15 @@ def check_eager(
     with _unhybridized(block, weights), patch.object(nd.register, "_imperative_invoke", draws):
         before, state = _python_draws(), _state(block)
         try:
-            outputs = _call(block, [given[name] for name in export.inputs], training)
+            with _noting_detach() as detached:
+                outputs = _call(block, [given[name] for name in export.inputs], training)
         except Exception as error:  # The user's code may raise anything.
             return [
                 f"The block does not run on arrays in {mode}, so only its trace was checked: "
                 f"{last_line(error)}"
             ]
+        if training and detached and not any(node.op == "BlockGrad" for node in graph.nodes):
+            raise refusal("it calls `detach` on arrays only, which `F.stop_gradient` does on both")
         if _python_draws() != before:
             raise refusal("it draws random numbers in Python")
         if state != (state := _state(block)):  # It may only remember a shape.
@@ -161,6 +165,21 @@ def _unhybridized(block: Block, weights: Mapping[Any, nd.NDArray]) -> Iterator[N
             stack.callback(setattr, parameter, "_data", parameter._data)
             parameter._data = [_as_taken(array)] * len(parameter._data or [None])
         yield
+
+
+@contextmanager
+def _noting_detach() -> Iterator[list[str]]:
+    """Yield the user's modules that call it. No output would show the gradient that it stops."""
+    callers, detach = list[str](), nd.NDArray.detach
+
+    def noted(array: nd.NDArray) -> nd.NDArray:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if not caller.startswith(("mxnet.", "neutral_train")):
+            callers.append(caller)
+        return detach(array)
+
+    with patch.object(nd.NDArray, "detach", noted):
+        yield callers
 
 
 def _as_taken(array: nd.NDArray) -> nd.NDArray:
