@@ -30,7 +30,7 @@ def main() -> None:
     parser = nt.ConfigArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=["mxnet", "torch"], default="mxnet")
     parser.add_argument("--epochs", type=int, default=8)
-    parser.add_argument("--images", type=int, default=128)
+    parser.add_argument("--images", type=int, default=256)
     parser.add_argument("--work-dir", default="work_dir/train_ssd")
     args = parser.parse_args()
     nt.set_random_seed(0)
@@ -61,7 +61,7 @@ def main() -> None:
 
     trainer = nt.Trainer(
         net,
-        mx.gluon.Trainer(net.collect_params(), "adam", {"learning_rate": 1e-3}),
+        mx.gluon.Trainer(net.collect_params(), "adam", {"learning_rate": 5e-3}),
         nt.schedules.Cosine(),
         nt.data.Loader(data, 8, shuffle=True),
         max_epochs=args.epochs,
