@@ -39,6 +39,7 @@ def test_doctor_finds_what_works(kit, capsys):
     assert all(
         reason in output for reason in filter(None, map(unavailable_reason, frameworks().values()))
     )
+    assert ('pass backend="torch"' in output) == ("absent" not in output)
 
 
 @pytest.mark.needs("mxnet")
