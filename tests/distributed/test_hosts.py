@@ -138,7 +138,7 @@ def test_gluons_gpu_buckets_go_through_the_host_unless_torch_has_gpus(torch_has_
         yield "on the host"
 
     summed, gpu = [], SimpleNamespace(device_type="gpu")
-    flat = SimpleNamespace(context=gpu, to_dlpack_for_write=lambda: "capsule")
+    flat = SimpleNamespace(ctx=gpu, to_dlpack_for_write=lambda: "capsule")
     ranks = SimpleNamespace(takes_dlpack=True, takes_gpu_dlpack=torch_has_gpus)
     ranks.sum = lambda buffer, purpose: summed.append(buffer)
     MXNetGradSync._sum(SimpleNamespace(_ranks=ranks), SimpleNamespace(flat=flat, on_host=on_host))
