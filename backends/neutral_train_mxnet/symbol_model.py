@@ -10,6 +10,7 @@ from mxnet import autograd, gluon, nd, sym
 
 from neutral_train.errors import CheckpointError, UsageError
 from neutral_train_mxnet.graphs import to_symbol, without_types
+from neutral_train_mxnet.numpy_mode import in_users_mode
 from neutral_train_mxnet.substitution.heads import Prediction
 from neutral_train_mxnet.substitution.provenance import listed, tag_predictions
 from neutral_train_mxnet_entry.gate_weights import Weights
@@ -59,10 +60,10 @@ class SymbolModel(gluon.SymbolBlock):
         inputs, weights = symbol.variables(stored)
         graph, self._in_training = _both_modes(symbol)
         try:
-            outputs = _in_users_mode(to_symbol(without_types(graph)))
+            outputs = in_users_mode(to_symbol(without_types(graph)))
             with warnings.catch_warnings():  # Of the types that it cannot infer. The file has them.
                 warnings.simplefilter("ignore")
-                super().__init__(outputs, [_in_users_mode(sym.var(name)) for name in inputs])
+                super().__init__(outputs, [in_users_mode(sym.var(name)) for name in inputs])
         except mx.MXNetError as error:
             reason = str(error).strip().splitlines()[-1]
             raise UsageError(f"MXNet cannot load {symbol.path}: {reason}") from error
@@ -77,7 +78,7 @@ class SymbolModel(gluon.SymbolBlock):
             parameter._differentiable = parameter.grad_req != "null" and not is_constant
             parameter.grad_req = "write" if parameter.lr_mult or name in for_biases else "null"
             if name in stored:
-                array = _in_users_mode(nd.array(stored[name], dtype=stored[name].dtype))
+                array = in_users_mode(nd.array(stored[name], dtype=stored[name].dtype))
                 parameter._load_init(array, mx.cpu(), cast_dtype=True, dtype_source="saved")
 
     def forward(self, *args: Any) -> Any:
@@ -112,10 +113,6 @@ def _needed_by_biases(graph: Json, weights: dict[str, Weight]) -> set[str]:
     layers = (n for n in nodes if n["op"] == "FullyConnected" and len(n["inputs"]) == 3)
     names = ([nodes[entry[0]]["name"] for entry in layer["inputs"]] for layer in layers)
     return {weight for _, weight, bias in names if bias in weights and weights[bias].lr_mult}
-
-
-def _in_users_mode(value: Any) -> Any:
-    return value.as_np_ndarray() if mx.is_np_array() else value
 
 
 def _mark(head: Json) -> Prediction:
