@@ -25,13 +25,6 @@ pytestmark = pytest.mark.needs("torch", "mxnet")
 
 
 @pytest.fixture
-def mx():
-    import mxnet
-
-    return mxnet
-
-
-@pytest.fixture
 def copies(monkeypatch):
     """Counts the arrays that go from PyTorch to MXNet."""
     from neutral_train_convert.bridge import weights
@@ -343,3 +336,55 @@ def test_a_gpu_that_only_pytorch_has_names_the_argument(mx, monkeypatch):
         with pytest.raises(UsageError, match="sees 0 GPUs") as raised:
             trainer_for(mlp(), None, device="cuda:0")
         assert ('backend="torch"' in str(raised.value)) == bool(count)
+
+
+VIEWS = {
+    "row": lambda array: array[0],
+    "rows": lambda array: array[1:],
+    "reshaped": lambda array: array.reshape(-1)[2:5],
+    "detached": lambda array: array.detach(),
+    "numpy": lambda array: array.as_np_ndarray(),
+}
+
+
+@pytest.mark.parametrize("view_of", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("taken_at", [-1, 3])
+@pytest.mark.parametrize("part", ["data", "grad"])
+def test_a_kept_view_stays_current_and_can_be_written(view_of, taken_at, part):
+    def run(backend):
+        net, kept, seen = mlp(), [], []
+
+        def use(trainer):
+            if (trainer.cur_iter if trainer else -1) == taken_at:
+                kept.append(view_of(getattr(net[4].weight, part)()))
+            for view in kept if trainer else ():
+                seen.append(view.asnumpy())
+                view *= 0.5
+
+        use(None)
+        found = trained(net, backend, hooks=[hook(after_backward=use)])
+        return found | {"seen": np.stack(seen)}
+
+    assert_like_native(run)
+
+
+def test_a_view_from_before_the_bridge_was_imported_is_found(mx):
+    def run(backend):
+        net = mlp()
+        view = net[4].weight.data()[0]
+        vars(view.handle).clear()
+        return trained(net, backend, hooks=[hook(after_iter=lambda _: view.__setitem__(..., 0))])
+
+    assert not assert_like_native(run)["4.weight"][0].any()
+
+
+def test_a_view_that_is_gone_costs_no_more_copies():
+    net, lent = mlp(), []
+
+    def look(trainer):
+        if trainer.cur_iter == 2:
+            net[4].weight.data()[0].asnumpy()
+        lent.append(trainer.run_state.model.weights.links[net[4].weight].data.is_out)
+
+    trained(net, "torch", hooks=[hook(after_iter=look)])
+    assert lent[2] and not any(lent[3:])

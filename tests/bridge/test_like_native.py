@@ -232,3 +232,38 @@ def test_numpy_mode(numpy_mode):
 
     for loss in (mx.gluon.loss.SoftmaxCELoss(), lambda x, y: (x**2).mean() * float(y.max())):
         assert_like_native(lambda backend, loss=loss: run(backend, loss), 1e-5)
+
+
+@pytest.mark.parametrize("is_hybridized", [False, True])
+def test_a_layer_that_the_loss_ignores_decays_only_in_a_hybridized_block(mx, is_hybridized):
+    class Net(mx.gluon.HybridBlock):
+        def hybrid_forward(self, F, x):
+            return self.main(x), self.side(x)
+
+    def loss(outputs, labels):
+        return mx.gluon.loss.SoftmaxCrossEntropyLoss()(outputs[0], labels)
+
+    def run(backend):
+        net = Net()
+        net.main, net.side = mlp(), mlp() if is_hybridized else mlp()[0]
+        net.hybridize(is_hybridized)
+        return trained(net, backend, loss_fn=loss)
+
+    found = assert_like_native(run)["side.0.weight" if is_hybridized else "side.weight"]
+    assert (found != weights(mlp())["0.weight"]).any() == is_hybridized
+
+
+def test_a_batch_norm_takes_each_forward_pass_in_the_order_of_the_calls(mx):
+    """As with cuDNN. On a CPU, the order is whichever MXNet's backward pass happens to have."""
+    norm = randomised(mx.gluon.nn.BatchNorm(), np.ones((2, 4)))
+    [(x, _)] = data = batches(count=1)
+
+    def step(net, batch):
+        return (net(batch[0]) * net(batch[0] * 3 + 1)).mean()
+
+    found = trained(norm, "torch", data=data, step_fn=step, max_iters=1)
+    mean, variance = 0, 1
+    for each in (x, x * 3 + 1):
+        mean, variance = 0.9 * mean + 0.1 * each.mean(0), 0.9 * variance + 0.1 * each.var(0)
+    np.testing.assert_allclose(found["running_mean"], mean, atol=1e-7)
+    np.testing.assert_allclose(found["running_var"], variance, atol=1e-6)

@@ -13,14 +13,6 @@ pytestmark = pytest.mark.needs("torch", "mxnet")
 CONVERTED, IN_MXNET = "The loss is converted", "The loss runs in MXNet"
 
 
-@pytest.fixture
-def mx(caplog):
-    import mxnet
-
-    caplog.set_level("INFO")
-    return mxnet
-
-
 def entropy():
     from mxnet import gluon
 

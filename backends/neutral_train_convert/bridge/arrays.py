@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import mxnet as mx
 import torch
+from numpy.typing import NDArray
 
 from neutral_train.backend.helpers import map_leaves
 from neutral_train_convert.bridge.weights import Weights
@@ -18,10 +19,13 @@ Result = TypeVar("Result")
 _MXNET = MXNetBackend.arrays
 
 
-def to_ndarray(tensor: torch.Tensor) -> Any:
+def to_host(tensor: torch.Tensor) -> NDArray[Any]:
     """MXNet's CPU has no 16-bit kernels, so those are widened."""
-    tensor = widen(tensor) if tensor.is_floating_point() else tensor
-    return from_numpy(tensor.numpy(force=True), mx.cpu())
+    return (widen(tensor) if tensor.is_floating_point() else tensor).numpy(force=True)
+
+
+def to_ndarray(tensor: torch.Tensor) -> Any:
+    return from_numpy(to_host(tensor), mx.cpu())
 
 
 def to_ndarrays(tree: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from mxnet import autograd
 from neutral_train.errors import ConversionError
 from neutral_train.utils.checks import listing
 from neutral_train_convert.bridge import layers
-from neutral_train_convert.bridge.arrays import BridgeArrays, to_ndarrays
+from neutral_train_convert.bridge.arrays import BridgeArrays, to_host, to_ndarrays
 from neutral_train_convert.bridge.settings import Settings
 from neutral_train_convert.bridge.tracing import FlatCall, arrays_in, essence, filled, form_of
 from neutral_train_convert.bridge.weights import Weights
@@ -112,9 +111,9 @@ class ConvertedFunction:
             with mx.name.NameManager(), within(None):
                 module = None if training else self._with_that_evaluation(call)
             module = module or self._converted(call, args)
-        except ConversionError as error:
+        except ConversionError:
             before.restore()  # The traces were calls, which the block may have counted.
-            raise ConversionError(re.sub(r"\.+ Give a shape.*", ".", str(error))) from error
+            raise
         self._settings = Settings(self._function)
         return module
 
@@ -170,7 +169,7 @@ class ConvertedFunction:
         self, call: FlatCall, sample: list[torch.Tensor], whole: list[torch.Tensor]
     ) -> Conversion:
         def on(tensors: list[torch.Tensor]) -> Conversion:
-            inputs = [to_ndarrays(x).asnumpy() for x in tensors]
+            inputs = [to_host(x).copy() for x in tensors]
             export, _ = tracing.export(call, self._origin, [x.shape for x in inputs])
             return convert_and_verify(export, inputs)
 

@@ -17,7 +17,7 @@ from neutral_train.errors import ConversionError, UsageError
 from neutral_train_convert.bridge.arrays import BridgeArrays, to_ndarrays, to_tensors
 from neutral_train_convert.bridge.function import ConvertedFunction
 from neutral_train_convert.bridge.hand_back import Detour, needs_a_gradient
-from neutral_train_convert.bridge.tracing import arrays_in
+from neutral_train_convert.bridge.tracing import arrays_in, filled, outline
 from neutral_train_convert.bridge.weights import Weights
 from neutral_train_mxnet.blocks import Block, all_parameters, distinct_parameters, walk
 from neutral_train_mxnet.model import MXNetModel, stand_ins
@@ -86,7 +86,8 @@ class BridgeModel(MXNetModel):
         outputs = self.converted(*args)
         if isinstance(vars(self.native).get("forward"), partial):
             self._show_to_the_watcher(args)
-        return outputs
+        is_one_operator = getattr(self.native, "_active", False) and not torch.is_tensor(outputs)
+        return _reached_together(outputs) if is_one_operator else outputs
 
     def _show_to_the_watcher(self, args: Any) -> None:
         """A WatchHook has wrapped Gluon's layers, which only MXNet's own pass calls."""
@@ -132,6 +133,28 @@ class BridgeModel(MXNetModel):
 
     def load_state(self, state: Any) -> None:
         MXNetModel(self.native).load_state(state)
+
+
+def _reached_together(outputs: Any) -> Any:
+    """In a hybridized block, an output that the loss ignores gets a gradient of zeros.
+
+    So its layers decay, and go on with their momentum.
+    """
+    tensors = arrays_in(outputs)
+    if len(trained := [x for x in tensors if x.requires_grad]) < 2:
+        return outputs
+    joined = iter(_Together.apply(*trained))  # type: ignore[no-untyped-call]
+    return filled(outline(outputs), (next(joined) if x.requires_grad else x for x in tensors))
+
+
+class _Together(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *tensors: torch.Tensor) -> Any:
+        return tuple(x.detach() for x in tensors)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        return gradients
 
 
 def _refusing_tensors() -> AbstractContextManager[object]:

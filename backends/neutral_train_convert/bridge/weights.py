@@ -15,6 +15,7 @@ import mxnet as mx
 import torch
 from torch import nn
 
+from neutral_train_convert.bridge.views import find_views, has_views
 from neutral_train_mxnet.arrays import from_numpy
 from neutral_train_mxnet.blocks import Parameter
 from neutral_train_mxnet.numpy_mode import classic
@@ -45,8 +46,8 @@ class _Watched(list[Any]):
 
     @property
     def is_held(self) -> bool:
-        """Whether someone has kept the array, and could use it without coming here."""
-        return sys.getrefcount(self.array) > 2
+        """Whether someone has kept the array or a view, and could use it without coming here."""
+        return sys.getrefcount(self.array) > 2 or has_views(self.array)
 
 
 class _Clock:
@@ -187,8 +188,10 @@ class Weights:
         for parameter in [p for p, link in self.links.items() if not link.fits()]:
             del self.links[parameter]
             self._without_value.add(parameter)
-        for parameter in [p for p in self._without_value if p._data is not None]:
-            self._link(parameter)
+        if new := [p for p in self._without_value if p._data is not None]:
+            for parameter in new:
+                self._link(parameter)
+            find_views(array for p in new for array in (*p._data, *(p._grad or ())))
         for link in self.links.values():
             link.take_back()
 

@@ -118,8 +118,8 @@ def _trace(model: Block, origin: str, inputs: list[str]) -> Export:
         if error is not None:
             raise ConversionError(
                 f"{origin} cannot be traced in {mode} from {len(inputs)} input(s): "
-                f"{last_line(error) or type(error).__name__}. Give a shape for each input, of a "
-                "block that can be hybridized."
+                f"{last_line(error) or type(error).__name__}. It needs each of its inputs, "
+                "and code that can be hybridized."
             ) from error
 
     # While recording, YOLO takes its targets too and returns its losses.
