@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 
 
 class TimedBatches:
@@ -44,13 +45,38 @@ def in_an_empty_folder():
 
 def run_rounds(contenders, new_batches, rounds):
     """Each contender trains on the batches that it is given."""
-    seconds = {name: [] for name in contenders}
+
+    def timed(train):
+        train(batches := new_batches())
+        return batches.seconds_a_step
+
+    return interleaved({name: partial(timed, each) for name, each in contenders.items()}, rounds)
+
+
+def time_whole_calls(contenders, steps, rounds, wait=lambda: None):
+    """Each contender builds a run, and returns the function that trains it. That call is timed.
+
+    `wait` returns when queued work is done. A first round warms up, and does not count.
+    """
+
+    def timed(build):
+        train = build()
+        wait()
+        started = time.perf_counter()
+        train()
+        wait()
+        return (time.perf_counter() - started) / steps
+
+    seconds = interleaved({n: partial(timed, each) for n, each in contenders.items()}, rounds + 1)
+    return {name: each[1:] for name, each in seconds.items()}
+
+
+def interleaved(measures, rounds):
+    seconds = {name: [] for name in measures}
     for number in range(rounds):
-        for name in list(contenders)[:: -1 if number % 2 else 1]:
-            batches = new_batches()
+        for name in list(measures)[:: -1 if number % 2 else 1]:
             with in_an_empty_folder():
-                contenders[name](batches)
-            seconds[name].append(batches.seconds_a_step)
+                seconds[name].append(measures[name]())
     return seconds
 
 

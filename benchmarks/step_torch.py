@@ -1,20 +1,25 @@
-"""The time of a PyTorch step under each trainer, against a bare loop."""
+"""The time of a whole PyTorch run under each trainer, against a bare loop, for each step."""
 
 import argparse
 import importlib.util
 import logging
 from functools import partial
-from types import SimpleNamespace
 
 import torch
-from rounds import TimedBatches, print_ratios, run_rounds
+from rounds import print_ratios, time_whole_calls
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import neutral_train as nt
 from neutral_train_torch.recipes.resnet import resnet_features
 
-SGD = {"lr": 0.01, "momentum": 0.9}
+# The bare loop's optimizer, and the spec that takes its place in our Trainer, if any.
+OPTIMIZERS = {
+    "sgd": (partial(torch.optim.SGD, lr=0.01, momentum=0.9), None),
+    "adamw": (partial(torch.optim.AdamW, lr=1e-3), None),
+    "nt.adamw": (partial(torch.optim.AdamW, lr=1e-3, fused=True), nt.optim.AdamW(1e-3)),
+}
 
 
 def mlp():
@@ -23,50 +28,44 @@ def mlp():
     )
 
 
-def resnet18():
-    features, channels = resnet_features(18)
-    return nn.Sequential(features, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 10))
+def resnet(depth=18, classes=10):
+    features, channels = resnet_features(depth)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)
+    return nn.Sequential(features, *head)
 
 
-def bare_loop(model, batches):
-    optimizer = torch.optim.SGD(model.parameters(), **SGD)
-    for inputs, labels in batches:
-        optimizer.zero_grad()
-        cross_entropy(model(inputs), labels).backward()
-        optimizer.step()
+def bare_loop(model, optimizer, schedule, batches):
+    def train():
+        for inputs, labels in batches:
+            optimizer.zero_grad()
+            cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+            schedule.step()
+
+    return train
 
 
-def ours(model, batches, optimizer=None):
-    optimizer = optimizer or torch.optim.SGD(model.parameters(), **SGD)
-    nt.Trainer(model, optimizer, None, batches, max_epochs=1, loss_fn="cross_entropy").train()
+def ours(model, optimizer, schedule, batches, spec=None):
+    if spec is not None:
+        optimizer, schedule = spec, nt.schedules.Cosine()
+    options = {"max_epochs": 1, "loss_fn": "cross_entropy", "by_epoch": False}
+    return nt.Trainer(model, optimizer, schedule, batches, **options).train
 
 
-def core_pytorch_utils(model, batches):
-    import cpu
+def ignite(model, optimizer, schedule, batches):
+    from ignite.engine import Events, create_supervised_trainer
+    from ignite.handlers import LRScheduler, TerminateOnNan
+    from ignite.metrics import RunningAverage
 
-    class WithLoss(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.model = model
-
-        def forward(self, batch):
-            return cross_entropy(self.model(batch[0]), batch[1])
-
-    optimizer = torch.optim.SGD(model.parameters(), **SGD)
-    schedule = torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)
-    cpu.setup_logger("cpu")
-    batches.sampler, batches.batch_sampler = None, SimpleNamespace(sampler=None)  # It asks.
-    cpu.Trainer(WithLoss(), optimizer, schedule, batches, max_epochs=1).train()
+    engine = create_supervised_trainer(model, optimizer, cross_entropy)
+    engine.add_event_handler(Events.ITERATION_STARTED, LRScheduler(schedule))
+    engine.add_event_handler(Events.ITERATION_COMPLETED, TerminateOnNan())
+    RunningAverage(output_transform=lambda loss: loss).attach(engine, "loss")
+    engine.add_event_handler(Events.ITERATION_COMPLETED(every=50), lambda e: print(e.state.metrics))
+    return partial(engine.run, batches)
 
 
-def ignite(model, batches):
-    from ignite.engine import create_supervised_trainer
-
-    optimizer = torch.optim.SGD(model.parameters(), **SGD)
-    create_supervised_trainer(model, optimizer, cross_entropy).run(batches)
-
-
-def lightning(model, batches):
+def lightning(model, optimizer, schedule, batches):
     import lightning as pl
     from lightning.pytorch.plugins.environments import LightningEnvironment
 
@@ -79,47 +78,44 @@ def lightning(model, batches):
             return cross_entropy(self.model(batch[0]), batch[1])
 
         def configure_optimizers(self):
-            return torch.optim.SGD(model.parameters(), **SGD)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     options = {"accelerator": "cpu", "enable_progress_bar": False}
-    pl.Trainer(max_epochs=1, plugins=LightningEnvironment(), **options).fit(Module(), batches)
+    trainer = pl.Trainer(max_epochs=1, plugins=LightningEnvironment(), **options)
+    return partial(trainer.fit, Module(), torch.utils.data.DataLoader(batches, batch_size=None))
 
 
-PEERS = {
-    "cpu": ("core-pytorch-utils", core_pytorch_utils),
-    "ignite": ("Ignite", ignite),
-    "lightning": ("Lightning", lightning),
-}
-# The model, a batch's shape, the steps that are timed and left out, and the threads.
-WORK = {"mlp": (mlp, (32, 64), 500, 20, 1), "resnet18": (resnet18, (8, 3, 128, 128), 4, 2, 2)}
+PEERS = {"ignite": ("Ignite", ignite), "lightning": ("Lightning", lightning)}
+# The model, a batch's shape, the steps and the threads.
+WORK = {"mlp": (mlp, (32, 64), 3000, 1), "resnet18": (resnet, (8, 3, 128, 128), 40, 2)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=WORK)
+    parser.add_argument("optimizer", choices=OPTIMIZERS)
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
-    build, shape, steps, warmup, threads = WORK[args.model]
+    (build, shape, steps, threads), (rule, spec) = WORK[args.model], OPTIMIZERS[args.optimizer]
     torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)  # The momentum of a dead unit would slow either loop, by chance.
     torch.manual_seed(0)
     data = [(torch.randn(shape), torch.randint(10, shape[:1])) for _ in range(min(steps, 50))]
-    trainers = {
-        "bare loop": bare_loop,
-        "neutral_train, native optimizer": ours,
-        "neutral_train, `nt.optim`": partial(ours, optimizer=nt.optim.SGD(**SGD)),
-    }
-    for module, (name, train) in PEERS.items() if args.model == "mlp" else ():
+    batches = data * (steps // len(data))
+    trainers = {"bare loop": bare_loop, "neutral_train": partial(ours, spec=spec)}
+    for module, (name, trainer) in PEERS.items() if args.model == "mlp" else ():
         if importlib.util.find_spec(module):
-            trainers[name] = train
+            trainers[name] = trainer
         else:
             print(f"{name} is left out. Install benchmarks/peers.txt to have it.")
-    contenders = {
-        name: lambda batches, train=train: train(build(), batches)
-        for name, train in trainers.items()
-    }
-    seconds = run_rounds(contenders, lambda: TimedBatches(data, steps, warmup), args.rounds)
-    print_ratios(seconds, "bare loop")
+
+    def new_run(trainer):
+        optimizer = rule((model := build()).parameters())
+        return trainer(model, optimizer, CosineAnnealingLR(optimizer, steps), batches)
+
+    contenders = {name: partial(new_run, trainer) for name, trainer in trainers.items()}
+    print_ratios(time_whole_calls(contenders, steps, args.rounds), "bare loop")
 
 
 if __name__ == "__main__":

@@ -140,7 +140,7 @@ class Trainer:
     )
     data_loader = StateAttribute[Any](lambda state: state.stream.loader)
     metric_storage = StateAttribute[MetricStorage](
-        lambda state: state.metrics, fix="Change it in place, with `clear` or `load_state_dict`."
+        RunState.current_metrics, fix="Change it in place, with `clear` or `load_state_dict`."
     )
     lr_scheduler = StateAttribute[Any](
         lambda state: _as_given(state, state.schedulers),

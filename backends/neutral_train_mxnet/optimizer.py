@@ -168,6 +168,8 @@ def _to_floats(vectors: Sequence[Array]) -> list[float]:
     if not vectors:
         return []
     vectors = [classic(each).reshape(-1) if is_numpy(each) else each for each in vectors]
+    if vectors[0].ndim > 1:  # The ranks' rows.
+        vectors[0] = vectors[0].reshape(-1)
     if len(vectors) > 1 and len({vector.dtype for vector in vectors}) > 1:
         vectors = [vector.astype("float64", copy=False) for vector in vectors]
     joined = vectors[0] if len(vectors) == 1 else nd.concat(*vectors, dim=0)

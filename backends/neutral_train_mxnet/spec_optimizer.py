@@ -1,13 +1,16 @@
 """The optimizer that an `nt.optim` spec becomes on Gluon."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from neutral_train.backend.contracts import Model
+from neutral_train.backend.contracts import Array, Model, Reading
 from neutral_train.backend.helpers import ListedRates, parameter_groups
 from neutral_train.errors import UsageError
 from neutral_train.optim import OptimizerSpec
 from neutral_train_mxnet.arrays import as_ndarrays, dense
+from neutral_train_mxnet.backup import Backup
 from neutral_train_mxnet.multi_tensor import flush_subnormal
 from neutral_train_mxnet.numpy_mode import classic
 from neutral_train_mxnet.optimizer import MXNetOptimizer
@@ -54,9 +57,54 @@ class SpecOptimizer(MXNetOptimizer):
         self.spec = spec
         self._model = model
         self._slots: dict[str, dict[str, Any]] = {}
+        self._backup: Backup | None = None
+        self._backup_key: list[int] = []
 
     def step(self) -> None:
         self.native.step(1, ignore_stale_grad=True)  # A hook may have wrapped it.
+
+    def may_step_unread(self) -> bool:
+        return True
+
+    def step_unread(
+        self,
+        scalars: Sequence[Array],
+        checked: Sequence[Array],
+        statistics: Any,
+        max_norm: float,
+        max_value: float,
+    ) -> Callable[[], Reading] | None:
+        named, watched = self._with_gradient, statistics.watched()
+        if max_norm or not named or not self._slots.keys() >= named.keys():
+            return None  # The norm is needed now, or this is a parameter's first update.
+        slots = [self._slots[name] for name in named]
+        kept = [p._data[0] for p in named.values()] + list(statistics.saved.values())
+        kept += [slot for own in slots for key, slot in own.items() if key != "step"]
+        measured = [*self._gradients(), *watched.values()]
+        if (key := [*map(id, kept), *map(id, measured), len(scalars)]) != self._backup_key:
+            is_suited = Backup.suits(kept, [*measured, *scalars])
+            self._backup = Backup(kept, measured, len(scalars)) if is_suited else None
+            self._backup_key = key
+        if (backup := self._backup) is None:
+            return None
+        backup.take(scalars)
+        if max_value:
+            self.clip_by_value(max_value)
+        self.step()
+        is_checked = [any(loss is each for each in checked) for loss in scalars]
+
+        def wait() -> Reading:
+            numbers = backup.report()
+            squares, values = numbers[: len(measured)], numbers[len(measured) :]
+            if not math.isfinite(sum(squares) + sum(itertools.compress(values, is_checked))):
+                backup.put_back()
+                statistics.restore()
+                for own in (own for own in slots if "step" in own):
+                    own["step"] -= 1
+            norm = math.sqrt(sum(squares[: len(named)]))
+            return Reading.from_norms(values, norm, squares, named, watched)
+
+        return wait
 
     def apply_rule(self) -> None:
         rates, group_of = self.rates.get_rates(), self.group_of

@@ -67,19 +67,19 @@ class MXNetStatistics(Statistics):
             for name, p in named.items()
             if p._stype == "default" and (name in self._statistics or p.grad_req != "null")
         }
-        self._saved: dict[str, Array] = {}
+        self.saved: dict[str, Array] = {}
 
     def remember(self) -> None:
         for name, parameter in self._statistics.items():
-            if name in self._saved:
-                parameter._data[0].copyto(self._saved[name])
+            if name in self.saved:
+                parameter._data[0].copyto(self.saved[name])
             elif parameter._data is not None:
-                self._saved[name] = parameter._data[0].copy()
+                self.saved[name] = parameter._data[0].copy()
 
     def restore(self) -> None:
         for name, parameter in self._statistics.items():
-            if name in self._saved:
-                self._saved[name].copyto(parameter._data[0])
+            if name in self.saved:
+                self.saved[name].copyto(parameter._data[0])
             elif parameter._data is not None:
                 parameter._data[0][:] = 1 if name.endswith("var") else 0
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from neutral_train.backend.contracts import Optimizer, Reading
 from neutral_train.errors import UsageError
+from neutral_train_torch.late_read import LateRead
 
 
 class TorchGradients(Optimizer):
@@ -68,17 +69,43 @@ class TorchGradients(Optimizer):
         self, scalars: Sequence[torch.Tensor], watched: Mapping[str, torch.Tensor], clipping: bool
     ) -> Reading:
         gradients = self._gradients()
+        norms = self._norms(gradients, watched, clipping)
+        names = (name for name, p in self._parameters().items() if p.grad is not None)
+        numbers = _numbers([*scalars, *norms])
+        return _reading(numbers, len(norms), len(gradients), names, watched)
+
+    def _norms(
+        self, gradients: list[torch.Tensor], watched: Mapping[str, torch.Tensor], clipping: bool
+    ) -> list[torch.Tensor]:
+        """Return each array's, and for clipping that of all gradients together."""
         arrays = [*gradients, *watched.values()]
         norms = list(torch._foreach_norm(arrays)) if arrays else []
         if clipping and gradients:
             # On the device and in this order, to give the bits of `clip_grad_norm_`.
             norms.append(torch.linalg.vector_norm(_stack(norms[: len(gradients)])))
             self._norm_type = norms[-1].dtype
-        numbers = _numbers([*scalars, *norms])
-        values, sizes = numbers[: len(scalars)], numbers[len(scalars) :]
-        norm = sizes.pop() if clipping and gradients else math.hypot(*sizes[: len(gradients)])
-        names = (name for name, p in self._parameters().items() if p.grad is not None)
-        return Reading.from_norms(values, norm, sizes, names, watched)
+        return norms
+
+    @torch.no_grad()
+    def _check_on_device(
+        self,
+        scalars: Sequence[torch.Tensor],
+        checked: Sequence[torch.Tensor],
+        watched: Mapping[str, torch.Tensor],
+        max_norm: float,
+    ) -> tuple[torch.Tensor, Callable[[], Reading]]:
+        """Clip by norm. Return whether anything is not finite, and the wait for the reading."""
+        gradients = self._gradients()
+        norms = self._norms(gradients, watched, max_norm > 0)
+        if max_norm:
+            torch._foreach_mul_(gradients, (max_norm / (norms[-1] + 1e-6)).clamp_(max=1))
+        sizes = torch.stack(norms)
+        losses, judged = ([each.reshape(-1) for each in group] for group in (scalars, checked))
+        late = LateRead(torch.cat([*losses, sizes]))
+        names = [name for name, p in self._parameters().items() if p.grad is not None]
+        counts = len(norms), len(gradients)
+        is_bad = ~torch.cat([*judged, sizes]).isfinite().all()
+        return is_bad, lambda: _reading(late.wait(), *counts, names, watched)
 
     def clip_by_norm(self, max_norm: float, norm: float) -> None:
         # In the precision and the order of `clip_grad_norm_`, to give its bits.
@@ -95,6 +122,19 @@ class TorchGradients(Optimizer):
             parameter.grad = None
 
 
+def _reading(
+    numbers: list[float],
+    num_norms: int,
+    num_gradients: int,
+    names: Iterable[str],
+    watched: Collection[str],
+) -> Reading:
+    values, sizes = numbers[: len(numbers) - num_norms], numbers[len(numbers) - num_norms :]
+    has_total = num_norms > num_gradients + len(watched)
+    norm = sizes.pop() if has_total else math.hypot(*sizes[:num_gradients])
+    return Reading.from_norms(values, norm, sizes, names, watched)
+
+
 def _values(sparse: torch.Tensor) -> torch.Tensor:
     """Return a sparse gradient's values, merged in place so that each entry appears once."""
     if not sparse.is_coalesced():
@@ -104,9 +144,17 @@ def _values(sparse: torch.Tensor) -> torch.Tensor:
 
 def _numbers(scalars: Sequence[torch.Tensor]) -> list[float]:
     """A device is read once. On the host, reading each is cheaper than joining them."""
+    if scalars and scalars[0].ndim:  # The ranks' rows.
+        return _joined(scalars).tolist()
     if not scalars or scalars[-1].is_cpu:
         return [scalar.item() for scalar in scalars]
     return _stack(scalars).tolist()
+
+
+def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Only the first may have axes."""
+    first, rest = tensors[0].detach().view(-1), tensors[1:]
+    return torch.cat([first, _stack(rest).detach().to(first.device)]) if rest else first
 
 
 def _stack(scalars: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from neutral_train.backend.helpers import name_extra_parameters
+from neutral_train.backend.contracts import Reading
+from neutral_train.backend.helpers import attribute, name_extra_parameters
 from neutral_train.errors import UsageError
+from neutral_train_torch import late_read
 from neutral_train_torch.arrays import as_tensors
 from neutral_train_torch.closures import asks_for_closure, needs_closure, step_with_closure
 from neutral_train_torch.gradients import TorchGradients
@@ -18,6 +20,7 @@ from neutral_train_torch.rates import TorchRates
 
 class TorchOptimizer(TorchGradients):
     native: torch.optim.Optimizer
+    skips_on_device = True
 
     def __init__(self, native: torch.optim.Optimizer, module: torch.nn.Module) -> None:
         self.rates = TorchRates(native)
@@ -62,6 +65,46 @@ class TorchOptimizer(TorchGradients):
         if self.kind == "SGD" and len(self.native.state) < len(self._named):
             self._start_momentum()
         self.native.step()
+
+    def may_step_unread(self) -> bool:
+        """These three skip a step by themselves, when they are fused and `found_inf` is set."""
+        kinds, native = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW), self.native
+        devices = {each.device for each in (*self.parameters(), *self._module.buffers())}
+        return (
+            type(native) in kinds
+            and len(devices) == 1
+            and devices.pop().type in late_read.DEVICE_TYPES
+            and all(group["fused"] for group in native.param_groups)
+        )
+
+    def step_unread(
+        self,
+        scalars: Sequence[torch.Tensor],
+        checked: Sequence[torch.Tensor],
+        statistics: Any,
+        max_norm: float,
+        max_value: float,
+    ) -> Callable[[], Reading] | None:
+        if not self._is_in_full_swing([*scalars, *checked]):
+            return None
+        is_bad, wait = self._check_on_device(scalars, checked, statistics.watched(), max_norm)
+        if max_value:
+            self.clip_by_value(max_value)
+        with attribute(self.native, "found_inf", is_bad.float()):
+            self.native.step()
+        statistics.restore_if(is_bad)
+        return wait
+
+    def _is_in_full_swing(self, losses: Sequence[torch.Tensor]) -> bool:
+        """A first step makes its state even if it is skipped, and SGD's would be uninitialised."""
+        state, device = self.native.state, None
+        for group in self.native.param_groups:
+            needs_state = group.get("momentum", True)
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                if not group["fused"] or (needs_state and not state.get(parameter)):
+                    return False
+                device = parameter.device
+        return device is not None and all(loss.device == device for loss in losses)
 
     def step_with_closure(self, loss: float, evaluate: Callable[[], float]) -> None:
         if self._needs_closure is None:

@@ -6,9 +6,12 @@ from types import SimpleNamespace
 
 import torch
 from torch import nn
+from torch._C._nn import flatten_dense_tensors as _flatten
+from torch._C._nn import unflatten_dense_tensors as _unflatten
 from torch.nn.parameter import is_lazy
 
 from neutral_train.backend.contracts import Statistics
+from neutral_train.backend.helpers import in_buckets
 
 _LARGEST_OTHER_BUFFER = 65_536  # Elements.
 
@@ -101,6 +104,19 @@ class TorchStatistics(Statistics):
                     buffer.copy_(self._saved[key])
                 else:
                     setattr(*self._places[key], self._saved[key].clone())
+
+    @torch.no_grad()
+    def restore_if(self, is_bad: torch.Tensor) -> None:
+        """Without a wait for the device, unless a buffer has been made or resized in this step."""
+        current = self._current(self._places)
+        if [b.shape for b in current.values()] != [b.shape for b in self._saved.values()]:
+            if is_bad:
+                self.restore()
+            return
+        for keys in in_buckets((key, b.dtype, b.numel()) for key, b in current.items()):
+            buffers = [current[key] for key in keys]
+            flat = torch.where(is_bad, _flatten([self._saved[k] for k in keys]), _flatten(buffers))
+            torch._foreach_copy_(buffers, _unflatten(flat, buffers))
 
     def watched(self) -> dict[str, torch.Tensor]:
         return self._current(self._watched) if self._watched else {}

@@ -7,6 +7,7 @@ import numpy as np
 
 from neutral_train.debug.finding import Finding
 from neutral_train.debug.watcher import Patterns, Watch
+from neutral_train.engine.progress import Progress
 from neutral_train.hooks import HookBase, LoggerHook
 from neutral_train.utils.checks import check_bool, check_int
 
@@ -40,11 +41,13 @@ class WatchHook(HookBase):
         Watch(self.trainer.model, self._patterns)  # A bad pattern should fail now.
 
     def before_iter(self) -> None:
-        progress = self.trainer.run_state.progress
-        is_due = progress.ends_window and progress.num_updates_completed % self._period == 0
-        if is_due and self.trainer.run_state.strategy.rank == 0:
+        state = self.trainer.run_state
+        if self.watches(state.progress) and state.strategy.rank == 0:
             self._watch = Watch(self.trainer.model, self._patterns)
             self._listening.enter_context(self._watch._listening())
+
+    def watches(self, progress: Progress) -> bool:
+        return progress.ends_window and progress.num_updates_completed % self._period == 0
 
     def after_backward(self) -> None:
         self._finish()

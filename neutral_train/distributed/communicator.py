@@ -5,6 +5,7 @@ found at the next exchange, whichever that is, instead of hanging or mixing up t
 """
 
 import atexit
+import json
 import os
 import pickle
 import struct
@@ -28,7 +29,7 @@ TIMEOUT_VARIABLE = "NEUTRAL_TRAIN_TIMEOUT"
 _SECONDS_TO_TELL_A_FAILURE = 5.0
 _SECONDS_WORTH_A_CHECKPOINT = 60.0
 _HEADER = struct.Struct("<BQ119s")  # The kind, the payload's length and the purpose.
-_ROOM = 896  # Bytes of payload that travel with the header. A longer one follows by broadcast.
+_ROOM = 1920  # Bytes of payload that travel with the header. A longer one follows by broadcast.
 
 
 class _Kind(IntEnum):
@@ -55,6 +56,9 @@ class LocalCommunicator(Communicator):
     rank, world_size = 0, 1
 
     def exchange(self, value: Value, purpose: str) -> list[Value]:
+        return [value]
+
+    def exchange_json(self, value: Any, purpose: str) -> list[Any]:
         return [value]
 
     def gather(self, value: Value, destination: int, purpose: str) -> list[Value]:
@@ -98,27 +102,28 @@ class GroupCommunicator(LocalCommunicator):
             atexit.register(self._say_goodbye)
 
     def exchange(self, value: Value, purpose: str) -> list[Value]:
-        return self._collect(value, purpose, is_wanted=True)
+        return list(map(pickle.loads, self._collect(_pickled(value), purpose)))
+
+    def exchange_json(self, value: Any, purpose: str) -> list[Any]:
+        own = json.dumps(value).encode()
+        return [json.loads(bytes(each)) for each in self._collect(own, purpose)]
 
     def gather(self, value: Value, destination: int, purpose: str) -> list[Value]:
-        return self._collect(value, purpose, is_wanted=self.rank == destination)
+        payloads = self._collect(_pickled(value), purpose)
+        return [pickle.loads(each) for each in payloads if self.rank == destination]
 
-    def _collect(self, value: Value, purpose: str, is_wanted: bool) -> list[Value]:
-        own = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    def _collect(self, own: bytes, purpose: str) -> Iterator[Any]:
         frames = self._meet(_Kind.EXCHANGE, purpose, own)
         while any(frame.kind == _Kind.ROLL_CALL for frame in frames):
             frames = self._meet(_Kind.EXCHANGE, purpose, own)
         if len({frame.purpose for frame in frames}) > 1:
             raise _shared(_drifted_apart(frames))
-        values = []
         for rank, frame in enumerate(frames):
             payload: Any = frame.payload
             if frame.length > _ROOM:
                 payload = _as_buffer(own) if rank == self.rank else np.empty(frame.length, np.uint8)
                 self.broadcast(payload, rank, purpose)
-            if is_wanted:
-                values.append(pickle.loads(payload))
-        return values
+            yield payload
 
     def exchange_in(self, group: Any, value: Value, purpose: str) -> list[Value]:
         with self.waiting_for(purpose):
@@ -227,6 +232,10 @@ Error = TypeVar("Error", bound=BaseException)
 def _shared(error: Error) -> Error:
     vars(error)["_is_known_to_all_ranks"] = True
     return error
+
+
+def _pickled(value: object) -> bytes:
+    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
 
 def _as_buffer(data: bytes) -> Bytes:

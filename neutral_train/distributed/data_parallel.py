@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 
-from neutral_train.backend.contracts import Backend, Model, Optimizer
+from neutral_train.backend.contracts import Array, Backend, Model, Optimizer, Reading
 from neutral_train.distributed.communicator import LocalCommunicator
 from neutral_train.distributed.replicas import Replicas
-from neutral_train.distributed.shares import weighted_means
-from neutral_train.distributed.strategy import BatchResult, Failure, Strategy, Value, Vote
+from neutral_train.distributed.strategy import Failure, Strategy, Value, Vote
 from neutral_train.errors import DistributedError, UsageError
 from neutral_train.utils.checks import listing
 
@@ -32,23 +31,27 @@ class DataParallel(Strategy):
         self._replicas.start_from_rank_0()
         self._deferred = self._model.deferred_names()
         self._num_manual_steps = 0
+        self.weighs_late, self._is_reducing = self._sync.carries_losses, False
 
     def vote(self, own: Vote, purpose: str) -> Vote:
         rates = [optimizer.rates.get_rates() for optimizer in self._optimizers]
-        votes, all_rates = zip(*self.all_gather((own, rates), purpose), strict=True)
-        if rates != all_rates[0]:  # A plateau schedule may have had its metric on rank 0 only.
-            for optimizer, first in zip(self._optimizers, all_rates[0], strict=True):
+        answers = self.meet([own, rates], purpose)
+        if rates != answers[0][1]:  # A plateau schedule may have had its metric on rank 0 only.
+            for optimizer, first in zip(self._optimizers, answers[0][1], strict=True):
                 optimizer.rates.set_rates(first)
+        votes = [Vote(*vote) for vote, _ in answers]
         return Vote(
             stop=any(vote.stop for vote in votes),
             signal=next((vote.signal for vote in votes if vote.signal), None),
             periodic_checkpoint=any(vote.periodic_checkpoint for vote in votes),
-            saves=list(dict.fromkeys(save for vote in votes for save in vote.saves)),
+            saves=list(dict.fromkeys(tuple(save) for vote in votes for save in vote.saves)),
+            watches_next_window=any(vote.watches_next_window for vote in votes),
         )
 
     def agree_on_failure(self, error: BaseException, own: Failure, is_in_step: bool) -> Failure:
-        # In a step the others may be waiting inside a reduction, where they cannot hear of it.
-        is_worth_a_wait = own.can_save and not is_in_step
+        # The others may be waiting inside a reduction, where they cannot hear of it.
+        may_be_deaf = is_in_step and (self._is_reducing or not self.weighs_late)
+        is_worth_a_wait, self._is_reducing = own.can_save and not may_be_deaf, False
         is_abort = isinstance(error, KeyboardInterrupt)
         if not is_abort and self.communicator.share_failure(error, is_worth_a_wait):
             with suppress(DistributedError):
@@ -63,10 +66,8 @@ class DataParallel(Strategy):
         return self._sync.before_each_step(before_step)
 
     def batch_scope(self, ends_window: bool, iteration: int) -> AbstractContextManager[object]:
-        if (
-            self._replicas.wrapped_by_user
-        ):  # The user's wrapper may wait in forward, past our timeout.
-            self.all_gather(None, f"the start of iteration {iteration}")
+        if self._replicas.wrapped_by_user:  # It may wait in forward, past our timeout.
+            self.meet(None, f"the start of iteration {iteration}")
         return self._sync.batch_scope(ends_window)
 
     def explaining_waits(self, iteration: int) -> AbstractContextManager[object]:
@@ -85,29 +86,41 @@ class DataParallel(Strategy):
     def prepare_backward(self, losses: Value) -> Value:
         return self._sync.prepare_backward(losses)
 
-    def reduce_gradients(self, weight: float = 1.0, without: Sequence[Optimizer] = ()) -> None:
-        self._sync.average(weight, without)
+    @property
+    def overlaps(self) -> bool:
+        return self._sync.overlaps
 
-    def reduce_losses(
-        self, own: BatchResult, weights: Sequence[float], iteration: int
-    ) -> BatchResult:
-        results = self.all_gather(own, f"the losses of iteration {iteration}")
-        faults = (
-            f"{result.fault} on rank {rank}"
-            for rank, result in enumerate(results)
-            if result.fault and weights[rank]
-        )
-        # The gradients are alike unless a hook has touched them. Any rank's fault counts.
-        readings = [result.reading for result in results]
+    def before_meeting(self) -> None:
+        self._sync.before_meeting()
+
+    def start_reducing(self, weight: float) -> None:
+        self._is_reducing = True
+        self._sync.start_averaging(weight)
+
+    def finish_backward(self) -> None:
+        self._sync.finish_backward()
+
+    def reduce_gradients(self, weight: float = 1.0, without: Sequence[Optimizer] = ()) -> None:
+        self._is_reducing = True
+        self._sync.average(weight, without)
+        self._is_reducing = False
+
+    def reduce_with_losses(self, weight: float, losses: Sequence[Array]) -> Array:
+        self._is_reducing = True
+        rows = self._sync.average_with_losses(weight, losses)
+        self._is_reducing = False
+        return rows
+
+    def combine(self, readings: Sequence[Reading]) -> Reading:
+        """The gradients are alike unless a hook has touched them. Any rank's fault counts."""
         bad = (r for r in readings if r.bad_gradients or r.bad_watched or not math.isfinite(r.norm))
-        means = weighted_means([result.losses for result in results], weights)
-        return BatchResult(means, next(faults, None), next(bad, readings[0]))
+        return next(bad, readings[0])
 
     def share_statistics(self) -> None:
         self._sync.share_statistics()
 
     def after_manual_step(self, iteration: int) -> None:
-        self.all_gather(None, f"the end of iteration {iteration}")  # Any failure shows here.
+        self.meet(None, f"the end of iteration {iteration}")  # Any failure shows here.
         self.share_new_weights(iteration)
         self.share_statistics()
         self._num_manual_steps += 1

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
-from neutral_train.backend.contracts import Optimizer, Reading
+from neutral_train.backend.contracts import Array, Optimizer, Reading
 from neutral_train.distributed.communicator import LocalCommunicator
 
 Value = TypeVar("Value")
@@ -19,12 +19,7 @@ class Vote(NamedTuple):
     signal: int | None
     periodic_checkpoint: bool
     saves: Sequence[Any]
-
-
-class BatchResult(NamedTuple):
-    losses: dict[str, float]
-    fault: str | None  # Which loss is not finite.
-    reading: Reading
+    watches_next_window: bool = False  # Before its last iteration.
 
 
 class Failure(NamedTuple):
@@ -38,7 +33,12 @@ class Strategy:
     """Every rank makes the same calls in the same order. The defaults suit a single process.
 
     `purpose` and `iteration` say in an error where a rank was kept waiting.
+
+    Attributes:
+        weighs_late: The ranks need not know each other's batches before they reduce the gradients.
     """
+
+    weighs_late = False
 
     def __init__(self, communicator: LocalCommunicator) -> None:
         self.communicator = communicator
@@ -47,6 +47,10 @@ class Strategy:
     def all_gather(self, value: Value, purpose: str) -> list[Value]:
         """Return every rank's `value`, which must be picklable."""
         return self.communicator.exchange(value, purpose)
+
+    def meet(self, value: Any, purpose: str) -> list[Any]:
+        """The same as JSON, for each update."""
+        return self.communicator.exchange_json(value, purpose)
 
     def start(self) -> None:
         """A run begins. Give every rank the same weights."""
@@ -79,14 +83,30 @@ class Strategy:
         """Return the losses to differentiate in place of these."""
         return losses
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether `start_reducing` is worth the meeting that must come before it."""
+        return False
+
+    def before_meeting(self) -> None:
+        """With `weighs_late`: raise now what would leave the others waiting in the reduction."""
+
+    def start_reducing(self, weight: float) -> None:
+        """The coming backward pass is an update's last."""
+
+    def finish_backward(self) -> None:
+        """The user's own step may look at the gradients from here on."""
+
     def reduce_gradients(self, weight: float = 1.0, without: Sequence[Optimizer] = ()) -> None:
         """Average the gradients, but for those of `without`, with this rank's times `weight`."""
 
-    def reduce_losses(
-        self, own: BatchResult, weights: Sequence[float], iteration: int
-    ) -> BatchResult:
-        """Return the losses' means by the ranks' `weights`, and any rank's fault."""
-        return own
+    def reduce_with_losses(self, weight: float, losses: Sequence[Array]) -> Array:
+        """With `weighs_late`: also share the statistics, and return each rank's row of losses."""
+        raise NotImplementedError
+
+    def combine(self, readings: Sequence[Reading]) -> Reading:
+        """Return what the ranks' readings say of the whole model."""
+        return readings[0]
 
     def share_statistics(self) -> None:
         """Give every rank the same running statistics."""

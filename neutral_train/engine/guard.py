@@ -30,6 +30,7 @@ class Fault(NamedTuple):
 
     cause: Cause
     text: str
+    iteration: int | None = None  # Of the batch, if that is not the update's own.
 
 
 def find_fault(turns: Sequence[Turn], reading: Reading) -> Fault | None:
@@ -37,7 +38,7 @@ def find_fault(turns: Sequence[Turn], reading: Reading) -> Fault | None:
         return Fault(Cause.NO_LABELS, "the update has no label that counts")
     for turn in turns:
         if turn.fault:
-            return Fault(Cause.VALUES, turn.fault)
+            return Fault(Cause.VALUES, turn.fault, turn.iteration)
     if (text := _fault_in_reading(reading)) is None:
         return None
     return Fault(Cause.VALUES if reading.bad_watched else Cause.GRADIENTS, text)
@@ -65,7 +66,7 @@ def _fault_in_reading(reading: Reading) -> str | None:
 
 class Guard:
     def __init__(self, on_nonfinite: str, low_type: str | None) -> None:
-        self._skips = check_choice("on_nonfinite", on_nonfinite, ("raise", "skip")) == "skip"
+        self.skips = check_choice("on_nonfinite", on_nonfinite, ("raise", "skip")) == "skip"
         # bfloat16 has float32's range, and needs no scale.
         self.loss_scale = LossScale() if low_type == "float16" else None
         self.num_skipped = 0
@@ -80,7 +81,7 @@ class Guard:
 
     def check_part(self, fault: str | None, iteration: int) -> None:
         """A batch inside a window need not wait for the update to raise."""
-        if fault and not self._skips:
+        if fault and not self.skips:
             raise _error(fault, iteration)
 
     def reject(self, fault: Fault, iteration: int) -> None:
@@ -89,7 +90,9 @@ class Guard:
             self._has_overflowed = True
         else:
             if fault.cause is not Cause.NO_LABELS:
-                self.check_part(fault.text, iteration)
+                self.check_part(
+                    fault.text, iteration if fault.iteration is None else fault.iteration
+                )
             self._count_skip(fault.text, iteration)
         self.num_skipped += 1
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from neutral_train.backend import random_state
 from neutral_train.backend.registry import imported_backends
+from neutral_train.engine.progress import Progress
 from neutral_train.engine.stages import Stages, is_users_hook
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import listing
@@ -16,6 +17,7 @@ _log = logging.getLogger("neutral_train")
 
 # A run can be saved in the middle of these stages, and resumed there.
 AFTER_THE_STEP = ("after_update", "after_iter", "after_epoch")
+_EACH_ITERATION = ("before_iter", "after_backward", "after_update", "after_iter")
 
 Hook = TypeVar("Hook", bound=Stages)
 
@@ -24,7 +26,7 @@ class HookList:
     def __init__(self) -> None:
         self._registered: list[Stages] = []
         self._replaceable: list[Stages] = []
-        self._listeners: dict[str, list[tuple[Stages, Callable[..., None]]]] = {}
+        self._listeners: dict[str, list[tuple[Stages, Callable[..., Any]]]] = {}
         self._unclaimed: dict[str, Any] | None = None  # Loaded state whose hook may yet come.
         self.evaluation_owners: dict[str, str] = {}  # The key of the hook that logs each name.
         self.running: tuple[str, Stages] | None = None  # The stage and hook being called.
@@ -73,7 +75,7 @@ class HookList:
         if fresh := [key for key in stateful if key not in saved]:
             _log.warning("The checkpoint has no state for %s: it starts afresh.", listing(fresh))
 
-    def _listening(self, stage: str) -> list[tuple[Stages, Callable[..., None]]]:
+    def _listening(self, stage: str) -> list[tuple[Stages, Callable[..., Any]]]:
         """Only overridden stages are called: a step should not pay for empty methods."""
         if stage not in self._listeners:
             methods = [(hook, getattr(hook, stage)) for hook in self]
@@ -87,6 +89,13 @@ class HookList:
 
     def listening_to(self, *stages: str) -> list[Stages]:
         return list({id(h): h for stage in stages for h, _ in self._listening(stage)}.values())
+
+    def watch(self, progress: Progress) -> bool:
+        """Whether this iteration matters to any hook. See `Stages.watches`."""
+        if "watches" not in self._listeners:
+            hooks = self.listening_to(*_EACH_ITERATION)
+            self._listeners["watches"] = [(hook, _watches_of(hook)) for hook in hooks]
+        return any(watches(progress) for _, watches in self._listeners["watches"])
 
     def has_ended_run(self, states: Mapping[str, Any]) -> bool:
         stateful = self._stateful().items()
@@ -146,6 +155,13 @@ class HookList:
             if key in states:
                 hook.load_state_dict(states[key])
         self._unclaimed = dict(states)
+
+
+def _watches_of(hook: Stages) -> Callable[[Progress], bool]:
+    """A base class cannot answer for the stages that a subclass has written."""
+    names = {"watches", *_EACH_ITERATION}
+    nearest = next(own for own in map(vars, (hook, *type(hook).__mro__)) if names & own.keys())
+    return hook.watches if "watches" in nearest else partial(Stages.watches, hook)
 
 
 def _undoing_draws(method: Callable[[], None]) -> Callable[[], None]:

@@ -2,8 +2,9 @@
 
 - Counters count completed work and only the loop advances them, so any step can be resumed.
 - A run stops, and a periodic checkpoint is written, only between updates, after every hook.
-- The ranks vote once an iteration, in `DataParallel.vote` (distributed/data_parallel.py).
-  Whatever one of them has asked for, all do.
+- An iteration is watched if a hook says so, if the step is the user's, or if something is asked for
+  or ends with it. Only then must the host wait for its losses, and the ranks vote after it, in
+  `DataParallel.vote` (distributed/data_parallel.py). Whatever one of them has asked for, all do.
 """
 
 import logging
@@ -15,7 +16,7 @@ from neutral_train.distributed.strategy import Vote
 from neutral_train.engine.hook_list import AFTER_THE_STEP
 from neutral_train.engine.optimizer_setup import named_rates
 from neutral_train.engine.recovery import Recovery
-from neutral_train.engine.saving import Saver
+from neutral_train.engine.saving import Saver, SaveRequest
 from neutral_train.engine.signals import StopSignals
 from neutral_train.engine.state import Phase, RunState
 from neutral_train.engine.step import TrainStep
@@ -29,13 +30,24 @@ class Loop:
     ) -> None:
         self._state, self._step, self._saver, self._signals = state, step, saver, signals
         self._recovery = Recovery(state, step, saver, signals)
-        self._is_stopping = False  # As the ranks have agreed.
+        self._is_stopping = self._watches_window = False  # As the ranks have agreed.
+        self._has_ranks = state.strategy.world_size > 1
+        progress = state.progress
+        is_open_ended = progress.by_epoch and progress.epoch_len is None  # Any batch may end it.
+        can_run_ahead = self._has_ranks or step.may_read_late
+        self._watches_all = step.is_own or is_open_ended or not can_run_ahead
 
     def run(self, train_one_iter: Callable[[], None], deadline: float) -> None:
-        with attribute(self._state.stream, "on_restart", self._on_stream_restart):
-            self._run(train_one_iter, deadline)
+        state, self._deadline = self._state, deadline
+        with (
+            attribute(state.stream, "on_restart", self._on_stream_restart),
+            attribute(state, "read_late_metrics", self._step.read_late_metrics),
+            attribute(state, "is_watched", True),
+            attribute(self._saver, "before_a_save", self._step.catch_up),
+        ):
+            self._run(train_one_iter)
 
-    def _run(self, train_one_iter: Callable[[], None], deadline: float) -> None:
+    def _run(self, train_one_iter: Callable[[], None]) -> None:
         state, progress, hooks = self._state, self._state.progress, self._state.hooks
         self.vote("the first iteration")
         try:
@@ -51,14 +63,17 @@ class Loop:
                 if progress.by_epoch and progress.inner_iter == 0:
                     hooks.call("before_epoch")
                 hooks.call("before_iter")
+                state.is_watched = self._watches_all or self._is_watched()
                 has_updated = self._train(train_one_iter)
-                if monotonic() >= deadline and not (state.stop_requested or progress.is_finished):
-                    _log.info("max_time is up. %s", state.how_to_continue)
-                    state.stop_requested = True
+                if monotonic() >= self._deadline:
+                    self._stop_for_time()
                 self._end_iteration("after_update" if has_updated else "after_iter")
         except BaseException as error:
-            if not self._recovery.save_last_update(error):
-                raise
+            cause = self._recovery.first_failure(error)
+            if not self._recovery.save_last_update(cause):
+                if cause is error:
+                    raise
+                raise cause from None
             _log.warning("The stop did not wait: %s. The run stands at its last update.", error)
             return
         self.vote("the end of the last iteration")
@@ -66,6 +81,40 @@ class Loop:
         self._save_if_due()  # A stop may have come since, or an earlier save have failed.
         if not self._is_stopping:
             state.stream.raise_failure_ahead()
+
+    def _is_watched(self) -> bool:
+        """In the step, the ranks agree on it. Inside a window they do not meet, so did earlier."""
+        state, progress = self._state, self._state.progress
+        if self._has_ranks and not progress.ends_window:
+            return self._watches_window
+        self._watches_window = False
+        return (
+            progress.ends_epoch
+            or progress.is_last_iter
+            or state.hooks.watch(progress)
+            or self._has_requests()
+            or monotonic() >= self._deadline
+            or self._watches_next_window(is_under_way=True)
+        )
+
+    def _watches_next_window(self, is_under_way: bool) -> bool:
+        progress = self._state.progress
+        if not self._has_ranks or progress.accumulate == 1:
+            return False
+        return self._watches_all or any(
+            each.ends_epoch or self._state.hooks.watch(each)
+            for each in progress.inside_next_window(is_under_way)
+        )
+
+    def _has_requests(self) -> bool:
+        state = self._state
+        return state.stop_requested or state.checkpoint_requested or self._saver.has_requests
+
+    def _stop_for_time(self) -> None:
+        state = self._state
+        if not (state.stop_requested or state.progress.is_finished):
+            _log.info("max_time is up. %s", state.how_to_continue)
+            state.stop_requested = True
 
     def _train(self, train_one_iter: Callable[[], None]) -> bool:
         """Run the step and count it. Return whether it has changed the weights."""
@@ -89,22 +138,25 @@ class Loop:
             if stage != "after_epoch" or (progress.ends_epoch and progress.by_epoch):
                 state.hooks.call(stage, hooks_done if stage == first_stage else ())
         self._signals.notice_a_lost_launcher()
-        self.vote(f"the end of iteration {progress.cur_iter}'s hooks")
+        if must_vote := state.is_watched if self._has_ranks else self._has_requests():
+            self.vote(f"the end of iteration {progress.cur_iter}'s hooks")
         if progress.ends_window:
             state.phase = Phase.BETWEEN_UPDATES
-            self._save_if_due()
+            if must_vote:
+                self._save_if_due()
 
     def vote(self, purpose: str) -> None:
         """Agree with the other ranks on whether to stop, and write what any has asked for."""
         state, signals = self._state, self._signals
-        own = Vote(
-            state.stop_requested, signals.received, state.checkpoint_requested, self._saver.ready()
-        )
+        self._step.catch_up()
+        asked = state.stop_requested, signals.received, state.checkpoint_requested
+        own = Vote(*asked, self._saver.ready(), self._watches_next_window(is_under_way=False))
         vote = state.strategy.vote(own, purpose)
+        self._watches_window = vote.watches_next_window
         self._is_stopping, state.checkpoint_requested = vote.stop, vote.periodic_checkpoint
         signals.received = signals.received or vote.signal
         if vote.saves:
-            self._saver.write_requested(vote.saves)
+            self._saver.write_requested([SaveRequest(*each) for each in vote.saves])
 
     def _save_if_due(self) -> None:
         if self._state.checkpoint_requested or (self._is_stopping and not self._saver.is_saved):
@@ -119,7 +171,7 @@ class Loop:
         elif progress.epoch_len is None and progress.by_epoch:
             has_ended = stream.is_waiting or stream.end_pass_if_exhausted()
             purpose = f"the search for a batch after iteration {progress.cur_iter}"
-            have_all = all(self._state.strategy.all_gather(has_ended, purpose))
+            have_all = all(self._state.strategy.meet(has_ended, purpose))
             stream.is_waiting = has_ended and not have_all
             if have_all:
                 progress.ends_epoch = progress.ends_window = True
@@ -131,6 +183,7 @@ class Loop:
         """With `max_iters` nothing looks ahead, so a stream's end shows at the next fetch."""
         progress = self._state.progress
         if progress.epoch_len is None and not progress.by_epoch:
+            self._step.read_late_metrics()
             progress.complete_epoch()
             progress.begin_iter()
             self._state.hooks.call("on_stream_restart")

@@ -1,6 +1,8 @@
 """Where a run stands."""
 
+import copy
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -130,6 +132,18 @@ class Progress(Counters):
     def complete_epoch(self) -> None:
         self.num_epochs_completed += 1
         self.num_iters_completed_in_epoch = 0
+
+    def inside_next_window(self, is_under_way: bool) -> Iterator["Progress"]:
+        """Yield the counters of each coming iteration that makes no update, up to the next one."""
+        ahead = copy.copy(self)
+        if is_under_way:
+            ahead.complete_iter()
+        while not ahead.is_finished:
+            ahead.begin_iter()
+            if ahead.ends_window:
+                return
+            yield ahead
+            ahead.complete_iter()
 
     def counts(self) -> tuple[int, int, int, int]:
         """Return what `go_back` takes."""

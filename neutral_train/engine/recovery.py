@@ -4,7 +4,7 @@ import copy
 import logging
 from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -16,12 +16,20 @@ from neutral_train.engine.signals import StopSignals, StopTimeout
 from neutral_train.engine.stages import is_users_hook
 from neutral_train.engine.state import Phase, RunState
 from neutral_train.engine.step import TrainStep
-from neutral_train.errors import DistributedError
+from neutral_train.errors import DistributedError, NonFiniteError
 
 _log = logging.getLogger("neutral_train")
 
 _BEFORE_THE_UPDATE = ("before_epoch", "before_iter", "after_backward", "on_stream_restart")
 _MOST_KEYS_TO_ENTER = 64  # A larger dict is taken for a table, and only its top level is copied.
+
+
+class _Snapshot(NamedTuple):
+    counts: tuple[int, int, int, int]
+    last_rates: list[float]
+    random: random_state.RandomState
+    place: dict[str, Any]
+    states: list[tuple[Any, Any]]
 
 
 class Recovery:
@@ -39,17 +47,39 @@ class Recovery:
         if has_windows or may_restart or has_users:
             stateful = [hook for hook in hooks if hook.checkpointable]
             self._parts = [state.metrics, *stateful, *[state.frozen] * has_users]
+        # A bad update that is read late is found after the schedule has moved on.
+        self._needs_schedulers = bool(self._parts) or step.may_read_late
+        self._last = self._earlier = cast(_Snapshot, None)
 
     def remember(self) -> None:
         """The run stands between two updates."""
         state = self._state
         state.progress.caveat = None
         self._step.begin_window()
-        self._counts = state.progress.counts()
-        self._random = random_state.capture(self._backends)
-        self._place = state.stream.state_dict(cheaply=True)
-        parts = [*state.schedulers, *self._parts] if self._parts else ()
-        self._states = [(part, _detached(part.state_dict())) for part in parts]
+        parts = [*state.schedulers, *self._parts] if self._needs_schedulers else ()
+        self._earlier, self._last = (
+            self._last,
+            _Snapshot(
+                state.progress.counts(),
+                state.progress.last_rates,
+                random_state.capture(self._backends),
+                state.stream.state_dict(cheaply=True),
+                [(part, _detached(part.state_dict())) for part in parts],
+            ),
+        )
+
+    def first_failure(self, error: BaseException) -> BaseException:
+        """The update before may have been bad, and not read yet."""
+        self._knows_last_update = True
+        try:
+            self._step.catch_up()
+        except NonFiniteError as earlier:
+            # Ranks must stay with the error that they have shared. A resume meets this one again.
+            if isinstance(error, Exception) and self._state.strategy.world_size == 1:
+                return earlier
+        except Exception:  # A device that has just failed may fail again.
+            self._knows_last_update = False
+        return error
 
     def save_last_update(self, error: BaseException) -> bool:
         """Return whether `error` was only part of a stop, which is now complete."""
@@ -86,8 +116,10 @@ class Recovery:
         state, step = self._state, self._step
         progress, hooks = state.progress, state.hooks
         is_exact = False
-        if state.phase in (Phase.BEFORE_UPDATE, Phase.STEP):
-            is_exact = not step.may_have_changed_weights(trusts_own_step)
+        if step.failed_window or state.phase in (Phase.BEFORE_UPDATE, Phase.STEP):
+            is_exact = bool(step.failed_window) or not step.may_have_changed_weights(
+                trusts_own_step
+            )
             try:
                 step.give_up_window()
                 self._roll_back()
@@ -102,15 +134,24 @@ class Recovery:
         state.phase, hooks.running, state.stream.is_fetching = Phase.BETWEEN_UPDATES, None, False
         progress.num_iters_in_window, progress.ends_window = 0, True
         self._saver.drop_requests_of_update()
-        return is_exact
+        return is_exact and self._knows_last_update
 
     def _roll_back(self) -> None:
-        state = self._state
-        state.progress.go_back(self._counts)
-        state.stream.load_state_dict(self._place)
-        for part, saved in self._states:
+        state, progress, snapshot = self._state, self._state.progress, self._last
+        if (failed := self._step.failed_window) is not None:
+            if snapshot.counts[0] > failed.turns[0].iteration:
+                snapshot = self._earlier
+            faulty = next((turn for turn in failed.turns if turn.fault), failed.turns[-1])
+            progress.go_back(snapshot.counts)
+            progress.begin_iter()
+            progress.cur_iter = faulty.iteration
+            progress.inner_iter += faulty.iteration - snapshot.counts[0]
+        progress.go_back(snapshot.counts)
+        progress.last_rates = snapshot.last_rates
+        state.stream.load_state_dict(snapshot.place)
+        for part, saved in snapshot.states:
             part.load_state_dict(saved)
-        random_state.restore(self._random, self._backends)
+        random_state.restore(snapshot.random, self._backends)
 
     def _is_finite(self) -> bool:
         arrays, model = self._state.backend.arrays, self._state.model

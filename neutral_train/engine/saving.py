@@ -25,6 +25,7 @@ class Saver:
         self._requests: list[SaveRequest] = []
         self._saved_at: int | None = None
         self._periodic_name: str | None = None  # While it passes through `save_checkpoint`.
+        self.before_a_save: Callable[[], None] = lambda: None
 
     def save(self, name: str, is_best: bool = False, judged_averages: bool = False) -> None:
         """Write now, or at the loop's next vote if the state is not yet whole."""
@@ -43,7 +44,12 @@ class Saver:
         if request.waits_for_update or (needs_others and will_vote):
             self._requests.append(request)
         else:
+            self.before_a_save()
             self._write(request)
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._requests)
 
     def ready(self) -> list[SaveRequest]:
         ends_window = self._state.progress.ends_window

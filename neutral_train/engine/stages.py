@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from neutral_train.engine.progress import Progress
+
 
 class Stages:
     """What a hook may override. `HookBase` adds what it may call."""
@@ -52,6 +54,18 @@ class Stages:
 
     def on_exception(self, error: BaseException) -> None:
         """Called when training fails, before `error` is raised from `train`."""
+
+    def watches(self, progress: Progress) -> bool:
+        """Say whether an iteration matters to this hook, before it begins.
+
+        It does if the hook may read its metrics, depend on whether its update was made, or ask for
+        a stop or a save, up to the next `before_iter`. Where no hook says so, the run waits neither
+        for the device nor for the other ranks. The stages are called either way.
+
+        Args:
+            progress: The counters of that iteration, which may lie ahead. Use none but these.
+        """
+        return True
 
     def evaluation_scope(self) -> AbstractContextManager[object]:
         """Return a context that each `EvalHook` runs in, such as one that swaps the weights."""

@@ -1,6 +1,6 @@
 """Everything that a run consists of, in one object."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -89,6 +89,13 @@ class RunState:
     is_evaluating: bool = False
     stop_requested: bool = False
     checkpoint_requested: bool = False
+    is_watched: bool = True  # See engine/loop.py.
+    read_late_metrics: Callable[[], None] = field(default=lambda: None)
+
+    def current_metrics(self) -> MetricStorage:
+        """Return `metrics`, with any values that the device still held."""
+        self.read_late_metrics()
+        return self.metrics
 
     @property
     def has_ended(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -19,6 +20,7 @@ class TrainStep:
     def __init__(self, state: RunState) -> None:
         self._state, self._updater = state, Updater(state)
         self._placement = self._new_placement()
+        self._num_apart = 1  # See `Window`.
         self._window = self._new_window()
         self._batch_scope: AbstractContextManager[object] | None = None  # Until its backward pass.
         self._batch: Any = None
@@ -34,7 +36,8 @@ class TrainStep:
         self.failed_batches: list[SeenBatch] = []
 
     def _new_window(self) -> Window:
-        return Window(self._state.progress.accumulate, self._state.batch_weight.is_summed)
+        state = self._state
+        return Window(state.progress.accumulate, state.batch_weight.is_summed, self._num_apart)
 
     def _new_placement(self) -> Placement:
         state = self._state
@@ -48,7 +51,24 @@ class TrainStep:
         is_own = "train_one_iter" in overridden or "update" in overridden
         self._takes_turns = is_own and len(state.optimizers) > 1
         self._may_be_unsplit = may_be_unsharded(state.stream.source, unless_told=True)
-        self._updater.start()
+        self.is_own = bool(overridden)
+        is_apart = state.strategy.weighs_late and not self.is_own
+        self._num_apart = state.strategy.world_size if is_apart else 1
+        self._window = self._new_window()
+        self._updater.start(self.is_own)
+
+    @property
+    def may_read_late(self) -> bool:
+        return self._updater.may_read_late
+
+    def catch_up(self) -> None:
+        """Learn the outcome of an update that was left to the device. That may raise."""
+        self._updater.catch_up()
+
+    def read_late_metrics(self) -> None:
+        """For code that reads a metric where no hook has said that it would."""
+        self._updater.read_late()
+        self._updater.tally.take_earlier(self._window)
 
     def begin_window(self) -> None:
         self._has_had_a_batch = self._updater.has_changed_weights = False
@@ -68,7 +88,10 @@ class TrainStep:
         state, window, updater = self._state, self._window, self._updater
         self._batch, self._is_last_batch = None, state.progress.ends_window
         updater.remember_statistics()
-        with state.strategy.iteration_scope(self._before_native_step):
+        if self.is_own:
+            with state.strategy.iteration_scope(self._before_native_step):
+                train_one_iter()
+        else:
             train_one_iter()
         self._close_batch_scope()
         if window.is_turn_open:
@@ -79,7 +102,7 @@ class TrainStep:
         if window.turn is None:  # The user's own code has made the update.
             updater.can_restore_statistics, updater.has_changed_weights = False, True
             state.strategy.after_manual_step(state.progress.cur_iter)
-        updater.log_total_loss()
+        updater.tally.log_total_loss()
         if state.progress.ends_window:
             self.end_window()
 
@@ -91,7 +114,10 @@ class TrainStep:
             for together in window.together if window.waiting else ():
                 if optimizers := [each for each in together if each in window.waiting]:
                     self._updater.apply(window, optimizers, self._run_closures)
-            state.guard.end_window()
+            if not window.is_unread:
+                state.guard.end_window()
+            elif state.is_watched:
+                self._updater.catch_up()
             if state.guard.loss_scale is not None:
                 state.metrics.record(
                     "loss_scale", state.guard.scale, state.progress.cur_iter, False
@@ -163,19 +189,40 @@ class TrainStep:
         with self._open_batch_scope(), state.backend.profiled("backward"):
             with state.objective.precision.training_scope():
                 losses = state.strategy.prepare_backward(state.objective.reduce(loss))
-            is_alone = state.progress.accumulate == state.strategy.world_size == 1
-            # Before backward, where a rank that has failed would leave the others waiting.
-            weights = self._all_weights(1 if is_alone else self._weight(), "the forward pass")
-            if window.turn is not None and window.turn.taken_by:
-                self._drop_untaken_gradients()
-            turn, factor = window.add(state.progress.cur_iter, weights, state.strategy.rank)
-            turn.is_empty = self._is_batch_empty if is_alone else None
-            window.has_real_batch |= not state.stream.gave_padding
-            if turn.unread:  # Or a framework that overwrites gradients would lose the first pass.
-                self._updater.hold_gradients(turn)
+            turn, factor = self._count_pass()
+            turn.unread += [(name, loss, bool(factor)) for name, loss in losses.items()]
+            if state.strategy.world_size > 1 and self._is_last_batch and not self._takes_turns:
+                self._start_reducing()
             state.optimizers[0].backward(losses[TOTAL_LOSS], factor * state.guard.scale)
+            if window.num_apart < state.strategy.world_size:
+                state.strategy.finish_backward()
         self._close_batch_scope()
-        turn.unread += [(name, loss, bool(factor)) for name, loss in losses.items()]
+
+    def _count_pass(self) -> tuple[Turn, float]:
+        """Return a backward pass's turn, and the factor on its loss."""
+        state, window = self._state, self._window
+        is_alone, rank = state.progress.accumulate == state.strategy.world_size == 1, 0
+        weights = [1 if is_alone else self._weight(self._batch)]
+        if window.num_apart < state.strategy.world_size:
+            # Before backward, where a rank that has failed would leave the others waiting.
+            weights, rank = self._all_weights(weights[0], "the forward pass"), state.strategy.rank
+        if window.turn is not None and window.turn.taken_by:
+            self._drop_untaken_gradients()
+        turn, factor = window.add(state.progress.cur_iter, weights, rank)
+        if is_alone:
+            turn.is_empty = partial(self._is_empty, self._batch)
+        window.has_real_batch |= not state.stream.gave_padding
+        if turn.unread:  # Or a framework that overwrites gradients would lose the first pass.
+            self._updater.hold_gradients([])
+        return turn, factor
+
+    def _start_reducing(self) -> None:
+        state, window = self._state, self._window
+        if window.num_apart == 1:
+            state.strategy.start_reducing(1)
+        elif state.strategy.overlaps:
+            self._updater.tally.announce(window)
+            state.strategy.start_reducing(window.correction(window.turns) / state.guard.scale)
 
     def _check_forward_pass(self) -> None:
         state = self._state
@@ -207,9 +254,12 @@ class TrainStep:
         window.take(turn, optimizers)
         with state.backend.profiled("update"):
             if state.progress.ends_window:
+                if self._may_be_unsplit and window.num_apart > 1:
+                    self._updater.tally.announce(window)
+                    self._refuse_unsplit_data(turn.rank_weights)
                 self._updater.apply(window, optimizers, self._run_closures)
                 return
-            self._updater.hold(turn)
+            self._updater.hold(window)
             state.guard.check_part(turn.fault, turn.iteration)
             for optimizer in optimizers if self._takes_turns else ():
                 optimizer.add_gradients(window.set_aside.get(optimizer, {}))
@@ -237,7 +287,7 @@ class TrainStep:
                     raise UsageError("A closure must call self.backward(loss).")
                 window.take(window.turn, [optimizer])
                 if turn is not turns[-1]:
-                    self._updater.hold(window.turn, is_logged=False)
+                    self._updater.hold(window, is_logged=False)
         finally:
             self._window, self._known_weights, self._is_last_batch = kept, None, True
         return window
@@ -247,7 +297,7 @@ class TrainStep:
         strategy = self._state.strategy
         if strategy.world_size == 1 or self._window.is_turn_open:
             return
-        weights = self._all_weights(self._weight(), "average_gradients()")
+        weights = self._all_weights(self._weight(self._batch), "average_gradients()")
         self._updater.has_changed_weights = True
         # Before the step, or each rank's weight decay would act on its own first values.
         strategy.share_new_weights(self._state.progress.cur_iter)
@@ -263,6 +313,13 @@ class TrainStep:
             self.failed_batches = window.batches
             self._updater.statistics.restore()
             self._updater.clear(self._state.optimizers)
+        if self.failed_window is not None:
+            self.failed_batches = self.failed_window.batches
+
+    @property
+    def failed_window(self) -> Window | None:
+        """That of a bad update which the device has refused, and the run has gone past."""
+        return self._updater.failed_window
 
     def _open_batch_scope(self) -> AbstractContextManager[object]:
         """Return the scope for one piece. That of the batch stays open until its backward."""
@@ -284,27 +341,30 @@ class TrainStep:
         if not self._updater.is_stepping:
             self.average_gradients()
 
-    def _is_batch_empty(self) -> bool:
-        return not self._weight()
+    def _is_empty(self, batch: Any) -> bool:
+        return not self._weight(batch)
 
-    def _weight(self) -> float:
+    def _weight(self, batch: Any) -> float:
         state = self._state
         if self._known_weights:
             return self._known_weights.pop(0)
         if state.stream.gave_padding:
             return 0
-        if (batch := self._batch) is None and state.batch_weight.given is None:
+        if batch is None and state.batch_weight.given is None:
             return 1
         if batch is None:
             raise UsageError("batch_weight needs the step's batch: take it from self.next_batch().")
+        on_host = self._on_host if batch is self._batch else None
         if isinstance(batch, Mapping) and self._entries.keys() - batch.keys():
             batch = {**self._entries, **batch}
-        return state.batch_weight(batch, state.objective.num_values, self._on_host)
+        return state.batch_weight(batch, state.objective.num_values, on_host)
 
     def _all_weights(self, own: float, place: str) -> list[float]:
-        strategy, iteration = self._state.strategy, self._state.progress.cur_iter
-        weights = strategy.all_gather(own, f"{place} of iteration {iteration}")
-        must_compare, self._may_be_unsplit = self._may_be_unsplit and all(weights), False
-        if must_compare and is_same_on_all_ranks(self._batch, strategy.communicator, "training"):
-            raise cannot_shard_error("Every rank got the same batch")
+        self._refuse_unsplit_data(weights := self._updater.tally.meet(own, place))
         return weights
+
+    def _refuse_unsplit_data(self, weights: Sequence[float]) -> None:
+        must_compare, self._may_be_unsplit = self._may_be_unsplit and all(weights), False
+        ranks = self._state.strategy.communicator
+        if must_compare and is_same_on_all_ranks(self._batch, ranks, "training"):
+            raise cannot_shard_error("Every rank got the same batch")

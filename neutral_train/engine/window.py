@@ -2,10 +2,11 @@
 
 Their gradients must add up to a mean by the batches' weights, over all ranks. The total weight is
 not known before the last batch, so each is scaled as if all were like the first, and
-`correction` mends that at the update.
+`correction` mends that at the update. Where ranks can, each does so by its own batches alone, and
+learns the others' weights only then.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from neutral_train.backend.contracts import Array, Optimizer
@@ -37,25 +38,33 @@ class Turn:
     def unread_arrays(self) -> list[Array]:
         return [loss for _, loss, _ in self.unread if not isinstance(loss, float)]
 
-    def take_losses(self, values: Iterable[float]) -> dict[str, float]:
+    def take_losses(self, values: Iterator[float]) -> dict[str, float]:
         """Given the values of `unread_arrays`, return the losses. Those of one name add up."""
-        read, losses = iter(values), dict[str, float]()
+        losses = dict[str, float]()
         for name, loss, counts in self.unread:
-            value = loss if isinstance(loss, float) else next(read)
+            value = loss if isinstance(loss, float) else next(values)
             losses[name] = losses.get(name, 0) + (value if counts else 0)
         self.unread = []
         return losses
 
+    def weigh(self, rank_weights: list[float]) -> None:
+        self.rank_weights, self.weight = rank_weights, sum(rank_weights)
+
 
 class Window:
-    def __init__(self, size: int, is_summed: bool) -> None:
-        self._size, self._is_summed = size, is_summed
+    """`num_apart` is the number of ranks, if each scales its batches by itself. Else it is 1."""
+
+    def __init__(self, size: int, is_summed: bool, num_apart: int = 1) -> None:
+        self._size, self._is_summed, self.num_apart = size, is_summed, num_apart
+        self.turns: list[Turn] = []
+        self.rank_losses: list[Any] | None = None  # What each rank has said that it will send.
         self._expected_weight = 0.0
         self._last_taken: dict[Optimizer, int] = {}
         self.turn: Turn | None = None  # The newest.
         self.waiting: dict[Optimizer, list[Turn]] = {}  # Taken, and not yet applied.
         self.together: dict[tuple[Optimizer, ...], None] = {}  # As `update` has named them.
         self.set_aside: dict[Optimizer, Any] = {}  # Gradients that other turns must not reach.
+        self.is_unread = False  # Its update has been left to the device.
         self.has_real_batch = False  # Not only padding, for a rank whose data has run out.
         self.batches: list[SeenBatch] = []
 
@@ -64,11 +73,15 @@ class Window:
         """Whether there has been a backward pass since the last call of `update`."""
         return self.turn is not None and not self.turn.taken_by
 
+    def unread(self) -> list[Turn]:
+        return [turn for turn in self.turns if turn.unread]
+
     def add(self, iteration: int, rank_weights: list[float], rank: int) -> tuple[Turn, float]:
         """Count a backward pass. Return its turn, and the factor on this rank's loss in it."""
         turn, total = self.turn, sum(rank_weights)
         if turn is None or turn.taken_by:
             turn = self.turn = Turn(iteration, rank_weights)
+            self.turns.append(turn)
             if self._size == 1:
                 self._expected_weight = 0
         elif self._size > 1 and turn.weight != total:
@@ -98,9 +111,10 @@ class Window:
         for optimizer in optimizers:
             self.waiting.setdefault(optimizer, []).append(turn)
 
-    def correction(self, optimizer: Optimizer) -> float:
-        weight = sum(turn.weight for turn in self.waiting[optimizer])
-        return 1 if self._is_summed or not weight else self._expected_weight / weight
+    def correction(self, turns: Sequence[Turn]) -> float:
+        weight = sum(turn.weight for turn in turns)
+        is_right = self._is_summed or not weight
+        return self.num_apart if is_right else self.num_apart * self._expected_weight / weight
 
     def loss(self, optimizer: Optimizer) -> float:
         """The loss that the optimizer's gradients are those of."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from neutral_train.checkpoint.best_files import BestFiles
 from neutral_train.checkpoint.layout import broadcast
 from neutral_train.engine.objective import RESERVED_NAMES
+from neutral_train.engine.progress import Progress
 from neutral_train.errors import CheckpointError, UsageError
 from neutral_train.hooks.ema_hook import EMAHook
 from neutral_train.hooks.metric_monitor import MetricMonitor
@@ -202,6 +203,9 @@ class BestCheckpointHook(MetricMonitor):
 
     def after_backward(self) -> None:
         self._keep_thawed()
+
+    def watches(self, progress: Progress) -> bool:
+        return self._awaits_file or super().watches(progress)
 
     def _keep_thawed(self) -> None:
         if self._left_out:  # The best file needs these values, and the update would lose them.

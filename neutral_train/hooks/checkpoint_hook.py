@@ -2,6 +2,7 @@
 
 from time import monotonic
 
+from neutral_train.engine.progress import Progress
 from neutral_train.hooks.periodic import PeriodicHook
 from neutral_train.utils.checks import check_int
 
@@ -36,6 +37,9 @@ class CheckpointHook(PeriodicHook):
         self._last_time = self._last_time or monotonic()
         if monotonic() - self._last_time >= _SECONDS_BETWEEN_SAVES or self.is_last_iter():
             self._on_period()
+
+    def watches(self, progress: Progress) -> bool:
+        return not (progress.by_epoch or self._follows_the_clock) and super().watches(progress)
 
     def _on_period(self) -> None:
         self.trainer.request_checkpoint()

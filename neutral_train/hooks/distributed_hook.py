@@ -1,6 +1,7 @@
 """Tells samplers which epoch it is."""
 
 from neutral_train.backend.registry import backend_of
+from neutral_train.engine.progress import Progress
 from neutral_train.hooks.base import HookBase
 
 __all__ = ["DistributedHook"]
@@ -22,6 +23,9 @@ class DistributedHook(HookBase):
 
     def on_stream_restart(self) -> None:
         self._announce()
+
+    def watches(self, progress: Progress) -> bool:
+        return False
 
     def _announce(self) -> None:
         epoch = self.trainer.run_state.progress.cur_epoch

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from neutral_train.engine.progress import Progress
 from neutral_train.engine.run_settings import present_settings
 from neutral_train.errors import TrainingInterrupted
 from neutral_train.hooks import log_lines
@@ -68,7 +69,8 @@ class LoggerHook(HookBase):
         self._started_at, self._has_trained = time.perf_counter(), True
 
     def after_iter(self) -> None:
-        progress, storage = self.trainer.run_state.progress, self.trainer.metric_storage
+        state = self.trainer.run_state
+        progress, storage = state.progress, state.metrics
         if self._bar is not None and self._bar.is_due():
             self._draw()
         if progress.by_epoch and progress.ends_epoch:
@@ -78,12 +80,15 @@ class LoggerHook(HookBase):
             for name in storage.evaluation_names
             if storage.latest_iter[name] == progress.cur_iter
         ]
-        every_n = self.every_n_inner_iters if progress.by_epoch else self.every_n_iters
-        if every_n(self._period) or progress.is_last_iter:
+        if LoggerHook.watches(self, progress) or progress.is_last_iter:
             self._write(routine=not evaluated and not progress.is_last_iter)
         elif evaluated:
             self._write_points(self._points(), evaluated)
             self._say(log_lines.evaluation_line(progress, storage, evaluated))
+
+    def watches(self, progress: Progress) -> bool:
+        count = (progress.inner_iter if progress.by_epoch else progress.cur_iter) + 1
+        return self._period > 0 and count % self._period == 0
 
     def after_epoch(self) -> None:
         self._write(routine=False)

@@ -1,5 +1,6 @@
 """Advances the learning-rate schedule."""
 
+from neutral_train.engine.progress import Progress
 from neutral_train.hooks.base import HookBase
 from neutral_train.hooks.metric_reader import MetricReader
 
@@ -28,6 +29,10 @@ class LRUpdateHook(HookBase):
                 scheduler.iter_update(reading)
         if state.progress.ends_epoch and not state.progress.by_epoch:
             self._epoch_update()
+
+    def watches(self, progress: Progress) -> bool:
+        schedulers = self.trainer.run_state.schedulers
+        return any(each.needs_metric and not each.by_epoch for each in schedulers)
 
     def after_epoch(self) -> None:
         self._epoch_update()

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from neutral_train.engine.progress import Progress
 from neutral_train.hooks.base import HookBase
 from neutral_train.hooks.metric_reader import MetricReader
 from neutral_train.utils.checks import check_choice, check_number
@@ -30,6 +31,12 @@ class MetricMonitor(HookBase):
         is_evaluated = self._reader.metric in self.metric_storage.evaluation_names
         if is_evaluated or not self.trainer.run_state.progress.by_epoch:
             self._judge()
+
+    def watches(self, progress: Progress) -> bool:
+        """An evaluation's iteration is watched already. So is the end of an epoch."""
+        storage, metric = self.metric_storage, self._reader.metric
+        may_be_the_steps = metric in storage.histories or not storage.loss_names
+        return may_be_the_steps and not (progress.by_epoch or metric in storage.evaluation_names)
 
     def after_epoch(self) -> None:
         self._judge()

@@ -55,6 +55,6 @@ def _may_still_come(trainer: TrainerLike) -> bool:
     hooks = trainer.run_state.hooks
     if trainer.has_own_step or any(map(is_users_hook, hooks)):
         return True
-    if TOTAL_LOSS not in trainer.metric_storage.histories:  # Every update so far was skipped.
+    if TOTAL_LOSS not in trainer.run_state.metrics.histories:  # Every update so far was skipped.
         return True
     return not all(hook.has_results for hook in hooks.of_kind(EvalHook))

@@ -1,5 +1,6 @@
 """The base of hooks that act every so many epochs, updates or iterations."""
 
+from neutral_train.engine.progress import Progress
 from neutral_train.errors import UsageError
 from neutral_train.hooks.base import HookBase
 from neutral_train.utils.checks import check_choice, check_int
@@ -21,19 +22,25 @@ class PeriodicHook(HookBase):
 
     def after_iter(self) -> None:
         progress = self.trainer.run_state.progress
+        if self._is_due(progress, progress.num_updates_completed):
+            self._on_period()
+
+    def watches(self, progress: Progress) -> bool:
+        return self._is_due(progress, progress.num_updates_completed + 1)
+
+    def _is_due(self, progress: Progress, num_updates: int) -> bool:
         if self._unit == "update" or (self._unit is None and progress.max_updates):
-            count = progress.num_updates_completed
-            is_due = progress.ends_window and self._period > 0 and count % self._period == 0
+            count, may_be_due = num_updates, progress.ends_window
         elif progress.by_epoch:
-            return
+            return False
         elif self._unit is None:
-            is_due = self.every_n_iters(self._period)
+            count, may_be_due = progress.cur_iter + 1, True
         elif progress.epoch_len is None:
             raise UsageError(
                 f"{self.class_name} cannot count epochs under max_iters, because the data has no "
                 "length. Pass unit='update', or use max_epochs."
             )
         else:
-            is_due = progress.ends_epoch and self.every_n_epochs(self._period)
-        if is_due or progress.is_last_iter:
-            self._on_period()
+            count, may_be_due = progress.cur_epoch + 1, progress.ends_epoch
+        is_due = may_be_due and self._period > 0 and count % self._period == 0
+        return is_due or progress.is_last_iter

@@ -86,9 +86,19 @@ class _GradSync(TorchGradSync):
         held = (p for optimizer in self._optimizers for p in optimizer.parameters())
         return [tensor for tensor in dict.fromkeys(held) if tensor.requires_grad]
 
+    def _buffers(self) -> list[torch.Tensor]:
+        return [x for name, x in self._weights.tensors(self._named).items() if is_statistic(name)]
+
+    def average(self, weight: float = 1.0, without: Sequence[Optimizer] = ()) -> None:
+        super().average(weight, without)
+        self._weights.note_change()
+
+    def average_with_losses(self, weight: float, losses: Sequence[Any]) -> torch.Tensor:
+        rows = super().average_with_losses(weight, losses)
+        self._weights.note_change()
+        return rows
+
     def share_statistics(self) -> None:
-        tensors = self._weights.tensors(self._named).items()
-        self._model.native._buffers = {name: x for name, x in tensors if is_statistic(name)}
         super().share_statistics()
         self._weights.note_change()
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from neutral_train.backend.contracts.arrays import Array
+from neutral_train.backend.contracts.model import Statistics
 from neutral_train.errors import UsageError
 
 
@@ -89,12 +90,14 @@ class Optimizer(ABC):
         rates: Its learning rates.
         kind: The update rule's name. State is only loaded into the same kind.
         takes_closure: Whether the core should call `step_with_closure` in place of `step`.
+        skips_on_device: Whether the weights are good even before a bad update has been read.
+            Otherwise `step_unread` is used only where a bad update ends the run.
     """
 
     native: Any
     rates: Rates
     kind: str
-    takes_closure = False
+    takes_closure = skips_on_device = False
 
     @abstractmethod
     def backward(self, loss: Array, factor: float) -> None:
@@ -128,7 +131,7 @@ class Optimizer(ABC):
         """Measure everything in one transfer to the host. Errors of queued work surface here.
 
         Args:
-            scalars: The batch's losses.
+            scalars: The losses. Where a `GradSync` carries them, it is their matrix, read by rows.
             watched: Further arrays to check for NaN and infinity.
             clipping: Whether the norm must be exact.
         """
@@ -153,6 +156,33 @@ class Optimizer(ABC):
     @abstractmethod
     def step(self) -> None:
         """Update the weights, by calling the `step` of `native` if it has one."""
+
+    def may_step_unread(self) -> bool:
+        """Whether `step_unread` may be of use in this run: the host can run ahead of the device."""
+        return False
+
+    def step_unread(
+        self,
+        scalars: Sequence[Array],
+        checked: Sequence[Array],
+        statistics: Statistics,
+        max_norm: float,
+        max_value: float,
+    ) -> Callable[[], Reading] | None:
+        """Queue `read`, the clipping and `step`, and wait for none of it.
+
+        Args:
+            scalars: What `read` takes.
+            checked: Those of the losses that must be finite, as the gradients must.
+            statistics: The model's.
+            max_norm, max_value: The limits for clipping, or 0.
+
+        Returns:
+            A function that waits for the reading, which the core calls before the next step. After
+            a bad one, weights, state and statistics are as they were. Or None, with nothing done,
+            if this update must be read first.
+        """
+        return None
 
     def step_with_closure(self, loss: float, evaluate: Callable[[], float]) -> None:
         """Update the weights by a rule that may need the gradients at other weights too.

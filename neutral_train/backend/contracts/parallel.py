@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
+from neutral_train.backend.contracts.arrays import Array
 from neutral_train.backend.contracts.optimizer import Optimizer
 
 Value = TypeVar("Value")
@@ -39,6 +40,15 @@ class Communicator(ABC):
         """
 
     @abstractmethod
+    def exchange_json(self, value: Any, purpose: str) -> list[Any]:
+        """The same without pickle, for what the ranks tell each other at every update.
+
+        Args:
+            value: This rank's. Tuples come back as lists.
+            purpose: What the ranks meet for.
+        """
+
+    @abstractmethod
     def broadcast(self, buffer: NDArray[Any], source: int, purpose: str) -> None:
         """Fill a contiguous buffer from `source`'s.
 
@@ -67,7 +77,14 @@ class Communicator(ABC):
 
 
 class GradSync(ABC):
-    """Keeps the ranks' copies of a model alike. The core gives them the same weights to start."""
+    """Keeps the ranks' copies of a model alike. The core gives them the same weights to start.
+
+    Attributes:
+        carries_losses: Whether it has `average_with_losses`. The ranks then meet once an update.
+        overlaps: Whether it has `start_averaging`, and the model is large enough to gain by it.
+    """
+
+    carries_losses = overlaps = False
 
     def users_own(self) -> set[str]:
         """Return the names in the model's state that the user's own parallelism looks after."""
@@ -91,6 +108,28 @@ class GradSync(ABC):
             losses: Those of this rank's batch, by name.
         """
         return losses
+
+    def before_meeting(self) -> None:  # noqa: B027
+        """Raise now what would otherwise leave the other ranks waiting in `average_with_losses`."""
+
+    def start_averaging(self, weight: float) -> None:  # noqa: B027
+        """Send off the gradients as the coming backward pass completes them.
+
+        Args:
+            weight: A factor on this rank's gradients, as in the call that will finish the work.
+        """
+
+    def finish_backward(self) -> None:  # noqa: B027
+        """The user's own step may look at the gradients from here on."""
+
+    def average_with_losses(self, weight: float, losses: Sequence[Array]) -> Array:
+        """Do `average` and `share_statistics` in one go, and return a row of losses for each rank.
+
+        Args:
+            weight: A factor on this rank's gradients.
+            losses: Scalars or floats, as many on each rank.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def average(self, weight: float = 1.0, without: Sequence[Optimizer] = ()) -> None:
