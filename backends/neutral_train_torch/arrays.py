@@ -15,6 +15,13 @@ from neutral_train.backend.helpers import map_leaves, parse_device
 from neutral_train_torch.loss_terms import is_further_term
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+# Asked once, as each step reads the generators.
+_BUILT = (
+    ("", torch.cuda, torch.backends.cuda.is_built()),
+    ("xpu:", torch.xpu, torch.xpu._is_compiled()),
+)
+_ACCELERATORS = [(prefix, module) for prefix, module, is_built in _BUILT if is_built]
+_HAS_MPS = torch.backends.mps.is_available()
 
 
 def widen(array: torch.Tensor) -> torch.Tensor:
@@ -129,11 +136,11 @@ class TorchArrays(Arrays):
 
     def random_state(self) -> dict[str, NDArray[np.uint8]]:
         state = {"cpu": torch.default_generator.get_state().numpy()}
-        for prefix, module in (("", torch.cuda), ("xpu:", torch.xpu)):
+        for prefix, module in _ACCELERATORS:
             if module.is_initialized():
                 for n, each in enumerate(module.get_rng_state_all()):
                     state[f"{prefix}{n}"] = each.numpy()
-        if torch.backends.mps.is_available():
+        if _HAS_MPS:
             state["mps:0"] = torch.mps.get_rng_state().numpy()
         return state
 

@@ -7,11 +7,14 @@ from contextlib import ExitStack
 
 import numpy as np
 import torch
+from torch._C._nn import flatten_dense_tensors
 from torch.nn.parameter import is_lazy
 
 from neutral_train.backend.contracts import Optimizer, Reading
 from neutral_train.errors import UsageError
 from neutral_train_torch.late_read import LateRead
+
+_FEW_ELEMENTS = 2**17
 
 
 class TorchGradients(Optimizer):
@@ -29,8 +32,8 @@ class TorchGradients(Optimizer):
         return list(self._parameters().values())
 
     def _gradients(self) -> list[torch.Tensor]:
-        gradients = [parameter.grad for parameter in self._parameters().values()]
-        return [_values(g) if g.is_sparse else g for g in gradients if g is not None]
+        parameters = self._parameters().values()
+        return [_values(g) if g.is_sparse else g for p in parameters if (g := p.grad) is not None]
 
     def backward(self, loss: torch.Tensor, factor: float) -> None:
         if not loss.requires_grad:
@@ -69,6 +72,8 @@ class TorchGradients(Optimizer):
         self, scalars: Sequence[torch.Tensor], watched: Mapping[str, torch.Tensor], clipping: bool
     ) -> Reading:
         gradients = self._gradients()
+        if not clipping and _are_few_and_finite([*gradients, *watched.values()]):
+            return Reading(_numbers(scalars), 0.0, [], [])
         norms = self._norms(gradients, watched, clipping)
         names = (name for name, p in self._parameters().items() if p.grad is not None)
         numbers = _numbers([*scalars, *norms])
@@ -120,6 +125,17 @@ class TorchGradients(Optimizer):
     def zero_gradients(self) -> None:
         for parameter in self._parameters().values():
             parameter.grad = None
+
+
+def _are_few_and_finite(arrays: list[torch.Tensor]) -> bool:
+    """For a small model on the host, one sum costs a third of a norm for each array."""
+    if not arrays or not arrays[0].is_cpu or sum(map(torch.numel, arrays)) > _FEW_ELEMENTS:
+        return False
+    try:
+        flat = flatten_dense_tensors(arrays)
+        return math.isfinite(flat.dot(flat).item())
+    except (RuntimeError, TypeError):  # Several devices, or a complex type.
+        return False
 
 
 def _reading(

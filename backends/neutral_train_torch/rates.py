@@ -25,16 +25,24 @@ class TorchRates(Rates):
         self.native = native
 
     def get_rates(self) -> list[float]:
-        # Optimizers that choose their own step size may have no rate.
-        return [float(group.get("lr") or 0.0) for group in self.native.param_groups]
+        return _rates_of(self.native.param_groups)
 
     def set_rates(self, rates: Sequence[float]) -> None:
-        # A group added after the schedule was made keeps its own rate.
-        for group, rate in zip(self.native.param_groups, rates, strict=False):
-            if isinstance(group.get("lr"), torch.Tensor):
-                group["lr"].fill_(rate)
-            elif group.get("lr") is not None:
-                group["lr"] = rate
+        _set_rates(self.native.param_groups, rates)
+
+
+def _rates_of(groups: list[dict[str, Any]]) -> list[float]:
+    # Optimizers that choose their own step size may have no rate.
+    return [float(group.get("lr") or 0.0) for group in groups]
+
+
+def _set_rates(groups: list[dict[str, Any]], rates: Sequence[float]) -> None:
+    # A group added after the schedule was made keeps its own rate.
+    for group, rate in zip(groups, rates, strict=False):
+        if type(old := group.get("lr")) is not float and isinstance(old, torch.Tensor):
+            old.fill_(rate)
+        elif old is not None:
+            group["lr"] = rate
 
 
 class _WeakReference(weakref.ref[Any]):
@@ -72,7 +80,7 @@ class TorchClock(Clock):
         return self._rates
 
     def advance(self, metric: float | None) -> None:
-        scheduler, optimizer = self._scheduler(), TorchRates(self._optimizer())
+        scheduler, groups = self._scheduler(), self._optimizer().param_groups
         if self.needs_metric and metric is None:
             return
         if isinstance(scheduler, OneCycleLR) and scheduler.last_epoch > scheduler.total_steps - 1:
@@ -81,13 +89,13 @@ class TorchClock(Clock):
                 "total_steps to the length of the run."
             )
         # Most schedulers compute each rate from the previous one, which warmup has overwritten.
-        in_use = optimizer.get_rates()
-        optimizer.set_rates(self._rates)
+        if (in_use := _rates_of(groups)) != self._rates:
+            _set_rates(groups, self._rates)
         try:
-            scheduler.step(*([metric] if self.needs_metric else []))
-            self._rates = optimizer.get_rates()
+            scheduler.step(metric) if self.needs_metric else scheduler.step()
+            self._rates = _rates_of(groups)
         finally:
-            optimizer.set_rates(in_use)
+            _set_rates(groups, in_use)
 
     def rewind(self) -> None:
         if (scheduler := self._scheduler()) is not None:  # An earlier run's may be gone.

@@ -1,5 +1,6 @@
 """Seeds, reads and restores the global random generators."""
 
+import _random
 import ctypes
 import random
 from collections.abc import Callable, Iterable, Iterator
@@ -18,24 +19,46 @@ def seed_python_and_numpy(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
+class _Memo:
+    """Reading a generator costs a twentieth of a small step. Its memory shows if that is needed."""
+
+    def __init__(self, owner: object, address: int, size: int) -> None:
+        self.owner, self._memory = owner, (ctypes.c_char * size).from_address(address)
+        self._bytes = b""
+        self.state: Any = None
+
+    def is_stale(self) -> bool:
+        before, self._bytes = self._bytes, self._memory.raw
+        return before != self._bytes or self.state is None
+
+
+_python = random.random.__self__  # type: ignore[attr-defined]
+_HEAD = object.__basicsize__  # The count of references.
+_python_memo = _Memo(_python, id(_python) + _HEAD, _random.Random.__basicsize__ - _HEAD)
+_numpy_memo = _Memo(None, 0, 0)
 _MT19937_BYTES = 624 * 4 + 4  # Its key and its position.
-_last_read: dict[bytes, Any] = {}
+
+
+def _python_state() -> Any:
+    memo = _python_memo
+    if memo.is_stale() or memo.state[2] != _python.gauss_next:  # A spare normal is kept apart.
+        memo.state = random.getstate()
+    return memo.state
 
 
 def _numpy_state() -> Any:
-    """`get_state` takes a tenth of a small step, so it is skipped if nothing has been drawn."""
-    generator = np.random.get_bit_generator()
-    if type(generator) is not np.random.MT19937:
-        return np.random.get_state(legacy=False)
-    key = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
-    if key not in _last_read or _last_read[key]["has_gauss"]:  # A spare normal is kept apart.
-        _last_read.clear()
-        _last_read[key] = np.random.get_state(legacy=False)
-    return _last_read[key]
+    global _numpy_memo
+    if (generator := np.random.get_bit_generator()) is not _numpy_memo.owner:
+        if type(generator) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        _numpy_memo = _Memo(generator, generator.ctypes.state_address, _MT19937_BYTES)
+    if _numpy_memo.is_stale() or _numpy_memo.state["has_gauss"]:
+        _numpy_memo.state = np.random.get_state(legacy=False)
+    return _numpy_memo.state
 
 
 def capture(backends: Iterable[Backend]) -> RandomState:
-    state = {"python": random.getstate(), "numpy": _numpy_state()}
+    state = {"python": _python_state(), "numpy": _numpy_state()}
     for backend in backends:
         state[backend.name] = backend.arrays.random_state()
     return state
@@ -44,7 +67,7 @@ def capture(backends: Iterable[Backend]) -> RandomState:
 def restore(state: RandomState, backends: Iterable[Backend]) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
-    _last_read.clear()
+    _numpy_memo.state = None
     for backend in backends:
         if state.get(backend.name) is not None:
             backend.arrays.set_random_state(state[backend.name])

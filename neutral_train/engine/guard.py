@@ -34,11 +34,13 @@ class Fault(NamedTuple):
 
 
 def find_fault(turns: Sequence[Turn], reading: Reading) -> Fault | None:
-    if not any(turn.weight for turn in turns):
-        return Fault(Cause.NO_LABELS, "the update has no label that counts")
+    weight = 0.0
     for turn in turns:
         if turn.fault:
             return Fault(Cause.VALUES, turn.fault, turn.iteration)
+        weight += turn.weight
+    if not weight:
+        return Fault(Cause.NO_LABELS, "the update has no label that counts")
     if (text := _fault_in_reading(reading)) is None:
         return None
     return Fault(Cause.VALUES if reading.bad_watched else Cause.GRADIENTS, text)

@@ -141,10 +141,11 @@ class Objective:
     def reduce(self, loss: Any) -> dict[str, Array]:
         """Return scalars by name, `TOTAL_LOSS` first. A term may also be a plain number."""
         self.num_values = None
+        if self.arrays.is_array(loss):
+            return {TOTAL_LOSS: self._total(loss)}
         if self.step_fn is not None and isinstance(loss, Mapping) and not hasattr(loss, "loss"):
             return self._step_losses(loss)
-        if not self.arrays.is_array(loss):
-            loss = loss_field(loss)
+        loss = loss_field(loss)
         if self.arrays.is_array(loss) or not isinstance(loss, Mapping):
             return {TOTAL_LOSS: self._total(loss)}
         _check_names(loss)
@@ -161,7 +162,7 @@ class Objective:
 
     def _total(self, loss: Any) -> Array:
         total = self._scalar("The loss", loss)
-        self.num_values = loss.shape[0] if loss.shape else None
+        self.num_values = shape[0] if (shape := loss.shape) else None
         return total
 
     def _step_losses(self, result: Mapping[str, Any]) -> dict[str, Array]:
@@ -192,7 +193,7 @@ class Objective:
 
     def _scalar(self, what: str, loss: Any) -> Array:
         is_array = self.arrays.is_array(loss)
-        if is_array and all(length == 1 for length in loss.shape[1:]):
+        if is_array and (len(shape := loss.shape) < 2 or set(shape[1:]) == {1}):
             return self.arrays.mean(loss)
         got = f"has shape {tuple(loss.shape)}" if is_array else f"is {type_name(loss)}"
         is_models = self._loss_fn is None and self.step_fn is None

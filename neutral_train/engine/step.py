@@ -110,7 +110,8 @@ class TrainStep:
         """Gradients still wait if the last iteration made none, or a stream has just ended."""
         state, window = self._state, self._window
         if window.turn is not None:
-            self._drop_untaken_gradients()
+            if self._takes_turns:
+                self._drop_untaken_gradients()
             for together in window.together if window.waiting else ():
                 if optimizers := [each for each in together if each in window.waiting]:
                     self._updater.apply(window, optimizers, self._run_closures)
@@ -206,7 +207,7 @@ class TrainStep:
         if window.num_apart < state.strategy.world_size:
             # Before backward, where a rank that has failed would leave the others waiting.
             weights, rank = self._all_weights(weights[0], "the forward pass"), state.strategy.rank
-        if window.turn is not None and window.turn.taken_by:
+        if window.turn is not None and window.turn.taken_by and self._takes_turns:
             self._drop_untaken_gradients()
         turn, factor = window.add(state.progress.cur_iter, weights, rank)
         if is_alone:
@@ -267,7 +268,7 @@ class TrainStep:
 
     def _drop_untaken_gradients(self) -> None:
         """A generator's loss also reaches the critic, which must not learn from it."""
-        for optimizer in self._state.optimizers if self._takes_turns else ():
+        for optimizer in self._state.optimizers:
             optimizer.zero_gradients()
 
     def _run_closures(self, optimizer: Optimizer, turns: list[Turn]) -> Window:

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from neutral_train.backend import random_state
@@ -234,17 +235,24 @@ class BatchStream:
 
     def state_dict(self, cheaply: bool = False) -> dict[str, Any]:
         mark = self._present_mark(cheaply)
-        place = {"length": self.length, "position": self.position, "mark": mark}
-        return {**place, "loader": self._kind(), "seed": self._seed, "waiting": self.is_waiting}
+        return {
+            "length": self.length,
+            "position": self.position,
+            "mark": mark,
+            "loader": self._kind,
+            "seed": self._seed,
+            "waiting": self.is_waiting,
+        }
 
+    @cached_property
     def _kind(self) -> str:
         backend = backend_of(self.loader)
         return backend.name if backend else self._passes.kind
 
     def can_continue(self, state: dict[str, Any], saved_by: str) -> bool:
         """Whether a run on another backend read its data in the same way."""
-        usual = saved_by if "own" in state["mark"] or backend_of(self.loader) else self._kind()
-        return bool(state.get("loader", usual) == self._kind())
+        usual = saved_by if "own" in state["mark"] or backend_of(self.loader) else self._kind
+        return bool(state.get("loader", usual) == self._kind)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.set_seed(state.get("seed", 0))  # Where a file has none, its Loader had 0.

@@ -112,7 +112,7 @@ class Window:
             self.waiting.setdefault(optimizer, []).append(turn)
 
     def correction(self, turns: Sequence[Turn]) -> float:
-        weight = sum(turn.weight for turn in turns)
+        weight = sum([turn.weight for turn in turns])
         is_right = self._is_summed or not weight
         return self.num_apart if is_right else self.num_apart * self._expected_weight / weight
 

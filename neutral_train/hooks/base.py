@@ -1,7 +1,7 @@
 """The base of all hooks."""
 
 import weakref
-from typing import Any, cast
+from typing import Any
 
 from neutral_train.engine.metric_storage import MetricStorage
 from neutral_train.engine.stages import Stages
@@ -40,10 +40,10 @@ class HookBase(Stages):
     def trainer(self) -> TrainerLike:
         """The Trainer that it is registered with. `trainer.run_state` holds the whole run."""
         try:
-            held = vars(self)["trainer"]
+            held = self.__dict__["trainer"]
         except KeyError:
             raise AttributeError(f"This {self.class_name} is not registered yet.") from None
-        return cast(TrainerLike, held() if type(held) is weakref.ref else held)
+        return held() if type(held) is weakref.ref else held  # type: ignore[return-value]
 
     @trainer.setter
     def trainer(self, trainer: TrainerLike) -> None:

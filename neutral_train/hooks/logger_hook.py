@@ -29,6 +29,10 @@ _log = logging.getLogger("neutral_train")
 _DEFAULT_FOLDER = Path("log_dir")
 
 
+def _as_path(folder: StrPath | None) -> Path | None:
+    return None if folder is None else Path(folder)
+
+
 class LoggerHook(HookBase):
     """Writes every `period` iterations, at each epoch's end, after each evaluation and at the end.
 
@@ -176,7 +180,7 @@ class LoggerHook(HookBase):
         work_dir, board = self.trainer.work_dir, self._tb_log_dir
         if board is None or (board is _DEFAULT_FOLDER and work_dir is None):
             board = self.trainer.tb_log_dir
-        return Folders(*(None if each is None else Path(each) for each in (work_dir, board)))
+        return Folders(_as_path(work_dir), _as_path(board))
 
     def _continues_its_record(self) -> bool:
         """A tracker cannot forget, so a branch from an older or foreign checkpoint is new."""
@@ -244,7 +248,7 @@ class LoggerHook(HookBase):
 
     def _write_points(self, points: Points, names: Iterable[str]) -> list[str]:
         """Write what is new among `names`, and return those."""
-        self._files.reclaim(self._folders.work_dir)
+        self._files.reclaim(_as_path(self.trainer.work_dir))
         written = self._files.write(points, names, self.trainer.cur_epoch)
         self._loggers.log_points(points, names)
         return list(written)

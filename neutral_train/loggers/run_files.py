@@ -77,8 +77,8 @@ class RunFiles:
         written: dict[str, float] = {}
         for step, values in take_new(points, names, self.last_written):
             written |= values
-            for name, value in values.items() if self._writer is not None else ():
-                self._writer.add_scalar(name, value, step)
+            if self._writer is not None:
+                self._writer.add_points(values, step)
             if self._metrics_file is not None:
                 self._metrics_file.append(jsonl.line(step, epoch, values))
         return written

@@ -6,6 +6,7 @@ Its own `flush` does not wait for its queue, so a checkpoint could not vouch for
 import socket
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,17 @@ class DirectWriter(SummaryWriter):
 
     def add_scalar(self, tag: str, *args: Any, **options: Any) -> None:
         super().add_scalar(self._tags[tag], *args, **options)
+
+    def add_points(self, values: Mapping[str, float], step: int) -> None:
+        """Like `add_scalar` for each, in one write."""
+        if not self._write_to_disk or self._comet_config != {"disabled": True}:
+            for name, value in values.items():
+                self.add_scalar(name, value, step)
+            return
+        events = [Event(wall_time=time.time(), step=step) for _ in values]
+        for event, (name, value) in zip(events, values.items(), strict=True):
+            event.summary.value.add(tag=self._tags[name], simple_value=value)
+        self._get_file_writer().event_writer.add_event(*events)
 
     def add_image(self, tag: str, *args: Any, **options: Any) -> None:
         super().add_image(self._tags[tag], *args, **options)
@@ -58,10 +70,10 @@ class _EventFile:
     def get_logdir(self) -> str:
         return str(self._file.path.parent)
 
-    def add_event(self, event: Any) -> None:
+    def add_event(self, *events: Any) -> None:
         with self._lock:
             self._replace_if_gone()
-            self._file.append(framed(event.SerializeToString()))
+            self._file.append(b"".join(framed(each.SerializeToString()) for each in events))
 
     def flush(self) -> None:
         with self._lock:

@@ -124,9 +124,9 @@ class RateDriver(ABC):
             self._written: list[float] = rates
             if self._target is not None:
                 self._target.set_rates(rates)
-        if self.optimizer is not None:
+        if self._target is not None and self._target.native is not None:
             clocks = self._earlier_clocks + ([self._clock] if self._num_steps else [])
-            _histories[self.optimizer] = _History(
+            _histories[self._target.native] = _History(
                 self._written, self._clock.base_rates, self._rates_to_hand_over(), clocks
             )
 

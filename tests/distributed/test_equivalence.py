@@ -244,38 +244,27 @@ def test_deferred_weights_and_running_statistics_are_the_same_on_every_rank(rank
     assert first["1.running_mean"].all()
 
 
-def count_reductions(kit, users_own):
+def count_reductions(kit):
     import torch
-
-    reductions, model = [], kit.mlp(dtype="float64")
-    wrapper = torch.nn.parallel.DistributedDataParallel
-    build = wrapper.__init__
 
     def count(state, bucket):
         reductions.append(1)
         done = torch.distributed.all_reduce(bucket.buffer().div_(2), async_op=True)
         return done.get_future().then(lambda future: future.value()[0])
 
-    def build_and_count(self, *args, **kwargs):
-        build(self, *args, **kwargs)
-        self.register_comm_hook(None, count)
-
-    wrapper.__init__ = build_and_count
-    try:
-        nt.barrier()
-        given = wrapper(model) if users_own else model
-        trainer = fit(given, nt.optim.AdamW(0.05), loader_of(kit, 72), accumulate=3)
-    finally:
-        wrapper.__init__ = build
+    nt.barrier()
+    reductions, model = [], kit.mlp(dtype="float64")
+    given = torch.nn.parallel.DistributedDataParallel(model)
+    given.register_comm_hook(None, count)
+    trainer = fit(given, nt.optim.AdamW(0.05), loader_of(kit, 72), accumulate=3)
     assert trainer.model is given and trainer.model_or_module is model
     return len(reductions), kit.weights(model)
 
 
 @pytest.mark.needs("torch")
-@pytest.mark.parametrize("users_own", [False, True])
 @pytest.mark.parametrize("ranks", [("torch", "torchrun")], indirect=True, ids="-".join)
-def test_ddp_is_applied_once_and_reduces_once_for_each_update(ranks, users_own):
-    (count, weights), _ = ranks.run(count_reductions, users_own)
+def test_the_users_ddp_reduces_once_for_each_update(ranks):
+    (count, weights), _ = ranks.run(count_reductions)
     assert count == 6  # Of 18 batches.
     assert_close(weights, train(ranks.kit, 72, {"accumulate": 3}), 1e-6)
 

@@ -133,7 +133,7 @@ class Optimizer(ABC):
         Args:
             scalars: The losses. Where a `GradSync` carries them, it is their matrix, read by rows.
             watched: Further arrays to check for NaN and infinity.
-            clipping: Whether the norm must be exact.
+            clipping: Whether the norm is needed. Otherwise it need only show that it is finite.
         """
 
     def clip_by_norm(self, max_norm: float, norm: float) -> None:
