@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from neutral_train.backend.helpers import in_buckets
 from neutral_train.errors import UsageError
+from neutral_train_torch.transport import wait_for
 
 
 class Buckets:
@@ -84,8 +85,8 @@ class Buckets:
             marks = _marks(is_dense, [g is not None for g in gradients], like)
             self._send(share, marks, *([] if extra is None else [extra.to(like.dtype)]))
             del gradients
-            for _, work in self._sent:
-                work.wait()
+            for flat, work in self._sent:
+                wait_for(work) if flat.is_cpu else work.wait()  # That only orders the streams.
             flats = [flat for flat, _ in self._sent]
         finally:
             self._share, self._sent = None, []

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +18,7 @@ from neutral_train.backend.helpers import cores_for_this_rank
 from neutral_train.errors import DistributedError, NeutralTrainError
 from neutral_train_torch.rendezvous import open_store
 
+_SECONDS_OF_YIELDING = 0.01
 _SIGNS_OF_A_TIMEOUT = ("Timed out waiting", "timed out after", "collective operation timeout")
 _SIGNS_OF_A_LOSS = ("by peer", "pair closure", "Socket closed", "Broken pipe", "ncclRemoteError")
 
@@ -59,7 +61,7 @@ class TorchTransport(Transport):
         work = self._control.allgather([outputs], inputs, options)
         # If gloo's thread frees NumPy's memory while Python exits, the process aborts.
         self._kept = (work, inputs, outputs)
-        work.wait()
+        wait_for(work)
         return rows
 
     def broadcast(self, buffer: NDArray[np.uint8], source: int) -> None:
@@ -82,6 +84,14 @@ class TorchTransport(Transport):
         if any(sign in str(error) for sign in _SIGNS_OF_A_TIMEOUT):
             return TimeoutError
         return ConnectionError if any(sign in str(error) for sign in _SIGNS_OF_A_LOSS) else None
+
+
+def wait_for(work: Any) -> None:
+    """A thread that sleeps is woken late where the ranks fill the cores, so it first yields."""
+    deadline = time.monotonic() + _SECONDS_OF_YIELDING
+    while hasattr(os, "sched_yield") and not work.is_completed() and time.monotonic() < deadline:
+        os.sched_yield()
+    work.wait()
 
 
 def _join(launch: Launch, timeout: float, any_port: bool) -> None:
