@@ -11,12 +11,14 @@ import warnings
 
 import torch
 from rounds import TimedBatches, in_an_empty_folder
-from step_torch import SGD, bare_loop, mlp
+from step_torch import bare_loop, mlp
+from torch.optim.lr_scheduler import ConstantLR
 
 import neutral_train as nt
 from neutral_train.utils.process_memory import resident
 
 STRETCH, NUM_STRETCHES = 250, 20  # The last 5,000 steps before each mark.
+SGD = {"lr": 0.01, "momentum": 0.9}
 MARKS = (10_000, 100_000)
 
 
@@ -33,7 +35,8 @@ class Watch(nt.HookBase):
         for mark in MARKS:
             if 0 <= mark - done < STRETCH * NUM_STRETCHES:
                 batches = TimedBatches(data, STRETCH, 5)
-                bare_loop(self._model, batches)
+                optimizer = torch.optim.SGD(self._model.parameters(), **SGD)
+                bare_loop(self._model, optimizer, ConstantLR(optimizer, 1), batches)()
                 self.ratios[mark].append(own / batches.seconds_a_step)
                 self.memory[mark] = resident()
         self._started = time.perf_counter()

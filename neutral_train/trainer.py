@@ -16,6 +16,7 @@ from neutral_train.checkpoint.manager import CheckpointManager
 from neutral_train.data.sharding import common_seed, shard_loader
 from neutral_train.distributed.connection import place, world
 from neutral_train.distributed.data_parallel import DataParallel
+from neutral_train.distributed.sharded import Sharded
 from neutral_train.distributed.strategy import SingleProcess, Strategy
 from neutral_train.engine.batch_weight import BatchWeight, WeightFunction
 from neutral_train.engine.experiment import Experiment
@@ -211,9 +212,11 @@ class Trainer:
         precision = precision_for(chosen, net, enable_amp, amp_dtype)
         if check_bool("compile", compile):
             net.compile()
+        if net.is_sharded and ranks.world_size == 1:
+            raise UsageError("A sharded model needs all of its ranks, so it cannot train alone().")
         strategy: Strategy = SingleProcess()
         if ranks.world_size > 1:
-            strategy = DataParallel(ranks, chosen, net, optimizers)
+            strategy = (Sharded if net.is_sharded else DataParallel)(ranks, chosen, net, optimizers)
         warmup = (warmup_t, warmup_by_epoch, warmup_mode, warmup_init_lr, warmup_factor)
         self.run_state = state = RunState(
             backend=chosen,

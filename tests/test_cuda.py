@@ -81,3 +81,41 @@ def test_centernet_learns_shapes(kit, name, low_type):
         settings += ["trainer.enable_amp=true", f"trainer.amp_dtype={low_type}"]
     assert main(["train", str(ROOT / "examples/centernet.yaml"), *settings]) == 0
     assert jsonl_points("run")["mAP"][-1][1] > 0.6
+
+
+on_torch = pytest.mark.parametrize(
+    "kit", [pytest.param("torch", marks=pytest.mark.needs("torch"))], indirect=True
+)
+
+
+@on_torch
+@pytest.mark.parametrize(
+    "options", [{}, {"accumulate": 2, "clip_grad_norm": 1, "enable_amp": True}], ids=str
+)
+def test_a_steady_step_never_waits_for_the_gpu(kit, trainer_for, options):
+    import torch
+
+    def forbid_waits(*_):
+        torch.cuda.set_sync_debug_mode("error" if 4 <= trainer.cur_iter < 16 else "default")
+
+    model, batches = kit.mlp(norm=True, dropout=0.1), kit.batches(20)
+    options = {"device": "cuda", "max_epochs": 1, "loader": batches} | options
+    trainer = trainer_for(model, nt.optim.AdamW(), **options)
+    model.register_forward_pre_hook(forbid_waits)
+    try:
+        trainer.train()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert trainer.metric_storage.num_recorded("total_loss") == 20
+
+
+def test_a_bad_update_that_is_read_late_is_named_and_undone(kit, trainer_for):
+    batches, options = kit.batches(9), {"device": "gpu:0", "max_epochs": 1, "work_dir": None}
+    (
+        good := trainer_for(kit.mlp(norm=True), nt.optim.Adam(), loader=batches[:5], **options)
+    ).train()
+    batches[5][0][0, 0] = np.nan
+    trainer = trainer_for(kit.mlp(norm=True), nt.optim.Adam(), loader=batches, **options)
+    with pytest.raises(FloatingPointError, match=r"(?s)At iteration 5,.*batch\[0\] has 1 NaN"):
+        trainer.train()
+    assert_close(kit.weights(trainer.model), kit.weights(good.model), 1e-6)

@@ -3,15 +3,17 @@
 import gc
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
-from neutral_train.backend.contracts import Arrays
+from neutral_train.backend.contracts import Arrays, Shard
 from neutral_train.backend.helpers import map_leaves, parse_device
+from neutral_train.errors import UsageError
+from neutral_train_torch import dtensors, transfers
 from neutral_train_torch.loss_terms import is_further_term
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
@@ -29,6 +31,15 @@ def widen(array: torch.Tensor) -> torch.Tensor:
     return array if array.dtype in (torch.float32, torch.float64) else array.float()
 
 
+def _whole(array: torch.Tensor) -> torch.Tensor:
+    if dtensors.is_split(array):
+        raise UsageError(
+            "This rank holds only a part of a sharded array. Call its full_tensor() on every rank, "
+            "or load a checkpoint into a plain model."
+        )
+    return cast(torch.Tensor, dtensors.local(array))
+
+
 def _view(values: NDArray[Any]) -> torch.Tensor:
     """Share the memory of `values`, where a tensor can."""
     values = np.require(values, requirements=["C", "W", "A"])
@@ -41,6 +52,8 @@ def as_tensors(tree: Any, copy: bool = True) -> Any:
     """Turn the NumPy arrays in `tree` into tensors. Without `copy`, they may share memory."""
 
     def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Shard):
+            return dtensors.sharded_like(leaf.like, convert(leaf.values))
         if not isinstance(leaf, np.ndarray):
             return leaf
         return _view(leaf).clone() if copy else _view(leaf)
@@ -52,6 +65,7 @@ class TorchArrays(Arrays):
     has_bfloat16 = True
 
     widen = staticmethod(widen)
+    local = staticmethod(dtensors.local)
     is_further_term = staticmethod(is_further_term)
 
     def is_array(self, value: object) -> bool:
@@ -75,11 +89,22 @@ class TorchArrays(Arrays):
             return array
         return array.to(device, non_blocking=device.type == "cuda")
 
+    def send(self, array: torch.Tensor, device: torch.device) -> torch.Tensor:
+        if device.type == "cuda" and type(array) is torch.Tensor and array.is_cpu:
+            is_plain = not (array.requires_grad or array.is_nested or array.is_quantized)
+            if is_plain and array.layout is torch.strided and array.numel():
+                return transfers.send(array, device)
+        return self.move(array, device)
+
+    def sends_ahead(self, device: torch.device) -> bool:
+        return device.type in transfers.DEVICE_TYPES
+
     def from_numpy(self, values: NDArray[Any], device: torch.device) -> torch.Tensor:
         # The copy keeps an in-place layer from changing the user's data.
         return self.move(_view(np.array(values, order="C")), device)
 
     def to_numpy(self, array: torch.Tensor) -> NDArray[Any]:
+        array = _whole(array)
         if array.layout is not torch.strided:
             array = array.to_dense()
         if array.is_floating_point() and array.dtype not in _NUMPY_FLOATS:
@@ -87,10 +112,17 @@ class TorchArrays(Arrays):
         return array.numpy(force=True)
 
     def to_numpy_briefly(self, array: torch.Tensor) -> NDArray[Any]:
+        array = _whole(array)
         if array.dtype is torch.bfloat16 and array.layout is torch.strided:
             bits = self.to_numpy(array.detach().resolve_neg().view(torch.int16))
             return np.asarray(bits.view(bfloat16))
         return self.to_numpy(array)
+
+    def region_of(self, array: torch.Tensor) -> tuple[slice, ...] | None:
+        return dtensors.region_of(array) if dtensors.is_split(array) else None
+
+    def from_shard(self, shard: Shard) -> Any:
+        return as_tensors(shard)
 
     def identity(self, array: torch.Tensor) -> Hashable:
         # `state_dict()` and `a.data = b.data` give several tensors on one memory.
@@ -113,14 +145,15 @@ class TorchArrays(Arrays):
     def assign(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
         with torch.no_grad():
             for target, source in zip(targets, sources, strict=True):
-                target.copy_(source)
+                dtensors.local(target).copy_(dtensors.local(source))
 
     def move_towards(
         self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], by: float
     ) -> None:
         with torch.no_grad():
-            pairs = zip(targets, sources, strict=True)
-            torch._foreach_lerp_(list(targets), [source.to(like) for like, source in pairs], by)
+            targets = list(map(dtensors.local, targets))
+            pairs = zip(targets, map(dtensors.local, sources), strict=True)
+            torch._foreach_lerp_(targets, [source.to(like) for like, source in pairs], by)
 
     def no_gradients(self) -> AbstractContextManager[object]:
         return torch.no_grad()

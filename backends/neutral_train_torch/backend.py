@@ -16,7 +16,7 @@ from neutral_train.backend.contracts import (
     Rates,
 )
 from neutral_train.optim import OptimizerSpec
-from neutral_train_torch import loaders, settings
+from neutral_train_torch import loaders, settings, sharded
 from neutral_train_torch.arrays import TorchArrays
 from neutral_train_torch.grad_sync import TorchGradSync
 from neutral_train_torch.inspector import TorchInspector
@@ -53,12 +53,15 @@ class TorchBackend(Backend):
         return isinstance(value, torch.nn.Module)
 
     def model(self, native: torch.nn.Module) -> TorchModel:
-        return TorchModel(native)
+        return (sharded.ShardedModel if sharded.fsdp_modules(native) else TorchModel)(native)
 
     def optimizer(self, optimizer: Any, model: Any) -> TorchOptimizer:
         if isinstance(optimizer, OptimizerSpec):
             optimizer = build_optimizer(optimizer, model)
-        wrapped = TorchOptimizer(optimizer, model.unwrapped)
+        kind = (
+            sharded.ShardedOptimizer if isinstance(model, sharded.ShardedModel) else TorchOptimizer
+        )
+        wrapped = kind(optimizer, model.unwrapped)
         model.optimizers.append(optimizer)
         return wrapped
 
@@ -66,7 +69,9 @@ class TorchBackend(Backend):
         return TorchPrecision(model, low_type)
 
     def grad_sync(self, model: Model, optimizers: Any, ranks: Communicator) -> GradSync:
-        return TorchGradSync(model, optimizers, ranks)
+        sharded.refuse_other_parallelism(model.native)
+        kind = sharded.ShardedGradSync if isinstance(model, sharded.ShardedModel) else TorchGradSync
+        return kind(model, optimizers, ranks)
 
     def inspector(self, model: Model) -> TorchInspector:
         return TorchInspector(model)

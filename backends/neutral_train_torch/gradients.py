@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from neutral_train.backend.contracts import Optimizer, Reading
 from neutral_train.errors import UsageError
-from neutral_train_torch.late_read import LateRead
+from neutral_train_torch.transfers import LateRead
 
 _FEW_ELEMENTS = 2**17
 
@@ -44,14 +44,18 @@ class TorchGradients(Optimizer):
         if factor:
             loss.backward(None if factor == 1 else torch.full_like(loss, factor))
             return
-        with ExitStack() as hooks:  # DistributedDataParallel needs the pass all the same.
-            for parameter in {*self._of_the_model(), *self.parameters()}:
+        with ExitStack() as hooks:  # The other ranks need the pass all the same.
+            for parameter in self._reached_by(loss):
                 if parameter.requires_grad and not is_lazy(parameter):
                     hooks.enter_context(parameter.register_hook(torch.zeros_like))
             loss.backward(torch.zeros_like(loss))
 
+    def _reached_by(self, loss: torch.Tensor) -> set[torch.Tensor]:
+        """Return at least the parameters that its backward pass will reach."""
+        return {*self._of_the_model(), *self.parameters()}
+
     def hold_gradients(self, scalars: Sequence[torch.Tensor]) -> list[float]:
-        return _numbers(scalars)
+        return read_numbers(scalars)
 
     def take_gradients(self) -> dict[str, torch.Tensor]:
         gradients = {name: p.grad for name, p in self._parameters().items() if p.grad is not None}
@@ -73,10 +77,10 @@ class TorchGradients(Optimizer):
     ) -> Reading:
         gradients = self._gradients()
         if not clipping and _are_few_and_finite([*gradients, *watched.values()]):
-            return Reading(_numbers(scalars), 0.0, [], [])
+            return Reading(read_numbers(scalars), 0.0, [], [])
         norms = self._norms(gradients, watched, clipping)
         names = (name for name, p in self._parameters().items() if p.grad is not None)
-        numbers = _numbers([*scalars, *norms])
+        numbers = read_numbers([*scalars, *norms])
         return _reading(numbers, len(norms), len(gradients), names, watched)
 
     def _norms(
@@ -158,7 +162,7 @@ def _values(sparse: torch.Tensor) -> torch.Tensor:
     return sparse._values()
 
 
-def _numbers(scalars: Sequence[torch.Tensor]) -> list[float]:
+def read_numbers(scalars: Sequence[torch.Tensor]) -> list[float]:
     """A device is read once. On the host, reading each is cheaper than joining them."""
     if scalars and scalars[0].ndim:  # The ranks' rows.
         return _joined(scalars).tolist()

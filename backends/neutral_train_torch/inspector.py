@@ -13,8 +13,10 @@ from torch.nn.parameter import is_lazy
 
 from neutral_train.backend.contracts import Abstraction, Around, Form, Inspector, Model
 from neutral_train.backend.helpers import attribute, remembered
+from neutral_train.errors import UsageError
 from neutral_train_torch.descriptions import describe
 from neutral_train_torch.loss_terms import has_nested_backward
+from neutral_train_torch.sharded import fsdp_modules
 
 Tensors = dict[str, torch.Tensor]
 
@@ -93,6 +95,8 @@ class TorchInspector(Inspector):
             return old if old in initialised else old.detach().to(type_for(old), copy=True)
 
         module = self._module
+        if fsdp_modules(module):
+            raise UsageError("This needs the whole model. Load a checkpoint into a plain one.")
         # These keep their identity, for the sake of the user's own lists of them.
         initialised = {t for t in (*module.parameters(), *module.buffers()) if not is_lazy(t)}
         saved = [(t, t.data, t.grad if t.is_leaf else None, t.requires_grad) for t in initialised]

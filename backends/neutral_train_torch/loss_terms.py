@@ -16,6 +16,10 @@ def _nodes_behind(losses: object) -> set[Any]:
     return seen
 
 
+def leaves_behind(loss: torch.Tensor) -> set[torch.Tensor]:
+    return {node.variable for node in _nodes_behind(loss) if hasattr(node, "variable")}
+
+
 def has_nested_backward(losses: object) -> bool:
     """Reentrant checkpointing hides its parameters from all but a plain backward."""
     return any("CheckpointFunction" in type(node).__name__ for node in _nodes_behind(losses))

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from neutral_train.backend.contracts import Reading
 from neutral_train.backend.helpers import attribute, name_extra_parameters
 from neutral_train.errors import UsageError
-from neutral_train_torch import late_read
+from neutral_train_torch import transfers
 from neutral_train_torch.arrays import as_tensors
 from neutral_train_torch.closures import asks_for_closure, needs_closure, step_with_closure
 from neutral_train_torch.gradients import TorchGradients
@@ -73,7 +73,7 @@ class TorchOptimizer(TorchGradients):
         return (
             type(native) in kinds
             and len(devices) == 1
-            and devices.pop().type in late_read.DEVICE_TYPES
+            and devices.pop().type in transfers.DEVICE_TYPES
             and all(group["fused"] for group in native.param_groups)
         )
 

@@ -14,6 +14,8 @@ _CALLS_AND_FACTORS = re.compile(r"torch\.\w+\(|\d+\.\d+")
 
 def layer_attributes(layer: nn.Module) -> dict[str, Any]:
     attributes = {name: value for name, value in vars(layer).items() if name not in _BOOKKEEPING}
+    if type(layer).__bases__[0].__name__ == "FSDPModule":  # A run may resume without sharding.
+        attributes["type"] = type(layer).__bases__[-1].__name__
     if isinstance(layer, nn.modules.batchnorm._BatchNorm):  # A script swaps it for several ranks.
         attributes["type"] = "BatchNorm"
     if isinstance(layer, torch.jit.ScriptModule):

@@ -8,6 +8,7 @@ from neutral_train import optim
 from neutral_train.backend.contracts import Model
 from neutral_train.backend.helpers import parameter_groups
 from neutral_train.errors import UsageError
+from neutral_train_torch.dtensors import is_dtensor
 
 _RULES: dict[type, Any] = {
     optim.SGD: torch.optim.SGD,
@@ -37,7 +38,10 @@ def build_optimizer(spec: optim.OptimizerSpec, model: Model) -> torch.optim.Opti
     ]
     settings = {name: value for name, value in vars(spec).items() if name != "groups"}
     can_fuse = rule is not torch.optim.RMSprop and _can_fuse(model.unwrapped)
-    settings["fused" if can_fuse else "foreach"] = True
+    if len({is_dtensor(each.native) for each in parameters.values()}) > 1:
+        settings["foreach"] = False  # No kernel takes sharded and whole weights together.
+    else:
+        settings["fused" if can_fuse else "foreach"] = True
     optimizer: torch.optim.Optimizer = rule(groups, **settings)
     return optimizer
 

@@ -23,6 +23,11 @@ def to_numpy_briefly(value: object) -> NDArray[Any]:
     return np.asarray(value) if backend is None else backend.arrays.to_numpy_briefly(value)
 
 
+def on_host(tree: Any) -> Any:
+    """Turn the frameworks' arrays in `tree` into NumPy's, to send them to another rank."""
+    return map_leaves(lambda leaf: to_numpy(leaf) if backend_of_array(leaf) else leaf, tree)
+
+
 def widen_bfloat16(tree: Any) -> Any:
     """Turn the bfloat16 NumPy arrays in `tree` into float32, which is exact."""
 

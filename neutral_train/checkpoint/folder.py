@@ -15,6 +15,7 @@ from neutral_train.storage.checkpoint_file import (
     Header,
     NotACheckpoint,
 )
+from neutral_train.storage.shards import Gather, Keep, keep_whole
 from neutral_train.utils.checks import listing
 
 _log = logging.getLogger("neutral_train")
@@ -52,7 +53,7 @@ class CheckpointFolder:
     def unreadable(self) -> list[Path]:
         return [path for path in self._unreadable if _STANDARD_NAME.fullmatch(path.name)]
 
-    def newest(self) -> Checkpoint | None:
+    def newest(self, keep: Keep = keep_whole) -> Checkpoint | None:
         """Read the newest file that is whole. Return None if the folder has no checkpoints."""
         if self.path is None:
             return None
@@ -65,9 +66,9 @@ class CheckpointFolder:
         for path, header in reversed(list(self._headers.items())):
             try:
                 if path in own and header.auto_resumes:
-                    return checkpoint_file.read(path)
+                    return checkpoint_file.read(path, keep=keep)
                 if not header.writer:  # Only the whole file's checksum vouches for its header.
-                    checkpoint_file.read(path)
+                    checkpoint_file.read(path, only=())
             except DamagedCheckpoint as error:
                 _log.warning("%s Passing over it.", error)
                 self._unreadable[path] = error
@@ -97,12 +98,13 @@ class CheckpointFolder:
         is_periodic: bool,
         auto_resumes: bool,
         writer: str,
+        gather: Gather | None = None,
     ) -> Header:
         path = Path(self.path or "", name)
         last = next(reversed(self._headers.values()), None)
         sequence = last.sequence + 1 if last else 0
         header = Header(sequence, path.name, is_periodic, auto_resumes, writer)
-        checkpoint_file.write(path, state, header)
+        checkpoint_file.write(path, state, header, gather)
         self._unreadable.pop(path, None)
         self._headers.pop(path, None)
         self._headers[path] = header
@@ -118,11 +120,11 @@ class CheckpointFolder:
                     path.unlink()
 
 
-def read_file_or_run(path: Path) -> Checkpoint:
+def read_file_or_run(path: Path, keep: Keep = keep_whole) -> Checkpoint:
     """Read a checkpoint file, or the newest good one in a run's folder."""
     if not path.is_dir():
-        return checkpoint_file.read(path)
+        return checkpoint_file.read(path, keep=keep)
     folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
-    if (checkpoint := CheckpointFolder(folder).newest()) is None:
+    if (checkpoint := CheckpointFolder(folder).newest(keep)) is None:
         raise CheckpointError(f"There is no checkpoint in {folder}. Give a run's folder.")
     return checkpoint

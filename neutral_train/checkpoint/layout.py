@@ -11,11 +11,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from neutral_train.backend.contracts import Shard
 from neutral_train.backend.values import to_numpy_briefly
 from neutral_train.distributed.strategy import Strategy
+from neutral_train.errors import CheckpointError
 from neutral_train.storage import checkpoint_file, nested_state
 from neutral_train.storage.checkpoint_file import Checkpoint
 from neutral_train.storage.nested_state import Encoded, FlatArrays, ToNative
+from neutral_train.storage.shards import Keep, keep_whole
 
 States = dict[str, Any]
 Outline = TypeVar("Outline")
@@ -80,15 +83,34 @@ def gather_ranks(own: States, strategy: Strategy) -> list[Encoded]:
         states["hooks"] = {key: state for key, state in hooks.items() if key not in alike}
         states["hooks_like_rank_0"] = alike
         entry = nested_state.split_at(f"processes/{strategy.rank}", states)
+        if any(isinstance(array, Shard) for array in entry.arrays.values()):
+            raise CheckpointError(
+                "A hook keeps sharded arrays beside state that differs between the ranks, which "
+                "cannot be saved. Keep the two in separate hooks."
+            )
     return list(filter(None, strategy.communicator.gather(entry, 0, purpose)))
 
 
-def from_rank_0(checkpoint: Checkpoint | None, strategy: Strategy) -> Checkpoint | None:
-    """Send every rank the file that rank 0 has read, so that the hosts need not share a disk."""
+def from_rank_0(
+    checkpoint: Checkpoint | None, strategy: Strategy, keep: Keep = keep_whole
+) -> Checkpoint | None:
+    """Send every rank the file that rank 0 has read, so that the hosts need not share a disk.
+
+    An array that it has kept a part of is read again, and each rank keeps its own.
+    """
+    purpose, arrays = "reading the checkpoint", checkpoint.arrays if checkpoint else {}
+    forms = {key: (a.shape, a.dtype) for key, a in arrays.items() if isinstance(a, Shard)}
     outline = replace(checkpoint, arrays={}) if checkpoint else None
-    arrays = checkpoint.arrays if checkpoint else {}
-    outline, arrays = broadcast(outline, arrays, strategy, "reading the checkpoint")
-    return replace(outline, arrays=arrays) if outline else None
+    whole = {key: array for key, array in arrays.items() if key not in forms}
+    (outline, forms), whole = broadcast((outline, forms), whole, strategy, purpose)
+    if outline is None:
+        return None
+    empty = (np.empty(*form) for form in forms.values())
+    buffers = checkpoint_file.read_again(outline.path, forms) if forms and checkpoint else empty
+    for key, buffer in zip(forms, buffers, strict=True):
+        strategy.communicator.broadcast(buffer, 0, purpose)
+        whole[key] = arrays[key] if checkpoint else keep(key, buffer)
+    return replace(outline, arrays=whole)
 
 
 def broadcast(
@@ -106,7 +128,8 @@ def broadcast(
 
 def _digest(state: Any) -> str:
     tree, arrays = nested_state.split_at("", state)
-    return checkpoint_file.checksum({"state": json.dumps(tree)}, arrays)
+    whole = {key: array for key, array in arrays.items() if not isinstance(array, Shard)}
+    return checkpoint_file.checksum({"state": json.dumps(tree)}, whole)
 
 
 def numbered(name: str, number: int) -> str:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from neutral_train.checkpoint import layout
 from neutral_train.checkpoint.folder import CheckpointFolder
+from neutral_train.checkpoint.gathering import Gathering
 from neutral_train.distributed.strategy import Strategy
 from neutral_train.errors import CheckpointError
 from neutral_train.storage import nested_state
@@ -78,8 +79,21 @@ class CheckpointManager:
         others = self._other_ranks.get(states["progress"]["num_iters_completed"], [])
         tree = layout.to_file(states, others) | dict(notes)
         is_resumable = is_resumable and (self.owns_the_folder or not self.foreign_files())
-        self._past.add(self.folder().save(name, tree, is_periodic, is_resumable, self.writer))
+        ranks = self._strategy.communicator
+        with (
+            Gathering(tree, ranks).asking()
+            if self._strategy.is_sharded
+            else nullcontext() as gather
+        ):
+            header = self.folder().save(name, tree, is_periodic, is_resumable, self.writer, gather)
+        self._past.add(header)
         self.newest_is_own |= is_resumable and self.has_folder
+
+    def help_to_save(self) -> None:
+        """On the other ranks, while rank 0 saves: send it this rank's part of a sharded model."""
+        if self._strategy.is_sharded:
+            own = {n: each.state_dict() for n, each in self._states.items() if n != "experiment"}
+            Gathering(layout.to_file(own, []), self._strategy.communicator).answer()
 
     def load(
         self, states: Mapping[str, Any], source: Checkpoint, to_native: nested_state.ToNative

@@ -27,6 +27,8 @@ _log = logging.getLogger("neutral_train")
 def explain(state: RunState, error: Exception, window: list[SeenBatch]) -> None:
     """The error keeps its type. A replay that fails must not hide it."""
     cause = None
+    if state.model.is_sharded:  # A replay works on copies of the whole model.
+        return
     try:
         cause = _cause(state, error, window)
     except Exception:

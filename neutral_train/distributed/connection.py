@@ -71,6 +71,15 @@ def world(timeout: float | None = None, any_port: bool = False) -> LocalCommunic
     return _connected
 
 
+def whole_world() -> LocalCommunicator:
+    """Return all ranks, even inside `alone`."""
+    token = _is_alone.set(False)
+    try:
+        return world()
+    finally:
+        _is_alone.reset(token)
+
+
 def connect_framework_alone(timeout: float | None, any_port: bool) -> None:
     """Under torchrun with one process, a script may still wrap its model for several."""
     launch, engine = place(), connectors()[0]

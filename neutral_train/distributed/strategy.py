@@ -36,9 +36,10 @@ class Strategy:
 
     Attributes:
         weighs_late: The ranks need not know each other's batches before they reduce the gradients.
+        is_sharded: No rank holds the whole model.
     """
 
-    weighs_late = False
+    weighs_late = is_sharded = False
 
     def __init__(self, communicator: LocalCommunicator) -> None:
         self.communicator = communicator

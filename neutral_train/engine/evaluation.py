@@ -13,6 +13,7 @@ from neutral_train.data.sharding import is_same_on_all_ranks, may_be_unsharded, 
 from neutral_train.distributed.connection import world
 from neutral_train.engine.batch_weight import BatchWeight, WeightFunction
 from neutral_train.engine.labelled_batch import labels_of, logits_of, scored_rows
+from neutral_train.engine.lockstep import in_lockstep
 from neutral_train.engine.model_call import ModelCall
 from neutral_train.engine.named_metrics import Metric, by_name, function_of
 from neutral_train.engine.objective import is_score, loss_field, split_batch
@@ -91,7 +92,8 @@ def _run(
     )
     weigh, has_batches = BatchWeight(backend, wrapped, None, batch_weight), False
     unpadded = (backend_of(loader) or backend).without_padding(loader)
-    with wrapped.evaluating(), backend.arrays.no_gradients(), unpadded:
+    lockstep = in_lockstep(wrapped, backend.arrays, with_state.sit_out)
+    with wrapped.evaluating(), backend.arrays.no_gradients(), unpadded, lockstep:
         batches = start_pass(loader)
         first = list(itertools.islice(batches, 1))
         ranks, may_repeat = world(), may_be_unsharded(loader)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from neutral_train.backend.contracts import Model
+from neutral_train.errors import UsageError
 from neutral_train.weights.left_out import Fingerprints, fingerprints
 
 
@@ -11,6 +12,8 @@ class FrozenState:
     """Only changes are state. What the script itself freezes is a setting, and stays its own."""
 
     def __init__(self, model: Model, is_saved: bool = True) -> None:
+        if model.is_sharded and not is_saved:
+            raise UsageError("A sharded model is saved whole: leave checkpoint_frozen=False out.")
         self._model, self._is_saved = model, is_saved
         self._base: Fingerprints | None = None  # The weights that were frozen at the run's start.
         self._at_start: dict[str, bool] = {}

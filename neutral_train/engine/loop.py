@@ -34,7 +34,7 @@ class Loop:
         self._has_ranks = state.strategy.world_size > 1
         progress = state.progress
         is_open_ended = progress.by_epoch and progress.epoch_len is None  # Any batch may end it.
-        can_run_ahead = self._has_ranks or step.may_read_late
+        can_run_ahead = self._has_ranks or step.may_run_ahead
         self._watches_all = step.is_own or is_open_ended or not can_run_ahead
 
     def run(self, train_one_iter: Callable[[], None], deadline: float) -> None:

@@ -25,6 +25,8 @@ class Placement:
         self._arrays = arrays
         self._device = device
         self._float_type = float_type
+        self._move: Callable[[Any, Device], Any] = arrays.move
+        self._made_on = device  # Where NumPy's arrays become native ones.
         self._narrow: Callable[[Any], Any] | None = None
         self._handlers: dict[type, Callable[[Any], Any]] = {
             list: lambda node: [self(item) for item in node],
@@ -34,15 +36,25 @@ class Placement:
     @classmethod
     def for_model(cls, arrays: Arrays, model: Model, has_targets: bool = False) -> "Placement":
         """With `has_targets`, only a batch's first item is the model's: labels are not rounded."""
-        placement = cls(arrays, model.device, model.float_type)
+        placement = cls._for_batches(arrays, model.device, model.float_type)
         probe = arrays.from_numpy(np.zeros(1, model.float_type), model.device)
         if model.narrow(probe) is not probe:
             placement._narrow = model.narrow
             if has_targets:
-                inputs, targets = cls.for_model(arrays, model), cls(arrays, model.device, "float32")
+                inputs, targets = (
+                    cls.for_model(arrays, model),
+                    cls._for_batches(arrays, model.device, "float32"),
+                )
                 placement._handlers = dict.fromkeys(
                     (list, tuple), lambda b: type(b)([inputs(b[0]), *map(targets, b[1:])])
                 )
+        return placement
+
+    @classmethod
+    def _for_batches(cls, arrays: Arrays, device: Device, float_type: str) -> "Placement":
+        placement = cls(arrays, device, float_type)
+        if arrays.sends_ahead(device):
+            placement._move, placement._made_on = arrays.send, arrays.resolve_device("cpu")
         return placement
 
     def __call__(self, node: Any) -> Any:
@@ -53,7 +65,7 @@ class Placement:
 
     def _handler_for(self, node: Any) -> Callable[[Any], Any]:
         if self._arrays.is_array(node):
-            return lambda array: self._arrays.move(array, self._device)
+            return lambda array: self._move(array, self._device)
         if isinstance(node, np.ndarray):
             return self._from_numpy
         if backend_of_array(node) is not None:
@@ -82,7 +94,9 @@ class Placement:
             values = values.astype(self._float_type, copy=False)
         elif not dtype.isnative:
             values = values.astype(dtype.newbyteorder("="))
-        array = self._arrays.from_numpy(values, self._device)
+        array = self._arrays.from_numpy(values, self._made_on)
+        if self._made_on is not self._device:
+            array = self._move(array, self._device)
         return self._narrow(array) if self._narrow and dtype.kind == "f" else array
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from neutral_train.backend.contracts import Arrays
+from neutral_train.backend.contracts import Arrays, Model
 from neutral_train.backend.registry import backend_of, backend_of_array, backend_of_model
 from neutral_train.data import Loader
 from neutral_train.data.description import wrapped_loaders
 from neutral_train.distributed.communicator import LocalCommunicator
 from neutral_train.engine.batch_weight import count_samples
 from neutral_train.engine.joined_outputs import Outputs, join, without_caches
+from neutral_train.engine.lockstep import in_lockstep
 from neutral_train.engine.model_call import ModelCall
 from neutral_train.engine.ordered_pass import ordered_pass
 from neutral_train.engine.placement import Placement
@@ -41,9 +42,10 @@ def predict(model: Any, inputs: Any, *, unpack_batch_dict: bool = False) -> Any:
     call, place = ModelCall(wrapped, unpack_batch_dict), Placement.for_model(arrays, wrapped)
     with wrapped.evaluating(), arrays.no_gradients():
         if not _is_loader(inputs, call):
-            return _on_host(arrays, call(call.without_unused_labels(place(inputs))))
+            with in_lockstep(wrapped, arrays):
+                return _on_host(arrays, call(call.without_unused_labels(place(inputs))))
         with ranks_that_call("predict", inputs) as (ranks, purpose):
-            return _over_a_loader(arrays, call, place, inputs, ranks, purpose)
+            return _over_a_loader(wrapped, arrays, call, place, inputs, ranks, purpose)
 
 
 def _is_loader(inputs: Any, call: ModelCall) -> bool:
@@ -60,6 +62,7 @@ def _is_loader(inputs: Any, call: ModelCall) -> bool:
 
 
 def _over_a_loader(
+    model: Model,
     arrays: Arrays,
     call: ModelCall,
     place: Placement,
@@ -68,7 +71,7 @@ def _over_a_loader(
     purpose: str,
 ) -> Any:
     found: list[Outputs] = []
-    with ranks.failing_together():
+    with ranks.failing_together(), in_lockstep(model, arrays):
         batches, is_shared = ordered_pass(loader, ranks, purpose)
         for indices, batch in batches:
             inputs = call.without_unused_labels(call.inputs_in(place(batch)))

@@ -158,7 +158,9 @@ class Recovery:
         with suppress(Exception):  # A framework that has just failed may fail again.
             weights = model.state()
             names = (n for n, p in model.parameters().items() if n in weights and p.is_trainable)
-            return all(np.isfinite(arrays.to_numpy_briefly(weights[n])).all() for n in names)
+            return all(
+                np.isfinite(arrays.to_numpy_briefly(arrays.local(weights[n]))).all() for n in names
+            )
         return False
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from neutral_train.backend.contracts import Shard
 from neutral_train.backend.registry import imported_backends
 from neutral_train.backend.values import widen_bfloat16
 from neutral_train.checkpoint import layout, resume_rule
@@ -19,6 +20,7 @@ from neutral_train.engine.experiment import Experiment
 from neutral_train.engine.state import Phase, RunState
 from neutral_train.errors import CheckpointError, PairingError, UsageError
 from neutral_train.storage.checkpoint_file import Checkpoint
+from neutral_train.storage.shards import Keep, keep_own_part, part_like
 from neutral_train.utils.files import StrPath
 from neutral_train.utils.launchers import Launch
 from neutral_train.weights.left_out import base_problem, stand_ins
@@ -63,12 +65,16 @@ class Resumer:
         state.start_iter = state.progress.num_iters_completed
         _log.info("Resuming from %s at iteration %d.", checkpoint.path, state.start_iter)
 
+    @property
+    def _keep(self) -> Keep:
+        return keep_own_part(self._state.model, self._state.backend.arrays)
+
     def was_requeued(self) -> bool:
         """Whether an earlier attempt of this very job left the folder's newest checkpoint."""
         launch, saved = self._launch, None
         if launch.attempt and not launch.rank and not self._manager.newest_is_own:
             with suppress(CheckpointError):
-                newest = self._manager.folder().newest()
+                newest = self._manager.folder().newest(self._keep)
                 saved = newest and newest.tree.get("launch")
         return bool(saved and saved["job"] == launch.job and saved["attempt"] < launch.attempt)
 
@@ -83,7 +89,7 @@ class Resumer:
             refusal = error
         if (refusal := strategy.all_gather(refusal, "reading the checkpoint")[0]) is not None:
             raise refusal
-        return layout.from_rank_0(found, strategy)
+        return layout.from_rank_0(found, strategy, self._keep)
 
     def _find(self, path: StrPath | None, auto_resume: bool) -> Checkpoint | None:
         """Return the checkpoint that is named, or else the newest, if it is to be continued."""
@@ -93,12 +99,14 @@ class Resumer:
             if scheduler.chooses_unit:  # Then it takes the run's.
                 record.pop(layout.numbered("schedule's unit", number), None)
         if path is not None:
-            named = read_file_or_run(Path(path))
+            named = read_file_or_run(Path(path), self._keep)
             resume_rule.check_classes(named, record)
             if record:
                 resume_rule.report_changes(named, record)
             return named
-        newest = manager.folder(state.phase is Phase.IDLE).newest() if auto_resume else None
+        newest = (
+            manager.folder(state.phase is Phase.IDLE).newest(self._keep) if auto_resume else None
+        )
         if not (newest and record and "experiment" in newest.tree):
             return newest
         if newest.header.writer == manager.writer:
@@ -143,6 +151,8 @@ class Resumer:
         state, saved_by = self._state, checkpoint.tree["backend"]
 
         def to_native(values: NDArray[Any], tag: dict[str, Any]) -> Any:
+            if isinstance(part := self._own_part(values, tag), Shard):
+                return state.backend.arrays.from_shard(part)
             backend = state.backend  # What was the model's framework is so again.
             if tag["native"] != saved_by or saved_by == backend.name:
                 backend = next((b for b in imported_backends() if b.name == tag["native"]), backend)
@@ -167,6 +177,14 @@ class Resumer:
             _log.warning("%s", notice)
         self._warn_if_inexact(checkpoint)
 
+    def _own_part(self, values: Any, tag: dict[str, Any]) -> Any:
+        """A hook may keep a sharded array under any name. A weight of its shape shows how."""
+        model, arrays = self._state.model, self._state.backend.arrays
+        if not (model.is_sharded and tag.get("sharded")) or isinstance(values, Shard):
+            return values
+        parts = (part_like(weight, values, arrays) for weight in model.state().values())
+        return next(filter(None, parts), values)
+
     def _fitted(
         self, states: layout.States, weight_map: Any, path: Path
     ) -> tuple[layout.States, list[str]]:
@@ -174,6 +192,10 @@ class Resumer:
         state, optimizers, notices = self._state, self._state.optimizers, list[str]()
         if weight_map is None and states["backend"] == state.backend.name:
             problems = model_problems(state.model, states["model"])
+        elif state.model.is_sharded:
+            problems = [
+                "a sharded run cannot take over from a twin, so do that in one process first"
+            ]
         else:
             try:
                 states, notices = adapt(states, state.backend, state.model, optimizers, weight_map)
@@ -196,6 +218,11 @@ class Resumer:
                 "on saving them. checkpoint_frozen=False applies to a new run."
             )
             return [] if state.checkpoint_frozen else [notice]
+        if left_out and state.model.is_sharded:
+            raise IncompatibleCheckpoint(
+                f"{path} lacks its frozen weights, which a sharded run cannot verify. Take its "
+                "weights with nt.load_weights before you shard the model, and start a new run."
+            )
         if left_out and not self._keeps_the_weights:
             is_starting = state.phase is Phase.LOADING  # Then all ranks will get rank 0's weights.
             is_judge = state.strategy.rank == 0 or not is_starting

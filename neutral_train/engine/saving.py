@@ -112,7 +112,13 @@ class Saver:
 
     def _write(self, request: SaveRequest) -> None:
         state = self._state
+        if state.strategy.is_sharded and state.phase is Phase.FAILED:
+            raise UsageError(
+                f"Cannot save {request.name!r}: a sharded model needs every rank, and after a "
+                "failure they meet no more. The last update has been saved, if it could be."
+            )
         if state.strategy.rank:
+            self._manager.help_to_save()
             return
         self._manager.folder(rescan=state.phase is Phase.IDLE)
         state.backend.arrays.synchronize()  # A queued update that fails must not be saved as made.

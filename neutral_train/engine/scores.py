@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neutral_train.backend.contracts import StatefulMetric
-from neutral_train.backend.registry import backend_of, backend_of_array
-from neutral_train.backend.values import to_numpy
+from neutral_train.backend.registry import backend_of
+from neutral_train.backend.values import on_host, to_numpy
 from neutral_train.distributed.communicator import LocalCommunicator
 from neutral_train.engine.batch_weight import BatchWeight
 from neutral_train.engine.named_metrics import SingleOutputs
 from neutral_train.engine.placement import Placement
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import type_name
-from neutral_train.utils.nested import map_leaves
 
 
 def _numbers(name: Any, result: Any) -> Iterator[tuple[str, Any]]:
@@ -114,15 +113,19 @@ class StatefulScores:
         ranks = self._ranks
         if not any(ranks.exchange(own is not None, self._purpose)):
             return False
-        sent = map_leaves(_on_host, own) if ranks.rank else None
+        sent = on_host(own) if ranks.rank else None
         batches = ranks.gather(sent, 0, self._purpose)[1:]
         for batch in filter(None, [] if ranks.rank else [own, *batches]):
             for metric, place in self._metrics.values():
                 metric.update(*place(batch))
         return True
 
+    def sit_out(self) -> bool:
+        """Take a turn without a batch. Return whether any rank still had one."""
+        return bool(self._metrics) and self._take_turn(None)
+
     def finish(self) -> None:
-        while self._metrics and self._take_turn(None):
+        while self.sit_out():
             pass
 
     def result(self) -> list[tuple[str, float]]:
@@ -134,7 +137,3 @@ class StatefulScores:
                     full_name = "/".join([name, *map(str, index)]) if values.size > 1 else name
                     found.append((full_name, float(values[index])))
         return found
-
-
-def _on_host(leaf: Any) -> Any:
-    return to_numpy(leaf) if backend_of_array(leaf) else leaf

@@ -21,6 +21,7 @@ class Seeding:
         self._rank = rank
         in_use = dict.fromkeys(backend.arrays for backend in backends if backend is not None)
         self._unreadable = [a for a in in_use if not a.can_read_random_state]
+        self.derives_seeds = bool(self._unreadable)
         self._base: int | None = None
         self._iteration = self._num_derived = 0
 

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 from neutral_train.backend.contracts import Optimizer
 from neutral_train.data.sharding import cannot_shard_error, is_same_on_all_ranks, may_be_unsharded
+from neutral_train.engine.feeder import Feeder
 from neutral_train.engine.objective import TOTAL_LOSS
-from neutral_train.engine.placement import Placement
 from neutral_train.engine.state import Phase, RunState
 from neutral_train.engine.update import Updater
 from neutral_train.engine.window import SeenBatch, Turn, Window
@@ -19,7 +18,7 @@ from neutral_train.errors import UsageError
 class TrainStep:
     def __init__(self, state: RunState) -> None:
         self._state, self._updater = state, Updater(state)
-        self._placement = self._new_placement()
+        self._feeder = Feeder(state, is_own_step=True)
         self._num_apart = 1  # See `Window`.
         self._window = self._new_window()
         self._batch_scope: AbstractContextManager[object] | None = None  # Until its backward pass.
@@ -39,15 +38,10 @@ class TrainStep:
         state = self._state
         return Window(state.progress.accumulate, state.batch_weight.is_summed, self._num_apart)
 
-    def _new_placement(self) -> Placement:
-        state = self._state
-        has_targets = state.objective.loss_fn is not None
-        return Placement.for_model(state.backend.arrays, state.model, has_targets)
-
     def start(self, overridden: Collection[str]) -> None:
         """A run begins. `overridden` names the step's methods that are the user's."""
         state = self._state
-        self._placement, self._overridden = self._new_placement(), overridden
+        self._feeder, self._overridden = Feeder(state, bool(overridden)), overridden
         is_own = "train_one_iter" in overridden or "update" in overridden
         self._takes_turns = is_own and len(state.optimizers) > 1
         self._may_be_unsplit = may_be_unsharded(state.stream.source, unless_told=True)
@@ -60,6 +54,11 @@ class TrainStep:
     @property
     def may_read_late(self) -> bool:
         return self._updater.may_read_late
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether it does anything otherwise in an iteration that nobody watches."""
+        return self.may_read_late or self._feeder.sends_ahead
 
     def catch_up(self) -> None:
         """Learn the outcome of an update that was left to the device. That may raise."""
@@ -126,13 +125,9 @@ class TrainStep:
         self._window = self._new_window()
 
     def next_batch(self) -> Any:
-        state, started = self._state, perf_counter()
-        with state.backend.profiled("data"):
-            batch = self.note_batch(self._placement(on_host := state.stream.next_batch()))
-        state.seeding.derive_next()
+        on_host, batch = self._feeder.next_batch()
         self._on_host = None if self._overridden else on_host
-        state.metrics.record("data_time", perf_counter() - started, state.progress.cur_iter)
-        return batch
+        return self.note_batch(batch)
 
     def note_batch(self, batch: Any) -> Any:
         """The next backward pass weighs what this batch does."""
@@ -253,6 +248,9 @@ class TrainStep:
             window.refuse_second_update(optimizers, turn.iteration)
         turn.closure = closure or turn.closure
         window.take(turn, optimizers)
+        if self._feeder.sends_ahead and not any(each.takes_closure for each in optimizers):
+            self._on_host = None  # The loader may fill the same arrays again.
+            self._feeder.send_next()
         with state.backend.profiled("update"):
             if state.progress.ends_window:
                 if self._may_be_unsplit and window.num_apart > 1:

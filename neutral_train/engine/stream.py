@@ -144,20 +144,9 @@ class BatchStream:
                 "train_one_iter took no batch, so an epoch of a stream with no length would never "
                 "end. Call self.next_batch() in it, or use max_iters."
             )
-        before = random_state.capture(imported_backends())
-        self._mark = {**self._passes.mark(), "random_before_next": before}
-        try:
-            self.is_fetching = True
-            batch = next(self._iterator, END)
-        except (Exception, StopTimeout) as error:
-            # The update before this is made. It is counted first, and the next fetch raises.
-            self._failure_ahead, self._iterator = error, None
-            random_state.restore(self._mark.pop("random_before_next"), imported_backends())
-            if self.position != self._own_length:
-                return False
-            batch = END
-        finally:
-            self.is_fetching = False
+        batch = self._fetch_ahead(self._iterator)
+        if self._failure_ahead is not None and self.position != self._own_length:
+            return False
         if batch is END:
             self._iterator, self.position = None, 0
             self._mark.pop("random_before_next", None)
@@ -165,6 +154,34 @@ class BatchStream:
         self._warn_of_length("has more")
         self._ahead.append(batch)
         return False
+
+    def look_ahead(self) -> Any:
+        """Return the pass's next batch, or END. It stays untaken, also for a checkpoint."""
+        is_last = self._own_length is not None and self.position >= self._own_length
+        if self._iterator is None or self._ahead or self._may_wait or is_last:
+            return END
+        batch = self._fetch_ahead(self._iterator)
+        self._ahead = [batch] if self._failure_ahead is None else []
+        return batch
+
+    @cached_property
+    def has_workers(self) -> bool:
+        """Then it reads ahead in any case."""
+        return any(getattr(self.loader, n, 0) for n in ("workers", "num_workers", "_num_workers"))
+
+    def _fetch_ahead(self, iterator: Iterator[Any]) -> Any:
+        before = random_state.capture(imported_backends())
+        self._mark = {**self._passes.mark(), "random_before_next": before}
+        try:
+            self.is_fetching = True
+            return next(iterator, END)
+        except (Exception, StopTimeout) as error:
+            # The update before this is made and counted first. The next fetch raises.
+            self._failure_ahead, self._iterator = error, None
+            random_state.restore(self._mark.pop("random_before_next"), imported_backends())
+            return END
+        finally:
+            self.is_fetching = False
 
     def finish_epoch(self) -> None:
         self.is_waiting = False

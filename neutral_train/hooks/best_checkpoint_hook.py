@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neutral_train.checkpoint.best_files import BestFiles
-from neutral_train.checkpoint.layout import broadcast
+from neutral_train.checkpoint.layout import broadcast, from_rank_0
 from neutral_train.engine.objective import RESERVED_NAMES
 from neutral_train.engine.progress import Progress
 from neutral_train.errors import CheckpointError, UsageError
@@ -18,8 +18,10 @@ from neutral_train.hooks.ema_hook import EMAHook
 from neutral_train.hooks.metric_monitor import MetricMonitor
 from neutral_train.hooks.weight_swap import WeightSwap
 from neutral_train.storage import nested_state
+from neutral_train.storage.shards import keep_own_part
 from neutral_train.utils.checks import check_bool, check_int
 from neutral_train.weights import load_weights
+from neutral_train.weights.sources import from_checkpoint, read_for_weights
 
 __all__ = ["BestCheckpointHook"]
 
@@ -115,6 +117,8 @@ class BestCheckpointHook(MetricMonitor):
                     "With work_dir=None, BestCheckpointHook has nowhere to save. Give a work_dir, "
                     "or pass restore=True to keep the best weights in memory."
                 )
+        elif state.strategy.is_sharded and self._files is None:
+            raise UsageError("A sharded model's best weights need a file: give a work_dir.")
         elif sum(hook._restores for hook in state.hooks.of_kind(BestCheckpointHook)) > 1:
             raise UsageError("Only one BestCheckpointHook can have restore=True.")
         elif any(optimizer.state().get("outside") for optimizer in state.optimizers):
@@ -237,9 +241,13 @@ class BestCheckpointHook(MetricMonitor):
             )
             return
         swap = WeightSwap(state, untouched)
-        if state.strategy.rank == 0:
+        if state.strategy.is_sharded:
+            self._load_best_shards()
+        elif state.strategy.rank == 0:
             self._load_best(swap)
-        if state.strategy.world_size > 1:  # The hosts need not share a disk.
+        if (
+            state.strategy.world_size > 1 and not state.strategy.is_sharded
+        ):  # The hosts need not share a disk.
             weights = {} if state.strategy.rank else state.model.state()
             parts = nested_state.split({n: each for n, each in weights.items() if n in swap.own})
             received = nested_state.join(*broadcast(*parts, state.strategy, _RESTORING))
@@ -251,6 +259,13 @@ class BestCheckpointHook(MetricMonitor):
             "Restored the weights of iteration %d, whose %s was %.4g.",
             *(best[0].iteration, self._reader.metric, best[0].value),
         )
+
+    def _load_best_shards(self) -> None:
+        state, files = self.trainer.run_state, self._files
+        keep = keep_own_part(state.model, state.backend.arrays)
+        own = read_for_weights(files.best, keep) if files and not state.strategy.rank else None
+        if (best := from_rank_0(own, state.strategy, keep)) is not None:
+            state.model.load_state(from_checkpoint(best, averaged=None).weights)
 
     def _load_best(self, swap: WeightSwap) -> None:
         model = self.trainer.run_state.model

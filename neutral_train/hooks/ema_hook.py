@@ -83,7 +83,7 @@ class EMAHook(HookBase):
         for name, weight in weights.items():
             if name in self._averages or name in self._masks:
                 continue
-            if np.isfinite(arrays.to_numpy_briefly(weight)).all():
+            if np.isfinite(arrays.to_numpy_briefly(arrays.local(weight))).all():
                 self._averages[name] = arrays.widen(arrays.copy(weight))
             else:
                 self._masks.add(name)
@@ -107,6 +107,7 @@ class EMAHook(HookBase):
             arrays.assign(list(weights.values()), [self._averages[name] for name in weights])
             yield
         finally:
+            state.model.state()  # A sharded model then lets go of the copies that it has gathered.
             arrays.assign(list(weights.values()), list(self._set_aside.values()))
             self._set_aside = {}
 

@@ -12,6 +12,7 @@ from neutral_train.backend.registry import imported_backends
 from neutral_train.backend.values import to_float
 from neutral_train.distributed.connection import alone
 from neutral_train.distributed.shares import noting_shares, weighted_means
+from neutral_train.engine.lockstep import in_lockstep
 from neutral_train.engine.objective import RESERVED_NAMES
 from neutral_train.errors import UsageError
 from neutral_train.hooks.periodic import PeriodicHook
@@ -96,7 +97,10 @@ class EvalHook(PeriodicHook):
         state = self.trainer.run_state
         with scope, noting_shares() as shares, state.evaluating():
             try:
-                with state.backend.arrays.no_gradients():
+                with (
+                    (arrays := state.backend.arrays).no_gradients(),
+                    in_lockstep(state.model, arrays),
+                ):
                     results = self._eval_func()
             except RuntimeError as error:
                 if len(error.args) == 1 and re.search(

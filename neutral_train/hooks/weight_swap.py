@@ -37,5 +37,6 @@ class WeightSwap:
 
     def _present(self) -> tuple[int, Fingerprints]:
         weights = self._model.state().items()
-        arrays = {n: a for n, a in weights if n in self.own and self._arrays.is_array(a)}
+        own = {n: a for n, a in weights if n in self.own and self._arrays.is_array(a)}
+        arrays = {name: self._arrays.local(array) for name, array in own.items()}
         return self._progress.num_iters_completed, fingerprints(arrays)

@@ -12,9 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
 from neutral_train._version import __version__
 from neutral_train.errors import CheckpointError
 from neutral_train.storage import nested_state
+from neutral_train.storage.shards import Gather, Keep, keep_whole, write_in_turn
 from neutral_train.utils.files import atomic_write
 
 
@@ -77,7 +80,9 @@ class Checkpoint:
         return nested_state.join(self.tree[name], self.arrays, to_native)
 
 
-def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
+def write(
+    path: Path, state: Mapping[str, Any], header: Header, gather: Gather | None = None
+) -> None:
     tree, arrays = nested_state.split(state)
     metadata = {
         "written_by": f"neutral_train {__version__}",
@@ -96,7 +101,7 @@ def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
         )
     metadata["header_crc32"] = _header_checksum(metadata)
     try:
-        write_with_checksum(_CHECKPOINT, path, metadata, arrays)
+        write_with_checksum(_CHECKPOINT, path, metadata, arrays, gather)
     except OSError as error:
         raise WriteFailed(
             f"Cannot write {path}: {error}. Earlier checkpoints are untouched. Check the disk's "
@@ -105,7 +110,11 @@ def write(path: Path, state: Mapping[str, Any], header: Header) -> None:
 
 
 def write_with_checksum(
-    kind: Format, path: Path, metadata: dict[str, str], arrays: nested_state.FlatArrays
+    kind: Format,
+    path: Path,
+    metadata: dict[str, str],
+    arrays: nested_state.FlatArrays,
+    gather: Gather | None = None,
 ) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
@@ -113,7 +122,16 @@ def write_with_checksum(
     metadata = {"format": kind.name, "format_version": str(kind.version), **metadata}
     try:
         with atomic_write(path) as partial:
-            save_file(arrays, partial, {**metadata, "crc32": checksum(metadata, arrays)})
+            if gather is None:
+                save_file(arrays, partial, {**metadata, "crc32": checksum(metadata, arrays)})
+            else:
+                write_in_turn(
+                    partial,
+                    arrays,
+                    gather,
+                    metadata,
+                    lambda each: _checksum_in_order(metadata, each),
+                )
     except SafetensorError as error:  # Its form of a full disk.
         raise OSError(str(error)) from error
 
@@ -136,9 +154,15 @@ def _header(metadata: Mapping[str, str]) -> Header:
     return Header(sequence, name, is_periodic, auto_resumes, metadata.get("writer", ""))
 
 
-def read(path: Path, only: tuple[str, ...] = ("",)) -> Checkpoint:
+def read(path: Path, only: tuple[str, ...] = ("",), keep: Keep = keep_whole) -> Checkpoint:
     """Check the whole file, and keep the arrays whose keys start with one of `only`."""
-    return Checkpoint(path, *read_with_checksum(_CHECKPOINT, path, only))
+    return Checkpoint(path, *read_with_checksum(_CHECKPOINT, path, only, keep))
+
+
+def read_again(path: Path, keys: Iterable[str]) -> Iterator[NDArray[Any]]:
+    """Yield whole arrays of a file that has been checked, one at a time."""
+    with _opened(_CHECKPOINT, path) as (file, _):
+        yield from map(file.get_tensor, keys)
 
 
 def read_outline(path: Path) -> Checkpoint:
@@ -149,14 +173,19 @@ def read_outline(path: Path) -> Checkpoint:
 
 
 def read_with_checksum(
-    kind: Format, path: Path, only: tuple[str, ...] = ("",)
+    kind: Format, path: Path, only: tuple[str, ...] = ("",), keep: Keep = keep_whole
 ) -> tuple[dict[str, Any], nested_state.FlatArrays, dict[str, str]]:
     """Return the state's tree, its arrays, and the rest of the metadata."""
     with _opened(kind, path) as (file, metadata):
-        keys = sorted(file.keys())
-        arrays = {key: file.get_tensor(key) for key in keys if key.startswith(only)}
-        each = ((key, arrays[key] if key in arrays else file.get_tensor(key)) for key in keys)
-        if _checksum_in_order(metadata, each) != metadata["crc32"]:
+        arrays = {}
+
+        def each() -> Iterator[tuple[str, NDArray[Any]]]:
+            for key in sorted(file.keys()):
+                yield key, (array := file.get_tensor(key))
+                if key.startswith(only):
+                    arrays[key] = keep(key, array)
+
+        if _checksum_in_order(metadata, each()) != metadata["crc32"]:
             raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match.")
         return json.loads(metadata.pop("state")), arrays, metadata
 

@@ -10,12 +10,13 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
+from neutral_train.backend.contracts import Shard
 from neutral_train.backend.registry import backend_of_array
 from neutral_train.backend.values import to_numpy_briefly
 from neutral_train.errors import CheckpointError
 from neutral_train.utils.checks import type_name
 
-FlatArrays = dict[str, NDArray[Any]]
+FlatArrays = dict[str, Any]  # NumPy's arrays, or a `Shard` for each that is sharded.
 # Turns an array back into a native one, given the tag that it was stored with.
 ToNative = Callable[[NDArray[Any], dict[str, Any]], Any]
 
@@ -61,6 +62,8 @@ class _Encoder:
             return node if math.isfinite(node) else {"$float": repr(node)}
         if isinstance(node, np.ndarray):
             return self._store_once(node, id(node), path)
+        if isinstance(node, Shard):  # A copy of one.
+            return self._store_shard(node, node, path)
         if isinstance(node, Mapping):
             items = [(k, self.encode(v, f"{path}/{k}".lstrip("/"))) for k, v in node.items()]
             if all(isinstance(key, str) and not key.startswith("$") for key in node):
@@ -83,7 +86,11 @@ class _Encoder:
         if (backend := backend_of_array(node)) is not None:
             native = backend.arrays
             on_host = native.device_of(node) == native.resolve_device("cpu")
-            tag = self._store_once(node, native.identity(node), path)
+            if (region := native.region_of(node)) is not None:
+                shard = Shard(to_numpy_briefly(native.local(node)), region, node)
+                tag = self._store_shard(node, shard, path)
+            else:
+                tag = self._store_once(node, native.identity(node), path)
             return {**tag, "native": backend.name, "on_host": on_host}
         raise _unsupported(path, type_name(node))
 
@@ -91,6 +98,15 @@ class _Encoder:
         if identity not in self._seen:
             self._seen[identity] = array, self._store(to_numpy_briefly(array), path)
         return self._seen[identity][1]
+
+    def _store_shard(self, array: Any, shard: Shard, path: str) -> dict[str, Any]:
+        if id(array) not in self._seen:
+            if (tag := self._store(shard.values, path)).get("complex"):
+                raise _unsupported(path, "complex and sharded")
+            key = tag["$array"]
+            self.arrays[key] = Shard(self.arrays[key], shard.region, shard.like)
+            self._seen[id(array)] = array, tag | {"sharded": True}
+        return self._seen[id(array)][1]
 
     def _store(self, array: NDArray[Any], path: str) -> dict[str, Any]:
         while path in self.arrays:  # Keys that hold "/" can collide.

@@ -34,6 +34,11 @@ def export_weights(model: Any, path: StrPath) -> None:
     """
     target, own = Path(path), backend_of_model(model)
     wrapped = own.model(model)
+    if wrapped.is_sharded:
+        raise UsageError(
+            "No rank holds the whole of a sharded model. Save a checkpoint, load it into a plain "
+            "model with nt.load_weights, and export that."
+        )
     if not (state := wrapped.state()):
         raise UsageError("The model has no weights yet. Initialise it and call it once.")
     writers = {s: name for name, each in frameworks().items() for s in each.weights_suffixes}

@@ -12,6 +12,7 @@ from neutral_train.backend.registry import backend_of_model, wrap_model
 from neutral_train.backend.values import widen_bfloat16
 from neutral_train.backend.weight_names import BATCH_COUNTER
 from neutral_train.errors import CheckpointError
+from neutral_train.storage.shards import keep_own_part, keep_whole
 from neutral_train.utils.checks import check_bool, listing
 from neutral_train.utils.files import StrPath
 from neutral_train.weights.incompatibilities import find_incompatibility
@@ -88,8 +89,10 @@ def load_weights(
         check_bool("averaged", averaged)
     wrapped = wrap_model(model)
     shapes = wrapped.state_shapes()
-    weights, left_out = read_source(source, averaged, shapes)
-    if not backend_of_model(model).arrays.has_bfloat16:
+    arrays = backend_of_model(model).arrays
+    keep = keep_own_part(wrapped, arrays) if rename is None else keep_whole
+    weights, left_out = read_source(source, averaged, shapes, keep)
+    if not arrays.has_bfloat16:
         weights = widen_bfloat16(weights)
     keys = match_keys(weights | stand_ins(left_out), wrapped, rename)
     base = {target: left_out[name] for name, target in keys.loadable.items() if name in left_out}
@@ -130,8 +133,10 @@ def _conflicting_ties(model: Model, loadable: Weights) -> dict[str, str]:
     for name, array in model.state().items():
         if name in loadable and loadable[name].dtype != object:
             first = first_names.setdefault(id(array), name)
-            values = loadable[first], loadable[name]
-            if values[0] is not values[1] and not np.array_equal(*values, equal_nan=True):
+            a, b = (
+                getattr(loadable[n], "values", loadable[n]) for n in (first, name)
+            )  # A Shard's.
+            if a is not b and not np.array_equal(a, b, equal_nan=True):
                 conflicts[name] = first
     return conflicts
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from neutral_train.backend.contracts import Shard
 from neutral_train.backend.registry import backend_of_array
 from neutral_train.backend.values import to_numpy_briefly
 from neutral_train.utils.nested import map_leaves
@@ -39,7 +40,7 @@ def find_weights(saved: Any, wanted: Collection[str] = ()) -> Weights:
 
 
 def _is_array(value: object) -> bool:
-    return isinstance(value, (LazyTensor, np.ndarray)) or backend_of_array(value) is not None
+    return isinstance(value, (LazyTensor, np.ndarray, Shard)) or backend_of_array(value) is not None
 
 
 def _entries(node: Any) -> dict[str, Any]:
@@ -65,7 +66,9 @@ def _arrays_in(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from _arrays_in(child, f"{prefix}{key}.")
 
 
-def _read(name: str, array: Any) -> NDArray[Any]:
+def _read(name: str, array: Any) -> Any:
+    if isinstance(array, Shard):
+        return array
     if not _is_array(array):  # A module's extra state travels as one element.
         holder = np.empty((), object)
         holder[()] = map_leaves(lambda leaf: _read(name, leaf) if _is_array(leaf) else leaf, array)

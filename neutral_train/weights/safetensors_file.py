@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from neutral_train.errors import CheckpointError
 from neutral_train.storage import nested_state
+from neutral_train.storage.shards import Keep, keep_whole
 from neutral_train.weights.dtypes import UnreadableArray, decode, stored_as
 
 _INTEGERS = {f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)}
@@ -38,13 +39,13 @@ def read_metadata(path: Path) -> dict[str, str]:
         ) from error
 
 
-def read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
+def read_safetensors(path: Path, keep: Keep = keep_whole) -> dict[str, NDArray[Any]]:
     import safetensors
 
     with safetensors.safe_open(path, framework="numpy", backend="pread") as file:
         ties = json.loads((file.metadata() or {}).get(TIES, "{}"))
         types = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-        weights = {name: file.get_tensor(name) for name in types if types[name] in _IN_NUMPY}
+        weights = {n: keep(n, file.get_tensor(n)) for n in types if types[n] in _IN_NUMPY}
     for name, entry in safetensors.deserialize(path.read_bytes()) if types.keys() - weights else ():
         if name not in weights:
             dtype = _WIDENED.get(types[name], types[name])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from neutral_train.backend.values import widen_bfloat16
 from neutral_train.errors import CheckpointError, NeutralTrainError, UsageError
 from neutral_train.storage import checkpoint_file
+from neutral_train.storage.shards import Keep, keep_whole
 from neutral_train.utils.checks import type_name
 from neutral_train.weights import params_file, pth_file, safetensors_file
 from neutral_train.weights.dtypes import UnreadableArray
@@ -29,7 +30,9 @@ def read_weights(source: object, averaged: bool | None) -> Weights:
     return weights
 
 
-def read_source(source: object, averaged: bool | None, wanted: Collection[str] = ()) -> Source:
+def read_source(
+    source: object, averaged: bool | None, wanted: Collection[str] = (), keep: Keep = keep_whole
+) -> Source:
     """`wanted` holds the model's names, which help to find its weights in a nested source."""
     if isinstance(source, Mapping):
         _refuse_averaged(averaged, "A dict")
@@ -45,13 +48,13 @@ def read_source(source: object, averaged: bool | None, wanted: Collection[str] =
     is_remote = isinstance(source, str) and source.startswith("hf:")
     paths = download(str(source)) if is_remote else [Path(source).expanduser()]
     whole = Source({}, {})
-    for shard in (_read_file(path, averaged, wanted) for path in paths):
+    for shard in (_read_file(path, averaged, wanted, keep) for path in paths):
         whole.weights.update(shard.weights)
         whole.left_out.update(shard.left_out)
     return whole
 
 
-def _read_file(path: Path, averaged: bool | None, wanted: Collection[str]) -> Source:
+def _read_file(path: Path, averaged: bool | None, wanted: Collection[str], keep: Keep) -> Source:
     if not path.is_file():
         raise CheckpointError(f"There is no weights file at {path}.")
     try:
@@ -60,10 +63,10 @@ def _read_file(path: Path, averaged: bool | None, wanted: Collection[str]) -> So
         is_safetensors = start[8:9] == b"{"
         metadata = safetensors_file.read_metadata(path) if is_safetensors else {}
         if metadata.get("format") == checkpoint_file.FORMAT:
-            return _from_checkpoint(checkpoint_file.read(path, ("model/", "hooks/")), averaged)
+            return from_checkpoint(read_for_weights(path, keep), averaged)
         _refuse_averaged(averaged, str(path))
         if is_safetensors:
-            return Source(safetensors_file.read_safetensors(path), {})
+            return Source(safetensors_file.read_safetensors(path, keep), {})
         if start.startswith(params_file.MAGIC):
             return Source(params_file.read_params(path), {})
         if read_pth := pth_file.reader_for(start):
@@ -94,7 +97,11 @@ def _refuse_averaged(averaged: bool | None, what: str) -> None:
         )
 
 
-def _from_checkpoint(checkpoint: checkpoint_file.Checkpoint, averaged: bool | None) -> Source:
+def read_for_weights(path: Path, keep: Keep) -> checkpoint_file.Checkpoint:
+    return checkpoint_file.read(path, ("model/", "hooks/"), keep)
+
+
+def from_checkpoint(checkpoint: checkpoint_file.Checkpoint, averaged: bool | None) -> Source:
     weights = find_weights({"model": checkpoint.section("model")})
     left_out = checkpoint.tree.get("frozen") or {}
     states = checkpoint.section("hooks").values()

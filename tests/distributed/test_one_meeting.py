@@ -160,7 +160,7 @@ def test_buckets_leave_while_backward_goes_on(ranks, kind):
 
 def train_late(kit, is_late, options):
     waits = []
-    with patch("neutral_train_torch.late_read.DEVICE_TYPES", ("cpu",) * is_late):
+    with patch("neutral_train_torch.transfers.DEVICE_TYPES", ("cpu",) * is_late):
         trainer = build(kit, work_dir=str(is_late), clip_grad_norm=0.1, **options)
         step = trainer.run_state.optimizers[0].step_unread
         trainer.run_state.optimizers[0].step_unread = lambda *a: waits.append(1) or step(*a)

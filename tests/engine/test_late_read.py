@@ -20,7 +20,7 @@ OPTIONS = [{}, {"accumulate": 3}, {"clip_grad_norm": 0.1}, {"clip_grad_value": 0
 def lags(kit, monkeypatch):
     """For each update that was left unread: how many iterations later it was read."""
     if kit.name == "torch":
-        monkeypatch.setattr("neutral_train_torch.late_read.DEVICE_TYPES", ("cpu",))
+        monkeypatch.setattr("neutral_train_torch.transfers.DEVICE_TYPES", ("cpu",))
     found, read = [], Updater.read_late
 
     def noted(self):
@@ -225,7 +225,7 @@ def test_an_evaluation_and_its_best_checkpoint_see_their_own_update(kit):
 def test_a_steady_step_makes_no_blocking_read(kit, monkeypatch, options):
     import torch
 
-    from neutral_train_torch.late_read import LateRead
+    from neutral_train_torch.transfers import LateRead
 
     reads, waits, wait = [], [], LateRead.wait
     names = {"item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__array__"}

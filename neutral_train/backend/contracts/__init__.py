@@ -4,7 +4,7 @@ A backend knows its framework and nothing else: the core owns the order of a ste
 batches and every policy. "Native" means an object of the framework's own, such as a tensor.
 """
 
-from neutral_train.backend.contracts.arrays import Array, Arrays, Device, Shape
+from neutral_train.backend.contracts.arrays import Array, Arrays, Device, Shape, Shard
 from neutral_train.backend.contracts.backend import Backend, Framework
 from neutral_train.backend.contracts.data import LoaderParts
 from neutral_train.backend.contracts.inspector import (
@@ -48,6 +48,7 @@ __all__ = [
     "Reading",
     "Reduction",
     "Shape",
+    "Shard",
     "StatefulMetric",
     "Statistics",
     "Transport",

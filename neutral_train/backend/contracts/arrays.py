@@ -15,6 +15,24 @@ Shape = tuple[int, ...]
 Result = TypeVar("Result")
 
 
+class Shard:
+    """This rank's part of a sharded array. It stands wherever the whole would be a NumPy array.
+
+    Args:
+        values: That part.
+        region: Where it lies in the whole.
+        like: A native array that is sharded in the same way.
+    """
+
+    def __init__(self, values: NDArray[Any], region: tuple[slice, ...], like: Array) -> None:
+        self.values, self.region, self.like = values, region, like
+        self.shape, self.dtype = tuple(like.shape), values.dtype
+
+    def copy(self) -> "Shard":
+        """Return one with values of its own."""
+        return Shard(self.values.copy(), self.region, self.like)
+
+
 class Arrays(ABC):
     """Recognises, places and converts arrays, and owns the framework's random numbers.
 
@@ -88,6 +106,47 @@ class Arrays(ABC):
             array: A native array.
         """
         return self.to_numpy(array)
+
+    def send(self, array: Array, device: Device) -> Array:
+        """Like `move`, for a batch: the copy should run beside the work that is queued.
+
+        Args:
+            array: A native array.
+            device: The model's.
+        """
+        return self.move(array, device)
+
+    def sends_ahead(self, device: Device) -> bool:
+        """Whether batches go there by `send`, and the next one before this one's update.
+
+        Args:
+            device: The model's.
+        """
+        return False
+
+    def region_of(self, array: Array) -> tuple[slice, ...] | None:
+        """Return where this rank's part lies, or None unless the array is sharded over the ranks.
+
+        Args:
+            array: A native array. `to_numpy` refuses a sharded one.
+        """
+        return None
+
+    def local(self, array: Array) -> Array:
+        """Return this rank's part as a plain array, on the same memory.
+
+        Args:
+            array: A native array, sharded or not.
+        """
+        return array
+
+    def from_shard(self, shard: Shard) -> Array:
+        """Return a sharded native array. Needed only with `region_of`.
+
+        Args:
+            shard: This rank's part. `load_state` is given such parts too.
+        """
+        raise NotImplementedError
 
     def identity(self, array: Array) -> Hashable:
         """Return a key that live arrays share only if they are the same elements in one memory.

@@ -44,9 +44,19 @@ class Model(ABC):
 
     Attributes:
         native: The model as the user gave it.
+        is_sharded: Whether each rank holds a part of the weights, so that all must call it at once.
     """
 
     native: Any
+    is_sharded = False
+
+    def before_each_forward(self, callback: Callable[..., None]) -> AbstractContextManager[object]:
+        """Inside, a sharded model shows `callback` the arguments of each call.
+
+        Args:
+            callback: It takes them as the model does.
+        """
+        raise NotImplementedError
 
     @property
     def unwrapped(self) -> Any:

@@ -47,12 +47,15 @@ class Reading(NamedTuple):
         norm: That of all gradients together.
         bad_gradients: The parameters whose gradient is not finite.
         bad_watched: The watched arrays that are not finite.
+        reached: For a sharded model, a checksum of which parameters have a gradient. `norm` is then
+            this rank's part: the squares add up.
     """
 
     values: list[float]
     norm: float
     bad_gradients: list[str]
     bad_watched: list[str]
+    reached: int = 0
 
     @classmethod
     def from_norms(
