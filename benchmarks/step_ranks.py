@@ -17,8 +17,9 @@ import neutral_train as nt
 
 
 def mlp():
+    wide = args.width
     return nn.Sequential(
-        nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
+        nn.Linear(256, wide), nn.ReLU(), nn.Linear(wide, wide), nn.ReLU(), nn.Linear(wide, 10)
     )
 
 
@@ -47,6 +48,7 @@ def ours(model):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("wrapper", choices=["ddp", "fsdp"])
+parser.add_argument("--width", type=int, default=512)
 parser.add_argument("--rounds", type=int, default=15)
 parser.add_argument("--steps", type=int, default=500)
 args = parser.parse_args()

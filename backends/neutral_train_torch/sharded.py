@@ -13,8 +13,10 @@ import torch.distributed as dist
 from torch import nn
 
 from neutral_train.backend.contracts import Reading, Shard
+from neutral_train.backend.helpers import map_leaves
 from neutral_train.errors import UsageError
 from neutral_train_torch import dtensors
+from neutral_train_torch.arrays import as_tensors
 from neutral_train_torch.grad_sync import TorchGradSync
 from neutral_train_torch.gradients import read_numbers
 from neutral_train_torch.loss_terms import leaves_behind
@@ -125,7 +127,9 @@ class ShardedOptimizer(TorchOptimizer):
             name: {key: _own_part(named[name], slot) for key, slot in slots.items()}
             for name, slots in state["parameters"].items()
         }
-        super().load_state({**state, "parameters": own})
+        # A part is this rank's own copy already, and a second would double the peak of a load.
+        parts = map_leaves(lambda x: as_tensors(x, False) if isinstance(x, Shard) else x, own)
+        super().load_state({**state, "parameters": parts})
 
 
 class ShardedGradSync(TorchGradSync):
