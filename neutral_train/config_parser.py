@@ -23,6 +23,9 @@ from neutral_train.utils.files import StrPath, write_text
 
 __all__ = ["ConfigArgumentParser", "save_args"]
 
+# These add to their default.
+_ADDING = (argparse._AppendAction, argparse._AppendConstAction, argparse._CountAction)
+
 
 class ConfigArgumentParser(argparse.ArgumentParser):
     """An `ArgumentParser` with `-c/--config FILE`. The command line wins over the file.
@@ -75,8 +78,8 @@ class ConfigArgumentParser(argparse.ArgumentParser):
         for action, value in from_file.items():
             self._own_defaults[action] = (action.default, value)
             action.default = value
-            # Filled in below: argparse would convert the value again, or append to it.
-            vars(namespace).setdefault(action.dest, None)
+            # Others are filled in below, as argparse would convert a text again.
+            vars(namespace).setdefault(action.dest, value if isinstance(action, _ADDING) else None)
         for name, value in defaults.items():
             vars(namespace).setdefault(name, value)
         with self._not_required([a for a, value in from_file.items() if value is not None]):

@@ -7,6 +7,7 @@ from pathlib import Path
 from neutral_train.errors import UsageError
 from neutral_train.utils.checks import check_int, listing, suggestion
 from neutral_train.utils.files import atomic_write, writing
+from neutral_train.utils.fonts import fonts_for
 from neutral_train.utils.text import printable
 
 _MOST_PANELS = 24
@@ -29,9 +30,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"The output must end in .png, not {output.name!r}.")
     runs = {name: read_events(name).scalars for name in args.runs}
     tags = _choose(list(dict.fromkeys(tag for each in runs.values() for tag in each)), args.tags)
-    figure = draw_curves(runs, tags, window, args.log)
-    with writing(output), atomic_write(output) as partial:
-        figure.savefig(partial, format="png", dpi=110)
+    with fonts_for([*runs, *tags]), writing(output), atomic_write(output) as partial:
+        draw_curves(runs, tags, window, args.log).savefig(partial, format="png", dpi=110)
     print(f"Drew {printable(listing(tags, 8))} into {output}")
     return 0
 

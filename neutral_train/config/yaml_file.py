@@ -6,6 +6,7 @@ from typing import Any
 
 from neutral_train.errors import ConfigError
 from neutral_train.utils.files import StrPath
+from neutral_train.utils.limits import MOST_CONFIG_BYTES
 
 KeyPath = tuple[Any, ...]
 
@@ -32,9 +33,15 @@ def read_document(path: StrPath) -> Document:
     from neutral_train.config.yaml_parser import parse_document
 
     try:
-        return parse_document(Path(path).read_bytes(), str(path))
+        with Path(path).open("rb") as file:
+            raw = file.read(MOST_CONFIG_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    if len(raw) > MOST_CONFIG_BYTES:
+        raise ConfigError(
+            f"{path} has over {MOST_CONFIG_BYTES // 2**20} MB, the limit for a config."
+        )
+    return parse_document(raw, str(path))
 
 
 def dump(data: Any) -> str:

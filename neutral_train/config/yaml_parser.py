@@ -4,6 +4,7 @@ Numbers are YAML 1.2's: 1e-3 is a float, 010 is ten, and 1:30 is text. Booleans 
 with yes, no, on and off. Dates are text.
 """
 
+import itertools
 import re
 from contextlib import suppress
 from typing import Any
@@ -18,6 +19,7 @@ from ruamel.yaml.tag import Tag
 
 from neutral_train.config.yaml_file import Document, KeyPath
 from neutral_train.errors import ConfigError
+from neutral_train.utils.limits import DEEPEST_CONFIG, MOST_CONFIG_VALUES
 
 _STR = "tag:yaml.org,2002:str"
 _UNLIKE_RUAMEL = {
@@ -75,10 +77,44 @@ def _new_loader() -> YAML:
     return loader
 
 
+def _composed(loader: YAML, text: str, origin: str) -> Any:
+    """Return the tree of nodes, unless writing it out would take too much."""
+    count = itertools.count(1)
+    too_deep = f"it is nested over {DEEPEST_CONFIG} levels deep, which is the limit."
+
+    def check(node: Any, above: tuple[Any, ...]) -> None:
+        problem = None
+        if any(node is each for each in above):
+            problem = "an alias repeats itself without end."
+        elif len(above) > DEEPEST_CONFIG:
+            problem = too_deep
+        elif next(count) > MOST_CONFIG_VALUES:
+            problem = (
+                f"with its aliases it has over {MOST_CONFIG_VALUES} values, which is the limit."
+            )
+        if problem:
+            raise ConfigError(f"{origin}, line {node.start_mark.line + 1}: {problem}")
+        for child in () if isinstance(node, ScalarNode) else node.value:
+            for each in child if isinstance(node, MappingNode) else [child]:
+                check(each, (*above, node))
+
+    try:
+        root = loader.compose(text)
+    except RecursionError:
+        raise ConfigError(f"{origin}: {too_deep}") from None
+    if root is not None:
+        check(root, ())
+    return root
+
+
 def parse_value(text: str) -> Any:
     """Read one value typed on a command line. What is not YAML stays text."""
     try:
-        value = _new_loader().load(text)
+        if (root := _composed(loader := _new_loader(), text, "An override")) is None:
+            return text if "#" in text else None
+        value = loader.constructor.construct_document(root)
+    except ConfigError:
+        raise
     except (YAMLError, ValueError, TypeError):
         return text
     if text.lstrip().startswith(("[", "{", '"', "'")):
@@ -125,7 +161,7 @@ def _widen_tabs(text: str, width: int) -> str:
 def _parse(text: str, path: str) -> Document:
     while True:
         try:
-            root = (loader := _new_loader()).compose(text)
+            root = _composed(loader := _new_loader(), text, path)
             break
         except AssertionError as error:  # How ruamel.yaml refuses `%YAML 1.3`.
             raise ConfigError(f"{path}: {error}. Remove the %YAML line.") from None
@@ -152,8 +188,6 @@ def _parse(text: str, path: str) -> Document:
 
 
 def _index(node: Any, keys: KeyPath, document: Document) -> None:
-    if len(keys) > 50 or len(document.lines) > 100_000:
-        raise ConfigError(f"{document.where(keys)}: an alias repeats itself without end.")
     if isinstance(node, ScalarNode):
         document.spellings[keys] = node.value
     elif isinstance(node, SequenceNode):

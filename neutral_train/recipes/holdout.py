@@ -12,6 +12,7 @@ from typing import Any
 import neutral_train as nt
 from neutral_train.errors import CheckpointError, DataError
 from neutral_train.recipes.config import Config
+from neutral_train.recipes.images import Source
 
 
 def held_out_by_name(
@@ -37,7 +38,7 @@ def held_out_by_name(
     return held
 
 
-def fingerprint(path: Path) -> int:
+def fingerprint(path: Source) -> int:
     """A number that copies of an image share, and that tells nothing of its name or place."""
     with _reading_images():
         return _digest(path.read_bytes())

@@ -88,7 +88,10 @@ def test_text_stays_as_typed_and_is_converted_once():
 
 def test_the_command_line_replaces_a_list_that_it_would_append_to():
     assert parse("tag: [a]", tag={"action": "append"}) == {"tag": ["a"]}
-    assert parse("tag: [a]", "--tag", "b", tag={"action": "append"}) == {"tag": ["b"]}
+    assert parse("tag: [a]", "--tag", "b", tag={"action": "append"}) == {"tag": ["a", "b"]}
+    steps = {"action": "append", "type": int}
+    assert parse("steps: [2, 10]", "--steps", "18", steps=steps) == {"steps": [2, 10, 18]}
+    assert parse("loud: 2", "--loud", loud={"action": "count"}) == {"loud": 3}
 
 
 def test_groups_required_options_and_unknown_arguments():

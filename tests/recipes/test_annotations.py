@@ -322,8 +322,7 @@ def test_a_bad_coco_file_is_named(content, cause):
 
 def test_folders_with_no_annotations_or_with_both_kinds():
     image("d/a.jpg")
-    write("d/a.txt", "0 0.5 0.5 0.2 0.2")
-    with pytest.raises(UsageError, match="no Pascal VOC or COCO annotations"):
+    with pytest.raises(UsageError, match="no labels that can be read"):
         read()
     write("d/a.xml", CLEAN)
     write("d/all.json", coco("a.jpg"))

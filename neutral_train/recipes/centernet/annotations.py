@@ -2,15 +2,15 @@
 
 import itertools
 import os
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.images import SUFFIXES
+from neutral_train.recipes.images import SUFFIXES, Source, plain_spaces
 
 
 @dataclass
@@ -32,6 +32,36 @@ class Annotation:
     image_name: str
     size: tuple[float, float] | None  # The height and width that it claims.
     objects: list[Instance] = field(default_factory=list)
+    is_own_file: bool = False  # The file is this image's alone, and is named after it.
+    is_relative: bool = False  # Coordinates are shares of the upright image's sides.
+    source: Source | None = None  # The image, if the format leaves no doubt.
+    split: str | None = None  # If the format says.
+
+
+@dataclass
+class Labels:
+    """All that a folder holds in one format."""
+
+    annotations: list[Annotation]
+    classes: list[str] = field(default_factory=list)  # If the format lists them.
+    category_ids: dict[str, Any] = field(default_factory=dict)  # COCO's own, by class.
+    split_lists: dict[Path, str] = field(default_factory=dict)  # Files of images' names.
+
+
+@dataclass
+class Folder:
+    """What a reader is given."""
+
+    root: Path
+    files: list[Path]
+    problems: "ProblemLog"
+    classes: list[str] | None = None  # The user's, for a format that has only numbers.
+
+    def ending_in(self, *suffixes: str) -> list[Path]:
+        return [file for file in self.files if file.suffix.lower() in suffixes]
+
+    def place(self, file: Path) -> str:
+        return str(file.relative_to(self.root))
 
 
 class ProblemLog:
@@ -58,8 +88,7 @@ class ProblemLog:
 
 
 def clean_name(text: str) -> str:
-    """macOS spells accents in two characters, and other systems in one."""
-    return unicodedata.normalize("NFC", text.strip())
+    return plain_spaces(text).strip()
 
 
 def key_parts(path: str) -> list[str]:

@@ -2,21 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from neutral_train.recipes.images import open_upright
+from neutral_train.recipes.images import Source, open_upright
 
 Array = NDArray[Any]
 
 
 @dataclass
 class LabelledImage:
-    source: Path | Image.Image
+    source: Source | Image.Image
     size: tuple[int, int]  # Height and width.
     boxes: Array
     labels: Array
@@ -25,7 +24,7 @@ class LabelledImage:
     areas: Array  # COCO sorts objects into sizes by their masks' areas.
 
     def open(self) -> Image.Image:
-        return open_upright(self.source) if isinstance(self.source, Path) else self.source
+        return self.source if isinstance(self.source, Image.Image) else open_upright(self.source)
 
 
 @dataclass

@@ -1,15 +1,13 @@
 """Checks an annotation against its image, and mends what has only one sensible reading."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags
 
 from neutral_train.errors import DataError
 from neutral_train.recipes.centernet.annotations import Annotation, ProblemLog
 from neutral_train.recipes.centernet.boxes import Array, LabelledImage, area, clipped
-from neutral_train.recipes.images import opened
+from neutral_train.recipes.images import Source, measure
 
 # The EXIF orientations that swap the sides, and whether each then mirrors x and y.
 _MIRRORS = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
@@ -21,18 +19,20 @@ UNDECIDED = "Turned upright by its EXIF tag; the boxes fit either way, and are t
 
 def clean(
     annotation: Annotation,
-    path: Path,
+    source: Source,
     labels: Mapping[str, int],
     decode: bool,
     problems: ProblemLog,
 ) -> LabelledImage:
     """Objects whose names are not among `labels` are left out."""
-    size, orientation = _measure(path, decode)
+    size, orientation = measure(source, decode)
     boxes = np.array([each.box for each in annotation.objects], np.float64).reshape(-1, 4)
     if (boxes[:, 2:] < boxes[:, :2]).any():
         problems.note("Corners in the wrong order were swapped", annotation.place)
         boxes = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
-    if len(boxes) and 0 < boxes.max() < 1.05 and (boxes % 1).any():
+    if annotation.is_relative:
+        boxes = boxes * (size[::-1] * 2)
+    elif len(boxes) and 0 < boxes.max() < 1.05 and (boxes % 1).any():
         raise DataError("its coordinates are all between 0 and 1. Give them in pixels.")
     if (degrees := np.array([each.degrees for each in annotation.objects])).any():
         problems.note("A rotated box became the upright one around it", annotation.place)
@@ -56,7 +56,7 @@ def clean(
     kept = [each for each, keep in zip(annotation.objects, is_kept, strict=True) if keep]
     areas = (each.area or own for each, own in zip(kept, area(inside[is_kept]), strict=True))
     return LabelledImage(
-        path,
+        source,
         size,
         inside[is_kept],
         labels=np.array([labels[each.name] for each in kept], np.int64),
@@ -70,17 +70,6 @@ def _enclosing(boxes: Array, angles: Array) -> Array:
     centres, halves = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
     halves = abs(np.cos(angles))[:, None] * halves + abs(np.sin(angles))[:, None] * halves[:, ::-1]
     return np.asarray(np.hstack([centres - halves, centres + halves]).round(6))
-
-
-def _measure(path: Path, decode: bool) -> tuple[tuple[int, int], int]:
-    """Return the upright height and width, and the EXIF orientation."""
-    with opened(path) as image:
-        (width, height), tag = image.size, image.getexif().get(ExifTags.Base.Orientation, 1)
-        is_turned_already = image.format == "TIFF"  # Pillow gives a TIFF's upright size.
-        if decode:
-            image.draft("L", (8, 8))  # A JPEG then shows its damage at a fraction of the cost.
-            image.load()
-    return (width, height) if tag in _MIRRORS and not is_turned_already else (height, width), tag
 
 
 def _fits(boxes: Array, size: tuple[float, float]) -> bool:

@@ -7,20 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.centernet.annotations import Annotation, ProblemLog, clean_name
+from neutral_train.recipes.centernet.annotations import Annotation, Folder, ProblemLog, clean_name
 from neutral_train.recipes.centernet.boxes import DetectionData, LabelledImage
 from neutral_train.recipes.centernet.cleaning import TURNED, UNDECIDED, clean
-from neutral_train.recipes.centernet.coco import read_coco
+from neutral_train.recipes.centernet.formats import no_labels_error, other_layout, read_labels
 from neutral_train.recipes.centernet.image_index import ImageIndex
 from neutral_train.recipes.centernet.splits import choose_splits, find_splits, held_out_by_count
-from neutral_train.recipes.centernet.voc import read_voc
 from neutral_train.recipes.holdout import held_out_by_name
-from neutral_train.recipes.images import files_under
+from neutral_train.recipes.images import MOST_DECODED, PackedImage, files_under
 from neutral_train.utils.checks import BadArgument, check_bool, check_number, suggestion
+from neutral_train.utils.limits import MOST_DETECTED_CLASSES
 from neutral_train.utils.text import printable
 
-_TITLES = {"voc": "Pascal VOC", "coco": "COCO"}
-_MOST_DECODED = 5000  # Beyond this only the images' headers are checked before training.
 _MOST_ERRORS_SHOWN = 10
 
 
@@ -37,14 +35,19 @@ def read_folder(
     *,
     by_name: bool = True,
 ) -> DetectionData:
-    """`kind` is "voc", "coco" or "auto"."""
+    """`kind` is a key of `FORMATS`, or "auto"."""
     folder, problems = Path(root), ProblemLog()
     if not folder.is_dir():
         hint = " Give the folder that holds both images and labels." if folder.exists() else ""
         raise BadArgument(f"{root} is not a folder.{hint}", "root")
-    files = list(files_under(folder))
-    kind, annotations, category_ids = _read_annotations(kind, files, folder, problems)
-    names = _class_names(annotations, list(category_ids), classes, problems)
+    files, given = list(files_under(folder)), None if classes is None else check_classes(classes)
+    if (found := read_labels(kind, contents := Folder(folder, files, problems, given))) is None:
+        if other_layout(contents) is None:
+            _raise_or_skip_errors(problems, folder, skip_bad=False)
+        raise no_labels_error(kind, contents)
+    chosen_format, labels = found
+    annotations = labels.annotations
+    names = _class_names(annotations, labels.classes, given, problems)
     if check_bool("ignore_stated_size", ignore_stated_size):
         annotations = [replace(annotation, size=None) for annotation in annotations]
     index = ImageIndex(files, folder)
@@ -62,7 +65,8 @@ def read_folder(
             problems.note("Not used as background, as some annotations cannot be read", place)
         else:
             problems.note("Not used, as it has no annotation (see data.background)", place)
-    splits = find_splits({path: sources.get(path, []) for path in images}, files, folder, problems)
+    of_images = {path: sources.get(path, []) for path in images}
+    splits = find_splits(of_images, contents, labels.split_lists)
     _raise_or_skip_errors(problems, folder, check_bool("skip_bad", skip_bad))
     if not images:
         raise DataError(f"None of the annotations in {folder} could be used.")
@@ -73,8 +77,8 @@ def read_folder(
         if not by_name:
             return held_out_by_count(paths, holdout)
         places = [path.relative_to(folder) for path in paths]
-        labels = [images[path].labels.tolist() for path in paths]
-        return {paths[index] for index in held_out_by_name(places, labels, holdout)}
+        shown = [images[path].labels.tolist() for path in paths]
+        return {paths[index] for index in held_out_by_name(places, shown, holdout)}
 
     chosen = choose_splits(splits, list(images), next(wanted), next(wanted), hold_out)
     (train_name, train_paths), (val_name, val_paths) = chosen.items()
@@ -87,51 +91,29 @@ def read_folder(
         names,
         [images[path] for path in train_paths],
         [images[path] for path in val_paths],
-        f"{_TITLES[kind]} in {folder}",
+        f"{chosen_format.title} in {folder}",
         (train_name, val_name),
-        category_ids,
+        labels.category_ids,
         dict(problems.notes),
     )
 
 
-def _read_annotations(
-    kind: str, files: list[Path], root: Path, problems: ProblemLog
-) -> tuple[str, list[Annotation], dict[str, Any]]:
-    xml, json = (
-        [file for file in files if file.suffix.lower() == end] for end in (".xml", ".json")
-    )
-    of_json = ProblemLog()  # A stray JSON file is no error in a VOC folder.
-    voc = read_voc(xml, root, problems) if kind != "coco" else []
-    coco, category_ids = read_coco(json, root, of_json) if kind != "voc" else ([], {})
-    if voc and coco:
-        raise BadArgument(
-            f"{root} holds both Pascal VOC and COCO annotations. Choose with data.name=voc or "
-            "data.name=coco.",
-            "root",
-        )
-    if voc:
-        return "voc", voc, {}
-    problems.errors += of_json.errors
-    problems.notes.update(of_json.notes)
-    if not coco:
-        _raise_or_skip_errors(problems, root, skip_bad=False)
-        raise BadArgument(
-            f"{root} holds no {_TITLES.get(kind, 'Pascal VOC or COCO')} annotations, among "
-            f"{len(xml)} .xml and {len(json)} .json files. Export the labels in that format.",
-            "root",
-        )
-    return "coco", coco, category_ids
-
-
 def _class_names(
-    annotations: list[Annotation], declared: list[str], given: Any, problems: ProblemLog
+    annotations: list[Annotation],
+    declared: list[str],
+    given: list[str] | None,
+    problems: ProblemLog,
 ) -> list[str]:
     first_places: dict[str, str] = {}
     for annotation in annotations:
         for each in annotation.objects:
             first_places.setdefault(each.name, annotation.place)
     found = declared or sorted(first_places)
-    names = found if given is None else check_classes(given)
+    if len(names := given or found) > MOST_DETECTED_CLASSES:
+        raise DataError(
+            f"There are {len(names)} classes, and a detector's limit is {MOST_DETECTED_CLASSES}. "
+            "Check that the labels are classes, or choose some with data.classes."
+        )
     # Classes such as letters may differ only in case, but then a list says so.
     is_listed = given is not None or bool(declared)
     suspects = {name.casefold(): name for name in names if not is_listed or name not in found}
@@ -159,18 +141,22 @@ def check_classes(given: Any) -> list[str]:
 
 def _labelled_images(
     annotations: list[Annotation], index: ImageIndex, names: list[str], problems: ProblemLog
-) -> tuple[dict[Path, LabelledImage], dict[Path, list[Path]]]:
-    """Return the usable images, and the files that speak of each image."""
+) -> tuple[dict[Path, LabelledImage], dict[Path, list[Annotation]]]:
+    """Return the usable images, and the annotations of each. A packed one gets a path too."""
     claims: dict[Path, list[Annotation]] = defaultdict(list)
     for annotation in annotations:
         with problems.collecting(annotation.place):
-            claims[index.find(annotation, problems)].append(annotation)
+            source = annotation.source or index.find(annotation, problems)
+            path = source.file / str(source.index) if isinstance(source, PackedImage) else source
+            claims[path].append(annotation)
     labels, images = {name: label for label, name in enumerate(names)}, {}
     for path, (first, *others) in claims.items():
         with problems.collecting(first.place):
             if rivals := [each.place for each in others if each.objects != first.objects]:
                 raise DataError(f"{rivals[0]} gives other boxes for the same image, {path.name}.")
-            images[path] = clean(first, path, labels, len(claims) <= _MOST_DECODED, problems)
+            images[path] = clean(
+                first, first.source or path, labels, len(claims) <= MOST_DECODED, problems
+            )
     if TURNED in problems.notes:  # So the labelling tool cannot be trusted to honour the tag.
         undecided = set(problems.notes.pop(UNDECIDED, ()))
         for path in [path for path in images if claims[path][0].place in undecided]:
@@ -180,7 +166,7 @@ def _labelled_images(
                 "and its boxes fit either way. If they ignore it too, remove the image's tag. If "
                 "not, save the image upright."
             )
-    return images, {path: [each.file for each in own] for path, own in claims.items()}
+    return images, claims
 
 
 def _raise_or_skip_errors(problems: ProblemLog, root: Path, skip_bad: bool) -> None:

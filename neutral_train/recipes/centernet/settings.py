@@ -7,6 +7,7 @@ from typing import Any
 
 from neutral_train.recipes.centernet import _short_name
 from neutral_train.recipes.centernet.boxes import DetectionData
+from neutral_train.recipes.centernet.formats import FORMATS
 from neutral_train.recipes.centernet.inputs import Augmentation, check_size
 from neutral_train.recipes.centernet.reading import read_folder
 from neutral_train.recipes.centernet.shapes import generate_shapes
@@ -14,7 +15,7 @@ from neutral_train.recipes.config import Built, Config
 from neutral_train.recipes.parts import pop_name
 from neutral_train.utils.checks import BadArgument, check_bool, check_int, check_number
 
-_FORMATS = dict.fromkeys(("auto", "voc", "coco", "shapes"))
+_FORMATS = dict.fromkeys(("auto", *FORMATS, "shapes"))
 
 
 @dataclass

@@ -3,12 +3,20 @@
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from PIL.Image import Image
+
 from neutral_train.errors import DataError
-from neutral_train.recipes.centernet.annotations import ProblemLog, clean_name, key_parts
+from neutral_train.recipes.centernet.annotations import (
+    Annotation,
+    Folder,
+    ProblemLog,
+    clean_name,
+    key_parts,
+)
 from neutral_train.recipes.centernet.boxes import DetectionData, LabelledImage
 from neutral_train.recipes.holdout import fingerprint
 from neutral_train.utils.checks import BadArgument, check_choice
@@ -31,24 +39,30 @@ def _split_named(text: str) -> str | None:
     return "trainval" if words == {"train", "val"} else words.pop() if len(words) == 1 else None
 
 
-def splits_in_path(path: Path) -> set[str]:
+def splits_in_path(path: Path, is_of_many: bool = False) -> set[str]:
     """The deepest folder that names a split counts, or the name of a file of many images."""
-    parts = path.parts if path.suffix.lower() == ".json" else path.parent.parts
+    parts = path.parts if is_of_many else path.parent.parts
     return set(list(filter(None, map(_split_named, parts)))[-1:])
 
 
 def find_splits(
-    labelled: Mapping[Path, list[Path]], files: Sequence[Path], root: Path, problems: ProblemLog
+    labelled: Mapping[Path, list[Annotation]], folder: Folder, lists: Mapping[Path, str]
 ) -> Splits:
-    """`labelled` maps each image to the files that annotate it."""
+    """What the labels say comes first, then lists of names, and then the names of folders."""
+    root, problems = folder.root, folder.problems
     splits: Splits = defaultdict(list)
-    for file in _split_files(files, root):
+    for image, annotations in labelled.items():
+        for name in (each.split for each in annotations if each.split):
+            splits[_split_named(name) or name].append(image)
+    if not (lists or splits):
+        lists = {f: _split_named(f.stem) or f.stem for f in _split_files(folder.files, root)}
+    for file, name in lists.items():
         with problems.collecting(file.relative_to(root)):
-            splits[_split_named(file.stem) or file.stem] += _listed(file, labelled, root, problems)
+            splits[name] += _listed(file, labelled, root, problems)
     if not any(splits.values()):
-        for image, sources in labelled.items():
-            names = set().union(*(splits_in_path(file.relative_to(root)) for file in sources))
-            for name in names or splits_in_path(image.relative_to(root)):
+        for image, annotations in labelled.items():
+            own = (splits_in_path(a.file.relative_to(root), not a.is_own_file) for a in annotations)
+            for name in set().union(*own) or splits_in_path(image.relative_to(root)):
                 splits[name].append(image)
     return {name: list(dict.fromkeys(images)) for name, images in sorted(splits.items()) if images}
 
@@ -63,7 +77,7 @@ def _split_files(files: Iterable[Path], root: Path) -> list[Path]:
 
 
 def _listed(
-    file: Path, labelled: Mapping[Path, list[Path]], root: Path, problems: ProblemLog
+    file: Path, labelled: Mapping[Path, list[Annotation]], root: Path, problems: ProblemLog
 ) -> list[Path]:
     # With several years of VOC under one root, a list speaks of its own year.
     home = next(
@@ -72,7 +86,7 @@ def _listed(
     by_ending = defaultdict(list)
     for image, sources in labelled.items():
         if image.is_relative_to(home):
-            names = [image, *(s.with_suffix("") for s in sources if s.suffix.lower() == ".xml")]
+            names = [image, *(each.file.with_suffix("") for each in sources if each.is_own_file)]
             for ending in {e for name in names for e in _endings(str(name.relative_to(root)))}:
                 by_ending[ending].append(image)
     images = []
@@ -137,7 +151,7 @@ def held_out_by_count(paths: list[Path], holdout: float) -> set[Path]:
 
 def fingerprints(images: Iterable[LabelledImage]) -> set[int]:
     """Generated images have none."""
-    return {fingerprint(image.source) for image in images if isinstance(image.source, Path)}
+    return {fingerprint(image.source) for image in images if not isinstance(image.source, Image)}
 
 
 def without_training_images(data: DetectionData, trained_on: Collection[int]) -> DetectionData:

@@ -4,6 +4,7 @@ import gzip
 import math
 import re
 import zlib
+from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from neutral_train.data import ArrayDataset
 from neutral_train.errors import DataError
 from neutral_train.recipes.classification.labelled_data import LabelledData, split_each_class
 from neutral_train.utils.checks import BadArgument, check_number, listing
+from neutral_train.utils.limits import MOST_UNPACKED_BYTES
 
 _TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _HELD_OUT = re.compile(r"t10k|test|(?<![a-z])val")
@@ -23,23 +25,33 @@ Pair = tuple[NDArray[Any], NDArray[Any]]
 
 def read_idx(path: Path) -> NDArray[Any]:
     try:
-        content = path.read_bytes()
-        if content[:2] == b"\x1f\x8b":  # Browsers unpack a download and keep its name, so look.
-            content = gzip.decompress(content)
+        with path.open("rb") as file:
+            is_packed = file.peek(2)[:2] == b"\x1f\x8b"  # Browsers unpack it and keep its name.
+            return _read_array(gzip.GzipFile(fileobj=file) if is_packed else file, path)
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"Cannot read {path}: {error}. Fetch the file again.") from None
-    rank = content[3] if len(content) > 3 else 0
-    start = 4 + 4 * rank
-    if not rank or content[:2] != b"\0\0" or content[2] not in _TYPES or len(content) < start:
-        raise DataError(f"{path} is not an IDX file: it starts with {content[:8]!r}.")
-    dtype, shape = np.dtype(_TYPES[content[2]]), np.frombuffer(content, ">u4", rank, 4).tolist()
-    expected = start + math.prod(shape) * dtype.itemsize
-    if len(content) != expected:
+
+
+def _read_array(file: BufferedIOBase, path: Path) -> NDArray[Any]:
+    """No more is unpacked than the header promises."""
+    head = file.read(4)
+    rank = head[3] if len(head) > 3 else 0
+    head += file.read(4 * rank)
+    if not rank or head[:2] != b"\0\0" or head[2] not in _TYPES or len(head) < 4 + 4 * rank:
+        raise DataError(f"{path} is not an IDX file: it starts with {head[:8]!r}.")
+    dtype, shape = np.dtype(_TYPES[head[2]]), np.frombuffer(head, ">u4", rank, 4).tolist()
+    promised = f"its header, with shape {tuple(shape)}, promises"
+    if (size := math.prod(shape) * dtype.itemsize) > MOST_UNPACKED_BYTES:
         raise DataError(
-            f"{path} has {len(content)} bytes, but its header, with shape {tuple(shape)}, promises "
-            f"{expected}. Fetch the file again."
+            f"{path} is too large: {promised} {size} bytes, and the limit is "
+            f"{MOST_UNPACKED_BYTES // 2**30} GB. Use a folder of images, or a dataset of your own."
         )
-    return np.frombuffer(content, dtype, offset=start).reshape(shape)
+    if len(content := file.read(size + 1)) != size:
+        found = "more" if len(content) > size else len(head) + len(content)
+        raise DataError(
+            f"{path} has {found} bytes, but {promised} {len(head) + size}. Fetch the file again."
+        )
+    return np.frombuffer(content, dtype).reshape(shape)
 
 
 def read_idx_folder(root: str, holdout: float = 0.2) -> LabelledData:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,13 @@ from neutral_train.errors import DataError
 from neutral_train.recipes.classification.labelled_data import LabelledData, split_each_class
 from neutral_train.recipes.holdout import copies_among, fingerprint, held_out_by_name
 from neutral_train.recipes.images import (
+    MOST_DECODED,
     SUFFIXES,
     check_sides,
     files_under,
+    measure,
     open_upright,
+    plain_spaces,
     visible_in,
 )
 from neutral_train.utils.checks import BadArgument, check_number, listing
@@ -28,7 +30,7 @@ _log = logging.getLogger("neutral_train")
 
 _TRAIN_NAMES = ("train", "training")
 _HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")
-_MOST_BYTES_IN_MEMORY = 2**31
+_MOST_BYTES_IN_MEMORY = 2**25
 _UNREADABLE_IMAGES = (".avif", ".dcm", ".dng", ".heic", ".heif", ".jp2", ".jxl", ".svg")
 
 Sample = tuple[Path, int]
@@ -42,7 +44,7 @@ def read_image(path: Path, size: tuple[int, int], channels: int) -> NDArray[np.u
 
 
 class ImageFiles:
-    """Decodes everything at the start if it fits in memory, so a bad file shows at once."""
+    """Reads images as they are needed, unless all are small enough to keep. Bad ones show now."""
 
     def __init__(
         self, samples: Sequence[Sample], classes: list[str], size: tuple[int, int], channels: int
@@ -52,6 +54,8 @@ class ImageFiles:
         self._decoded = None
         if len(samples) * math.prod(size) * channels <= _MOST_BYTES_IN_MEMORY:
             self._decoded = [read_image(path, size, channels) for path, _ in samples]
+        for path, _ in samples if self._decoded is None else ():
+            measure(path, decode=len(samples) <= MOST_DECODED)
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -134,18 +138,30 @@ def _find_splits(root: Path) -> tuple[Path, Path | None]:
     folders = {path.name.lower(): path for path in _subfolders(root)}
     train = next((folders[name] for name in _TRAIN_NAMES if name in folders), None)
     if train is None or not _subfolders(train):  # "train" may also be a class, beside "car".
+        _refuse_splits_among_classes(root, folders)
         return root, None
     held_out = (folders[name] for name in _HELD_OUT_NAMES if name in folders)
     return train, next((folder for folder in held_out if _subfolders(folder)), None)
 
 
+def _refuse_splits_among_classes(root: Path, folders: dict[str, Path]) -> None:
+    splits = [folders[name] for name in (*_TRAIN_NAMES, *_HELD_OUT_NAMES) if name in folders]
+    holds_classes = (each.name.lower() in folders for s in splits for each in _subfolders(s))
+    if len(splits) > 1 or any(holds_classes):
+        raise DataError(
+            f"In {root}, {listing([each.name for each in splits])} would be taken for a class. "
+            "The layout is either CLASS/IMAGE, or train/CLASS/IMAGE with val/CLASS/IMAGE. Move "
+            "the images into one of those, or rename a class that is really called so."
+        )
+
+
 def _list_classes(folder: Path) -> dict[str, list[Path]]:
-    by_class, passed_over = {}, []
+    by_class, passed_over = dict[str, list[Path]](), []
     for class_folder in _subfolders(folder):
         files = list(files_under(class_folder))
         passed_over += [path for path in files if path.suffix.lower() not in SUFFIXES]
         if images := [path for path in files if path.suffix.lower() in SUFFIXES]:
-            by_class[unicodedata.normalize("NFC", class_folder.name)] = images  # macOS differs.
+            by_class.setdefault(plain_spaces(class_folder.name), []).extend(images)
         elif other := [path for path in files if path.suffix.lower() in _UNREADABLE_IMAGES]:
             raise DataError(
                 f"The class in {class_folder} would be lost: {other[0].suffix} images are not "

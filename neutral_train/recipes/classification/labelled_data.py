@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from neutral_train.backend.values import to_numpy
 from neutral_train.errors import DataError
 from neutral_train.utils.checks import listing, type_name
+from neutral_train.utils.limits import MOST_CLASSES
 from neutral_train.utils.text import printable
 
 
@@ -23,6 +24,11 @@ class LabelledData:
     def __post_init__(self) -> None:
         if not len(self.train):
             raise DataError("No sample is left to train on. Add data, or lower data.holdout.")
+        if self.num_classes > MOST_CLASSES:
+            raise DataError(
+                f"The labels reach {self.num_classes - 1}, and the limit is {MOST_CLASSES}. "
+                "Number the classes from 0 up, without gaps."
+            )
         if self.val is not None and not len(self.val):
             self.val = None
         self.input_shape = tuple(to_numpy(self.train[0][0]).shape) or (1,)

@@ -1,29 +1,37 @@
 """COCO: JSON files that list images, categories and boxes."""
 
-import json
-from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.centernet.annotations import Annotation, Instance, ProblemLog, clean_name
-from neutral_train.recipes.centernet.parsing import flag, number, positive, stated_size
+from neutral_train.recipes.centernet.annotations import (
+    Annotation,
+    Folder,
+    Instance,
+    Labels,
+    ProblemLog,
+    clean_name,
+)
+from neutral_train.recipes.centernet.formats.parsing import (
+    around,
+    flag,
+    number,
+    parse_json,
+    positive,
+    stated_size,
+)
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
 Entry = dict[str, Any]
 
 
-def read_coco(
-    files: Iterable[Path], root: Path, problems: ProblemLog
-) -> tuple[list[Annotation], dict[str, Any]]:
-    """Return the annotations, and each class's id in the first file that has the class."""
-    annotations: list[Annotation] = []
-    category_ids: dict[str, Any] = {}
-    for file in files:
-        place = str(file.relative_to(root))
+def read_coco(folder: Folder) -> Labels:
+    """A class's id is that in the first file which has the class."""
+    annotations, category_ids, problems = list[Annotation](), dict[str, Any](), folder.problems
+    for file in folder.ending_in(".json"):
+        place = folder.place(file)
         with problems.collecting(place):
-            content = None if file.name.startswith(_OTHER_TASKS) else _parse(file.read_bytes())
+            content = None if file.name.startswith(_OTHER_TASKS) else parse_json(file.read_bytes())
             if not isinstance(content, dict) or not {"annotations", "categories"} & content.keys():
                 problems.note("Not used, as it is no COCO file of boxes", place)
                 continue
@@ -32,24 +40,7 @@ def read_coco(
             annotations += _annotations(content, names, file, place, problems)
             for key in sorted(categories, key=lambda key: (len(key), key)):  # As numbers sort.
                 category_ids.setdefault(names[key], categories[key]["id"])
-    return annotations, category_ids
-
-
-def _parse(raw: bytes) -> Any:
-    try:
-        return json.loads(raw, object_pairs_hook=_without_repeats)
-    except (DataError, UnicodeDecodeError):
-        raise
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"is not valid JSON ({error}).") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Entry:
-    entry = dict(pairs)
-    if len(entry) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise DataError(f"has the key {key!r} twice in one object.")
-    return entry
+    return Labels(annotations, list(category_ids), category_ids)
 
 
 def _entries(content: Entry, name: str) -> list[Entry]:
@@ -122,9 +113,7 @@ def _box(entry: Entry) -> tuple[float, ...]:
     box, polygons = entry.get("bbox"), entry.get("segmentation")
     has_polygons = isinstance(polygons, list) and any(polygons)
     if not box and has_polygons and all(isinstance(each, list) for each in entry["segmentation"]):
-        points = [number(n, "a corner") for polygon in entry["segmentation"] for n in polygon]
-        xs, ys = points[::2], points[1::2] or [0]
-        return min(xs), min(ys), max(xs), max(ys)
+        return around([n for polygon in entry["segmentation"] for n in polygon])
     if not isinstance(box, list) or len(box) != 4:
         raise DataError(f"its bbox is {box!r:.60}, but must be [x, y, width, height].")
     left, top, width, height = (number(value, "a value of its bbox") for value in box)

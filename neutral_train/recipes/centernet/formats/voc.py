@@ -1,22 +1,27 @@
 """Pascal VOC: one XML file for each image, and lists of names for the splits."""
 
 import codecs
-from collections.abc import Iterable
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.centernet.annotations import Annotation, Instance, ProblemLog, clean_name
-from neutral_train.recipes.centernet.parsing import flag, number, stated_size
+from neutral_train.recipes.centernet.annotations import (
+    Annotation,
+    Folder,
+    Instance,
+    Labels,
+    clean_name,
+)
+from neutral_train.recipes.centernet.formats.parsing import flag, number, stated_size
 from neutral_train.utils.imports import require
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def read_voc(files: Iterable[Path], root: Path, problems: ProblemLog) -> list[Annotation]:
-    annotations = []
-    for file in files:
-        place = str(file.relative_to(root))
+def read_voc(folder: Folder) -> Labels:
+    annotations, problems = [], folder.problems
+    for file in folder.ending_in(".xml"):
+        place = folder.place(file)
         with problems.collecting(place):
             tree = _parse(file.read_bytes())
             if _tag(tree) == "annotation":
@@ -25,7 +30,7 @@ def read_voc(files: Iterable[Path], root: Path, problems: ProblemLog) -> list[An
                 raise DataError(f"starts with <{_tag(tree)}>. VOC has one <annotation> in a file.")
             else:
                 problems.note("Not used, as it is no VOC annotation", place)
-    return annotations
+    return Labels(annotations)
 
 
 def _parse(raw: bytes) -> Element:
@@ -71,7 +76,7 @@ def _annotation(tree: Element, file: Path, place: str) -> Annotation:
         if any(_tag(child) == "bndbox" for child in holder):
             raise DataError(f"has a <bndbox> in <{_tag(holder)}>. VOC puts each in an <object>.")
     stated = stated_size(_text(size, "height"), _text(size, "width"))
-    return Annotation(file, place, _text(tree, "filename"), stated, objects)
+    return Annotation(file, place, _text(tree, "filename"), stated, objects, is_own_file=True)
 
 
 def _object(element: Element, count: int) -> Instance:
