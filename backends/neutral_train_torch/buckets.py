@@ -24,7 +24,8 @@ class Buckets:
         self._parameters = [p for bucket in self._buckets for p in bucket]
         self._orders = {p: order for p in parameters if (order := _memory_order(p))}
         self.device = self._parameters[-1].device
-        self.can_overlap = len(self._buckets) > 1 and len({p.device for p in parameters}) == 1
+        are_alike = all(p.requires_grad and p.device == self.device for p in parameters)
+        self.can_overlap = len(self._buckets) > 1 and are_alike
         self._sent: list[tuple[torch.Tensor, Any]] = []
         self._nodes: list[list[Any]] = []
         self._share: float | None = None  # While a backward pass sends them.

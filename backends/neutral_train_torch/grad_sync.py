@@ -37,12 +37,13 @@ class TorchGradSync(GradSync):
         return {name for name, value in self._model.state().items() if id(value) in held}
 
     def start(self) -> None:
-        self._layouts: dict[tuple[int, ...], Buckets] = {}
-        self._agreed: tuple[int, ...] = ()
+        self._layouts: dict[tuple[Any, ...], Buckets] = {}
+        self._agreed: tuple[Any, ...] = ()
         self._prepared: Buckets | None = None  # For the last backward pass, if it was ours.
         self._reduces = True  # That pass was an update's last.
         self._num_passes = 0  # Such passes since the last `average`.
         self._is_averaged = False
+        self._earlier: dict[torch.Tensor, None] = {}  # Trainable in this window's other passes.
         self._is_nested: bool | None = None
 
     def _trainable(self) -> list[torch.Tensor]:
@@ -50,9 +51,14 @@ class TorchGradSync(GradSync):
         parameters = dict.fromkeys([*self._model.native.parameters(), *held])
         return [p for p in parameters if p.requires_grad and not is_lazy(p)]
 
+    def _to_average(self) -> list[torch.Tensor]:
+        """One that has been frozen in mid-window still has a gradient, and will be stepped."""
+        now = self._trainable()
+        return list(dict.fromkeys([*now, *self._earlier])) if self._earlier else now
+
     def _buckets(self, parameters: list[torch.Tensor], must_meet: bool = False) -> Buckets | None:
         """A parameter may be unfrozen or created at any time, but only on all ranks at once."""
-        key = tuple(map(id, parameters))
+        key = tuple((id(p), p.requires_grad) for p in parameters)
         if must_meet or (key and key != self._agreed):
             forms = [[list(p.shape), p.is_contiguous()] for p in parameters]
             own = zlib.crc32(repr(forms).encode())
@@ -73,8 +79,10 @@ class TorchGradSync(GradSync):
 
     def prepare_backward(self, losses: Value) -> Value:
         self._num_passes, self._is_averaged = self._num_passes + self._reduces, False
-        if self.carries_losses and self._reduces:
-            self._prepared = self._buckets(self._trainable())
+        if not self._reduces:
+            self._earlier.update(dict.fromkeys(self._trainable()))
+        elif self.carries_losses:
+            self._prepared = self._buckets(self._to_average())
             self.overlaps = self._prepared is not None and self._prepared.can_overlap
             if self.overlaps and self._is_nested is None:
                 self._is_nested = has_nested_backward(losses)
@@ -94,11 +102,11 @@ class TorchGradSync(GradSync):
             self._is_averaged, self._num_passes = False, 0
         elif buckets := self._prepared or self._remaining(without):
             self._average(buckets, weight)
-        self._reduces, self._num_passes = True, 0
+        self._reduces, self._num_passes, self._earlier = True, 0, {}
 
     def _remaining(self, without: Sequence[Optimizer] = ()) -> Buckets | None:
         done = self._averaged_by_the_user() | {p for each in without for p in each.parameters()}
-        rest = [p for p in self._trainable() if p not in done]
+        rest = [p for p in self._to_average() if p not in done]
         return self._buckets(rest, must_meet=bool(rest))
 
     def _averaged_by_the_user(self) -> set[torch.Tensor]:
@@ -107,7 +115,7 @@ class TorchGradSync(GradSync):
         return {p for ddp in self._user_ddps for p in ddp.parameters()} if is_done else set()
 
     def _average(self, buckets: Buckets, weight: float, extra: Any = None) -> torch.Tensor:
-        self._prepared = None
+        self._prepared, self._earlier = None, {}
         with self._ranks.waiting_for(_AVERAGING):
             return buckets.average(weight / self._ranks.world_size, extra)
 
@@ -118,7 +126,8 @@ class TorchGradSync(GradSync):
         device, carried, others = buckets.device, list[torch.Tensor](), list[torch.Tensor]()
         for buffer in self._buffers():
             fits = 0 < buffer.numel() <= _LARGEST_CARRIED_BUFFER and buffer.device == device
-            (carried if fits and buffer.is_contiguous() else others).append(buffer)
+            fits = fits and buffer.is_contiguous() and buffer.view(-1).stride() == (1,)
+            (carried if fits else others).append(buffer)
         rows = torch.zeros(ranks.world_size, len(losses), dtype=torch.float64, device=device)
         for place, loss in zip(rows[ranks.rank], losses, strict=True):
             place.fill_(loss) if isinstance(loss, float) else place.copy_(loss)

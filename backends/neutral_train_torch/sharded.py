@@ -77,6 +77,12 @@ class ShardedModel(TorchModel):
         self._reshard()
         super().start_training()
 
+    def run_scope(self) -> AbstractContextManager[object]:
+        """After a hook's own call of the model, its next change must reach the real weights."""
+        return self.unwrapped.register_forward_hook(
+            lambda *_: None if torch.is_grad_enabled() else self._reshard()
+        )
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         try:
@@ -92,10 +98,25 @@ class ShardedModel(TorchModel):
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         own = self.state()
+        if any(getattr(own.get(name), "is_meta", False) for name in state):
+            raise UsageError(
+                "The model is on the meta device. Call its to_empty(device=...) first."
+            )
         super().load_state({name: _own_part(own.get(name), each) for name, each in state.items()})
 
 
 class ShardedOptimizer(TorchOptimizer):
+    def __init__(self, native: torch.optim.Optimizer, module: nn.Module) -> None:
+        held = {p for group in native.param_groups for p in group["params"]}
+        own = set(module.parameters())
+        replaced = {p.shape for p in own - held if dtensors.is_dtensor(p)}
+        if any(p.shape in replaced for p in held - own):
+            raise UsageError(
+                "The optimizer holds weights that sharding has replaced. Build it after "
+                "fully_shard, and before the model's first call."
+            )
+        super().__init__(native, module)
+
     def _gradients(self) -> list[torch.Tensor]:
         return list(map(dtensors.local, super()._gradients()))
 

@@ -38,9 +38,11 @@ def build_optimizer(spec: optim.OptimizerSpec, model: Model) -> torch.optim.Opti
     ]
     settings = {name: value for name, value in vars(spec).items() if name != "groups"}
     can_fuse = rule is not torch.optim.RMSprop and _can_fuse(model.unwrapped)
-    if len({is_dtensor(each.native) for each in parameters.values()}) > 1:
+    are_sharded = {is_dtensor(each.native) for each in parameters.values()}
+    if len(are_sharded) > 1:
         settings["foreach"] = False  # No kernel takes sharded and whole weights together.
     else:
+        can_fuse &= not (rule is torch.optim.SGD and True in are_sharded)  # DTensor lacks that one.
         settings["fused" if can_fuse else "foreach"] = True
     optimizer: torch.optim.Optimizer = rule(groups, **settings)
     return optimizer

@@ -43,6 +43,7 @@ class Loop:
             attribute(state.stream, "on_restart", self._on_stream_restart),
             attribute(state, "read_late_metrics", self._step.read_late_metrics),
             attribute(state, "is_watched", True),
+            attribute(state.metrics, "journal", None),
             attribute(self._saver, "before_a_save", self._step.catch_up),
         ):
             self._run(train_one_iter)

@@ -38,6 +38,7 @@ class MetricStorage(dict[str, HistoryBuffer]):
         # What a hook removes may not have been logged or judged yet, so these outlast `clear`.
         self.histories: dict[str, HistoryBuffer] = {}
         self._num_earlier: dict[str, int] = {}  # Values in the histories before that one.
+        self.journal: list[tuple[str, float, int, bool]] | None = None  # Of `record`'s calls.
 
     def update(  # type: ignore[override]
         self, iter: int | None = None, smooth: bool = True, **values: Any
@@ -63,6 +64,8 @@ class MetricStorage(dict[str, HistoryBuffer]):
         self.histories[name] = history
         self._smooth[name] = smooth
         self.latest_iter[name] = iter
+        if self.journal is not None:
+            self.journal.append((name, value, iter, smooth))
 
     def num_recorded(self, name: str) -> int:
         """Count the values that `name` has ever had. It tells a reader whether one is new."""

@@ -30,6 +30,7 @@ class _Snapshot(NamedTuple):
     random: random_state.RandomState
     place: dict[str, Any]
     states: list[tuple[Any, Any]]
+    journal: list[tuple[str, float, int, bool]]  # The metrics since, some of the update before.
 
 
 class Recovery:
@@ -65,8 +66,11 @@ class Recovery:
                 random_state.capture(self._backends),
                 state.stream.state_dict(cheaply=True),
                 [(part, _detached(part.state_dict())) for part in parts],
+                [],
             ),
         )
+        if self._parts and self._step.may_read_late:
+            state.metrics.journal = self._last.journal
 
     def first_failure(self, error: BaseException) -> BaseException:
         """The update before may have been bad, and not read yet."""
@@ -151,6 +155,9 @@ class Recovery:
         state.stream.load_state_dict(snapshot.place)
         for part, saved in snapshot.states:
             part.load_state_dict(saved)
+        for name, value, iteration, smooth in [*snapshot.journal]:
+            if iteration < snapshot.counts[0]:
+                state.metrics.record(name, value, iteration, smooth)
         random_state.restore(snapshot.random, self._backends)
 
     def _is_finite(self) -> bool:

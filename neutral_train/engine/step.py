@@ -126,7 +126,8 @@ class TrainStep:
 
     def next_batch(self) -> Any:
         on_host, batch = self._feeder.next_batch()
-        self._on_host = None if self._overridden else on_host
+        may_change = self._overridden or self._state.objective.step_fn is not None
+        self._on_host = None if may_change else on_host
         return self.note_batch(batch)
 
     def note_batch(self, batch: Any) -> Any:
@@ -297,6 +298,11 @@ class TrainStep:
         if strategy.world_size == 1 or self._window.is_turn_open:
             return
         weights = self._all_weights(self._weight(self._batch), "average_gradients()")
+        if strategy.is_sharded and len(set(weights)) > 1:
+            raise UsageError(
+                f"The ranks' batches weigh {weights}, but FSDP has averaged their gradients as "
+                "equals. Call self.backward(loss) and self.update() in your train_one_iter."
+            )
         self._updater.has_changed_weights = True
         # Before the step, or each rank's weight decay would act on its own first values.
         strategy.share_new_weights(self._state.progress.cur_iter)

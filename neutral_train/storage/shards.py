@@ -31,7 +31,7 @@ def keep_own_part(model: Model, arrays: Arrays) -> Keep:
     """What belongs to a sharded weight, and has its shape, is cut as that weight is."""
     if not model.is_sharded:
         return keep_whole
-    weights = model.state()
+    weights = model.state() | {name: each.native for name, each in model.parameters().items()}
 
     def keep(key: str, array: NDArray[Any]) -> Any:
         names = _NAME_IN_KEY.fullmatch(key)

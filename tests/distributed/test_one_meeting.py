@@ -203,3 +203,22 @@ def test_losses_and_statistics_keep_their_bits_in_a_bucket_of_bfloat16(ranks):
     first, second = ranks.run(train_in_bfloat16)
     assert first[1] == second[1] == pytest.approx((first[0] + second[0]) / 2, 1e-7)
     assert_same_bits(first[2], second[2])
+
+
+def freeze_in_mid_window(kit):
+    import torch
+
+    model = kit.mlp(dtype="float64")
+    model.register_buffer("strided", torch.zeros(4)[::2][:1])
+    trainer = build(kit, model, 40, work_dir=None, accumulate=2)
+    trainer.register_hook(hook(before_iter=lambda t: model[0].requires_grad_(t.cur_iter != 3)))
+    with patch("neutral_train.backend.helpers._BUCKET_ELEMENTS", 20):
+        trainer.train()
+    return kit.weights(model)
+
+
+@on_torch
+def test_a_layer_that_is_frozen_in_mid_window_is_still_averaged(ranks):
+    first, second = ranks.run(freeze_in_mid_window)
+    assert_same_bits(first, second)
+    assert_close(first, freeze_in_mid_window(ranks.kit), 1e-9)

@@ -130,6 +130,27 @@ def test_three_ranks_equal_one_process(three_ranks):
     assert_like_one_process(three_ranks, "whole", CLIPPED)
 
 
+def freeze_after_a_call(kit):
+    import torch
+
+    def look_and_freeze(trainer):
+        with torch.no_grad():
+            model(torch.ones(1, 4).double())
+        if trainer.cur_iter == 2:
+            nt.freeze_module(model.gate)
+
+    model, options = new_model(), {"max_epochs": 1, "loss_fn": "cross_entropy", "work_dir": None}
+    trainer = nt.Trainer(model, nt.optim.SGD(0.1, 0.9), None, loader_of(), **options)
+    trainer.register_hook(hook(after_iter=look_and_freeze))
+    trainer.train()
+    return weights(model)
+
+
+@on_two
+def test_a_hook_that_calls_the_model_and_then_freezes_a_part(ranks):
+    assert_close(ranks.run(freeze_after_a_call)[0], freeze_after_a_call(None), 1e-6)
+
+
 def train_in_low_precision(kit, how, low_type):
     model = new_model(how, dtype="float32")
     options = {"enable_amp": True, "amp_dtype": low_type, "native": True, "clip_grad_norm": 1}
@@ -303,6 +324,19 @@ def misuse(kit, how):
         evaluation = nt.EvalHook(1, lambda: nt.evaluate(model, loader_of(), "accuracy"))
         (trainer := build(model)).register_hooks([None if nt.get_rank() else evaluation])
         trainer.train()
+    elif how == "optimizer first":
+        optimizer = torch.optim.SGD((model := new_model(None)).parameters(), 0.1)
+        nt.Trainer(shard(model, "partly"), optimizer, None, loader_of(), max_epochs=1)
+    elif how == "meta":
+        nt.load_weights(shard(new_model(None).to("meta"), "whole"), weights(model))
+    elif how == "manual":
+
+        class Manual(nt.Trainer):
+            def train_one_iter(self):
+                self.model(self.next_batch()[0]).mean().backward()
+                self.optimizer.step()
+
+        build(model, kind=Manual).train()
     elif how == "other heads":
         model.gate.forward = lambda x: x[:, :1]
         model.tied.forward = lambda x: x + (model.twice if nt.get_rank() else model.tied).bias
@@ -317,6 +351,9 @@ def misuse(kit, how):
         ("export", "No rank holds the whole"),
         ("frozen", "leave checkpoint_frozen=False out"),
         ("one rank", "a forward pass of the sharded model, which needs every rank"),
+        ("optimizer first", "Build it after fully_shard"),
+        ("meta", "to_empty"),
+        ("manual", "FSDP has averaged their gradients as equals"),
         ("other heads", "have reached different parameters"),
     ],
 )

@@ -57,6 +57,8 @@ def outcome(kit, trainer):
         for key, value in own.items()
     }
     counts = np.array([*state.progress.counts(), *state.progress.position, trainer.lr])
+    losses = trainer.metric_storage.get("total_loss")
+    arrays["losses"] = np.array(losses.state_dict()["window"] if losses else [])
     return kit.weights(trainer.model) | arrays | {"counts": counts}
 
 
