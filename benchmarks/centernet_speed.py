@@ -59,8 +59,8 @@ def gluoncv_loop(root, step_ended):
 def ours(root, step_ended):
     import neutral_train as nt
     from neutral_train.config.yaml_file import read_document
-    from neutral_train.recipes.centernet.training import build
     from neutral_train.recipes.config import Config
+    from neutral_train.recipes.run import Run
 
     class Clock(nt.HookBase):
         priority = 1
@@ -70,7 +70,7 @@ def ours(root, step_ended):
 
     words = [f"data.root={root}", f"data.size={SIDE}", f"data.batch_size={BATCH}"]
     words += ["backend=mxnet", "model.backbone=null", "trainer.max_epochs=1"]
-    trainer = build(Config(read_document(CONFIG), words), "run")
+    trainer = Run(Config(read_document(CONFIG), words)).trainer
     trainer.register_hook(Clock())
     trainer.train()
 

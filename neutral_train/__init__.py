@@ -49,6 +49,7 @@ from neutral_train.lr_scheduler import GradualWarmupScheduler, LRWarmupScheduler
 from neutral_train.misc import collect_env, set_random_seed, symlink, verbose_print
 from neutral_train.trainer import MetricStorage, RunState, Trainer
 from neutral_train.weights import (
+    export_onnx,
     export_weights,
     freeze_module,
     get_trainable_parameters,
@@ -87,6 +88,7 @@ __all__ = [
     "distributed",
     "errors",
     "evaluate",
+    "export_onnx",
     "export_weights",
     "freeze_module",
     "gather",

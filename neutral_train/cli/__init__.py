@@ -17,7 +17,9 @@ from neutral_train.utils.import_hooks import repairing_on_import
 __all__ = ["main"]
 
 # Each is a module of this package, with `add_arguments` and `run`. Its docstring is its help.
-_COMMANDS = "demo train evaluate predict summary compare convert inspect plot board doctor run"
+_COMMANDS = (
+    "demo init train evaluate predict export summary compare convert inspect plot board doctor run"
+)
 _SYNC_HELP = "make errors surface in the call that causes them (slower)"
 
 

@@ -53,18 +53,18 @@ def run(args: argparse.Namespace) -> int:
 
 def _train(backend: str, work_dir: Path) -> Trainer:
     from neutral_train.config.yaml_file import Document
-    from neutral_train.recipes import classification
     from neutral_train.recipes.config import Config
+    from neutral_train.recipes.run import Run
 
     recipe = {**_RECIPE, "backend": backend, "work_dir": str(work_dir)}
-    trainer = classification.build(Config(Document("the demo", recipe)), "demo")
+    trainer = Run(Config(Document("the demo", recipe))).trainer
     trainer.train(auto_resume=False)
     print()
     return trainer
 
 
 def _print_table(trainers: dict[str, Trainer]) -> None:
-    from neutral_train.recipes.classification import ACCURACY
+    from neutral_train.recipes.classification.scoring import ACCURACY
 
     rows = [("Backend", "Held-out accuracy", "Training time", "Images a second")]
     for name, trainer in trainers.items():

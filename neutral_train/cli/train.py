@@ -1,4 +1,4 @@
-"""Train the model that a YAML config describes."""
+"""Train the model that a YAML config describes, or a task with its own config."""
 
 import argparse
 import json
@@ -6,14 +6,20 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from neutral_train.cli.relaunch import relaunch
+from neutral_train.config.yaml_file import read_document
 from neutral_train.distributed import init_distributed
 from neutral_train.distributed.connection import place
 from neutral_train.errors import ConfigError, UsageError
+from neutral_train.recipes import Config
+from neutral_train.recipes.registry import get_task
+from neutral_train.recipes.run import Run
 from neutral_train.utils.checks import check_int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG")
+    parser.add_argument(
+        "config", metavar="CONFIG", help="a file, or a task such as classification or centernet"
+    )
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="for example optimizer.lr=0.01"
     )
@@ -38,28 +44,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from neutral_train.config.yaml_file import read_document
-    from neutral_train.recipes.config import Config
-    from neutral_train.recipes.tasks import task_of
-
-    options = {"backend": args.backend, "work_dir": args.work_dir}
-    overrides = [f"{key}={json.dumps(v, ensure_ascii=False)}" for key, v in options.items() if v]
-    document = read_document(args.config)
-    if not document.data and not args.overrides:
-        raise ConfigError(f"{args.config} holds no settings. See examples/digits.yaml for a start.")
-    config = Config(document, [*args.overrides, *overrides], resume=args.resume, fresh=args.fresh)
-    task = task_of(config)
+    config = _read_config(args)
     if check_int("--nproc", args.nproc, 1) > 1 and place().launcher is None:
         with redirect_stdout(None):  # A bad config gets one message, not one from each rank.
-            task.build(config, Path(args.config).stem)
+            Run(config)
         relaunch(args.nproc, args.argv)
     if args.nproc not in (1, num_ranks := init_distributed()[2]):
         raise UsageError(
             f"--nproc is {args.nproc}, but the launcher started {num_ranks}. Leave it out."
         )
-    trainer = task.build(config, Path(args.config).stem)
-    trainer.train(args.resume, auto_resume=not args.fresh)
-    if outcome := task.outcome(trainer):
-        print(outcome)
-    print(f"Checkpoints, logs and the resolved config are in {trainer.work_dir}")
+    prepared = Run(config)
+    prepared.trainer.train(args.resume, auto_resume=not args.fresh)
+    print(prepared.outcome())
     return 0
+
+
+def _read_config(args: argparse.Namespace) -> Config:
+    options = {"backend": args.backend, "work_dir": args.work_dir}
+    overrides = [f"{key}={json.dumps(v, ensure_ascii=False)}" for key, v in options.items() if v]
+    is_task = args.config.isidentifier() and not Path(args.config).is_file()
+    document = read_document(get_task(args.config).config_file if is_task else args.config)
+    if not document.data and not args.overrides:
+        raise ConfigError(f"{args.config} holds no settings. `neutral-train init` writes a start.")
+    config = Config(document, [*args.overrides, *overrides], resume=args.resume, fresh=args.fresh)
+    if is_task:
+        config.name, config.folder = args.config, Path()
+    return config

@@ -1,18 +1,20 @@
 """A run's config: a YAML file, overrides from the command line, and where each value came from."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from neutral_train.backend.registry import frameworks, unavailable_reason
 from neutral_train.config.argument_values import MASK, holds_mask, masked, to_plain
 from neutral_train.config.yaml_file import Document, KeyPath
 from neutral_train.config.yaml_parser import parse_value
 from neutral_train.engine.progress import LIMITS
-from neutral_train.errors import ConfigError
-from neutral_train.utils.checks import BadArgument, check_int, suggestion
+from neutral_train.errors import ConfigError, MissingDependencyError
+from neutral_train.utils.checks import BadArgument, check_choice, check_int, suggestion
 
 VERSION = 1
 SECTIONS = ("model", "data", "optimizer", "schedule", "trainer")
@@ -23,10 +25,16 @@ Built = TypeVar("Built")
 
 
 class Config:
-    """`values` is what the user wrote. `resolved` grows, with defaults, as the run is built.
+    """A run's settings. A task reads them with `section`, and passes them on with `build`.
 
-    `resolved` is what gets saved, so its secrets are masked. So are those in errors.
-    `resume` and `fresh` are the options of `neutral-train train`.
+    `values` is what the user wrote. `resolved` grows, with defaults, as the run is built. That is
+    what gets saved, so its secrets are masked. So are those in errors.
+
+    Args:
+        document: The parsed file.
+        overrides: Words such as "optimizer.lr=0.1".
+        resume: As the option of `neutral-train train`.
+        fresh: The same.
     """
 
     def __init__(
@@ -40,7 +48,9 @@ class Config:
         self.resume, self.fresh = resume, fresh
         self._document = document
         self._overridden: dict[KeyPath, str] = {}
-        self.folder = Path(document.path).parent
+        self.folder = Path(document.path).parent  # The user's code may lie there.
+        self.name = Path(document.path).stem  # Of the run.
+        self.preferred_backends = list(frameworks())
         self.values: dict[str, Any] = dict(document.data)
         self._name_bare_sections()
         for override in overrides:
@@ -106,17 +116,45 @@ class Config:
                     del trainer[period]
         for name in LIMITS:
             trainer.pop(name, None)
+        if ("trainer", "min_updates") not in self._overridden:
+            trainer.pop("min_updates", None)
+
+    @property
+    def named_backend(self) -> str | None:
+        """The backend that the user asked for, if any."""
+        with self.blaming():
+            named = self.get("backend")
+            return None if named is None else check_choice("backend", named, frameworks())
+
+    def backend(self, choices: Collection[str] | None = None) -> str:
+        """Return the backend that the user named, else the first of `choices` that is installed."""
+        if self.named_backend is not None:
+            return self.named_backend
+        known = [name for name in self.preferred_backends if choices is None or name in choices]
+        reasons = {name: unavailable_reason(frameworks()[name]) for name in known}
+        for name, reason in reasons.items():
+            if reason is None:
+                return name
+        raise MissingDependencyError(" ".join(map(str, reasons.values())) or "No backend is named.")
+
+    @property
+    def work_dir(self) -> str:
+        """The run's folder. Its default depends on the backend."""
+        default = f"{self.name}-{self.resolved.get('backend') or self.backend()}"
+        return os.path.expanduser(str(self.get("work_dir", Path("work_dir", default))))
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Return the value of a `key` at the top level, or `default`."""
         value = self._as_typed((key,), self.values.get(key))
         return default if value is None else value
 
     def section(self, name: str) -> dict[str, Any]:
-        """Return a copy of the section. A null value stands for the default."""
+        """Return a copy of the section `name`. A null value stands for the default."""
         entries = self.values[name].items()
         return {k: self._as_typed((name, k), value) for k, value in entries if value is not None}
 
     def is_overridden(self, *keys: str) -> bool:
+        """Whether the command line has set the value at `keys`."""
         return keys in self._overridden
 
     def _as_typed(self, keys: KeyPath, value: Any) -> Any:
@@ -125,6 +163,7 @@ class Config:
         return value
 
     def error(self, keys: KeyPath, problem: str) -> ConfigError:
+        """Return an error that tells of `problem` at the line that holds `keys`."""
         keys = tuple(map(str, keys))
         for secret in sorted(_secrets_in(self.values), key=len, reverse=True):
             problem = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, problem)
@@ -137,7 +176,7 @@ class Config:
 
     @contextmanager
     def blaming(self, *section: str) -> Iterator[None]:
-        """Report a bad argument at the line that gave it."""
+        """Report a bad argument at the line of `section` that gave it."""
         try:
             yield
         except BadArgument as error:
@@ -146,6 +185,7 @@ class Config:
             raise self.error(keys or (*section, error.argument), str(error)) from None
 
     def check_keys(self, section: KeyPath, given: Iterable[Any], known: Collection[str]) -> None:
+        """Refuse any key `given` in `section` that is not `known`."""
         for key in given:
             if key in known:
                 continue
@@ -166,10 +206,16 @@ class Config:
         fixed: Mapping[str, Any] | None = None,
         saves_defaults: bool = True,
     ) -> Built:
-        """Call `factory` with `settings`, and with those of `offered` that it asks for.
+        """Call a function with settings, note them in `resolved`, and report bad ones by line.
 
-        `fixed` holds arguments that are no settings. A user's function must not have its
-        defaults saved: they may come from the environment.
+        Args:
+            section: Where the settings stand, such as "model".
+            factory: The function.
+            settings: Its arguments. One that it does not take is an error.
+            offered: More arguments, for it to take if it names them.
+            also_known: The section's other keys, for a suggestion.
+            fixed: Arguments that are no settings.
+            saves_defaults: False for a user's function, whose defaults may be secrets.
         """
         fixed = fixed or {}
         parameters = [

@@ -1,10 +1,11 @@
 """Which images are held out, and whether they are truly new to the model."""
 
 import hashlib
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -38,25 +39,15 @@ def held_out_by_name(
     return held
 
 
+def may_choose_checkpoint(split: str) -> bool:
+    """A test split's score is the one that gets reported, and choosing by it would raise it."""
+    return not re.search("test|t10k", split.lower())
+
+
 def fingerprint(path: Source) -> int:
     """A number that copies of an image share, and that tells nothing of its name or place."""
-    with _reading_images():
-        return _digest(path.read_bytes())
-
-
-def copies_among(paths: Sequence[Path], originals: Sequence[Path]) -> set[Path]:
-    """Only files whose size occurs on both sides are read."""
-    with _reading_images():
-        sizes = {path: path.stat().st_size for path in (*paths, *originals)}
-    shared = {sizes[path] for path in paths} & {sizes[path] for path in originals}
-    known = {fingerprint(path) for path in originals if sizes[path] in shared}
-    return {path for path in paths if sizes[path] in shared and fingerprint(path) in known}
-
-
-@contextmanager
-def _reading_images() -> Iterator[None]:
     try:
-        yield
+        return _digest(path.read_bytes())
     except OSError as error:
         raise DataError(f"Cannot read the image {error.filename}: {error.strerror}.") from None
 
@@ -84,6 +75,6 @@ def splits_by_name(config: Config) -> bool:
     by_name = True
     if not config.fresh:
         with suppress(CheckpointError):  # There is none, or the Trainer will report it.
-            source = config.resume or Path(config.resolved["work_dir"], "checkpoints")
+            source = config.resume or Path(config.work_dir, "checkpoints")
             by_name = SplitByName.__name__ in nt.read_checkpoint(source).hooks
     return all(nt.all_gather(by_name))  # Not every rank need see the folder.

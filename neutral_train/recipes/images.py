@@ -1,7 +1,7 @@
 """Finds image files, and opens them as a viewer shows them."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from io import BytesIO
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from neutral_train.data import recordio
@@ -19,9 +20,11 @@ from neutral_train.utils.checks import BadArgument, check_int
 from neutral_train.utils.limits import LONGEST_INPUT_SIDE
 
 SUFFIXES = {f".{end}" for end in "bmp gif jfif jpeg jpg pgm png ppm tif tiff webp".split()}  # noqa: SIM905
+AUTO = "auto"  # As a size: one that suits the data.
 DRAWING_SUFFIX = ".boxes.jpg"
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 MOST_DECODED = 5000  # Beyond this only the images' headers are checked before training.
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _TRANSPOSITIONS = {  # By EXIF orientation.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -68,6 +71,10 @@ def plain_spaces(name: str) -> str:
     spaced = (" " if unicodedata.category(each) == "Zs" else each for each in name)
     text = name if name.isascii() else "".join(spaced).replace("\u200b", "").replace("\ufeff", "")
     return unicodedata.normalize("NFC", text)
+
+
+def clean_name(text: str) -> str:
+    return plain_spaces(text).strip()
 
 
 def _is_hidden(name: str) -> bool:
@@ -143,3 +150,9 @@ def open_upright(source: Source, mode: str = "RGB") -> Image.Image:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert(mode)
+
+
+def resized(image: Image.Image, size: Sequence[int]) -> NDArray[np.float32]:
+    """Return (channels, height, width), from 0 to 255. Nothing is rounded, as in an ONNX file."""
+    how = (size[1], size[0]), Image.Resampling.BILINEAR
+    return np.array([plane.convert("F").resize(*how) for plane in image.split()], np.float32)

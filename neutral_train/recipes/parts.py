@@ -1,24 +1,23 @@
 """Builds the parts that every task shares from a config: optimizer, schedule and Trainer."""
 
+import dataclasses
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from neutral_train import optim, schedules
-from neutral_train.backend.registry import frameworks, unavailable_reason
+from neutral_train.backend.registry import backend_of_model
 from neutral_train.config.argument_values import masked, to_plain
-from neutral_train.distributed import get_world_size
 from neutral_train.engine.progress import LIMITS
-from neutral_train.errors import MissingDependencyError, UsageError
-from neutral_train.hooks import EvalHook, LRUpdateHook
+from neutral_train.errors import UsageError
+from neutral_train.hooks import EMAHook, EvalHook, LRUpdateHook
 from neutral_train.loggers import CSVLogger, Logger, MLflowLogger, WandbLogger
-from neutral_train.recipes.config import Config
+from neutral_train.recipes.config import Built, Config
+from neutral_train.recipes.task import Training
 from neutral_train.trainer import Trainer
-from neutral_train.utils.checks import BadArgument, check_choice, check_int
+from neutral_train.utils.checks import BadArgument, check_choice, check_int, check_number
 
 _OPTIMIZERS = {
     name.lower(): getattr(optim, name) for name in optim.__all__ if name != "OptimizerSpec"
@@ -31,16 +30,8 @@ _LOGGERS = {"csv": CSVLogger, "mlflow": MLflowLogger, "wandb": WandbLogger}
 _SUPPLIED = ("model", "optimizer", "lr_scheduler", "data_loader", "work_dir", "loss_fn", "seed")
 _ONLY_IN_PYTHON = ("step_fn",)
 _NOT_FOR_TRAINING = ("name", "top_k", "nms", "flip_test")
+_LEAST_EMA_SPANS = 10  # In a run. A span is 1 / (1 - decay) updates.
 _LENGTH_KEYS = {"cosine": "t_max", "polynomial": "total_iters"}
-
-
-@dataclass(frozen=True)
-class TaskDefaults:
-    """What a task supplies where its config is silent."""
-
-    plateau_metric: str
-    scores: tuple[str, ...] = ()  # How the names of metrics begin that are better when higher.
-    groups: Mapping[str, Any] = field(default_factory=dict)
 
 
 def pop_name(settings: dict[str, Any], default: str, known: Mapping[str, Any]) -> str:
@@ -50,56 +41,54 @@ def pop_name(settings: dict[str, Any], default: str, known: Mapping[str, Any]) -
     return check_choice("name", simplified if simplified in known else name, known)
 
 
-def choose_backend(named: Any, preferred: Sequence[str]) -> str:
-    """Return the backend that the user named, else the first of `preferred` that is installed."""
-    if named is not None:
-        return check_choice("backend", named, frameworks())
-    reasons = {name: unavailable_reason(frameworks()[name]) for name in preferred}
-    for name, reason in reasons.items():
-        if reason is None:
-            return name
-    raise MissingDependencyError(" ".join(map(str, reasons.values())) or "No backend is named.")
+def field_names(*kinds: Any) -> list[str]:
+    return [field.name for kind in kinds for field in dataclasses.fields(kind)]
 
 
-def resolve_work_dir(config: Config, default_name: str) -> None:
-    default = Path("work_dir", f"{default_name}-{config.resolved['backend']}")
-    config.resolved["work_dir"] = os.path.expanduser(str(config.get("work_dir", default)))
+def from_data_section(config: Config, kind: type[Built]) -> Built:
+    """Build the dataclass `kind` from those keys of `data` that are its fields."""
+    own = {key: value for key, value in config.section("data").items() if key in field_names(kind)}
+    return config.build("data", kind, own)
 
 
-def where(trainer: Trainer, backend: str) -> str:
-    ranks = f" in {get_world_size()} processes" if get_world_size() > 1 else ""
-    return f"{frameworks()[backend].title} on {trainer.device}{ranks}"
+def absolute(source: object) -> str:
+    """A saved config must hold from any folder."""
+    text = str(source)
+    return text if text.startswith("hf:") else os.path.abspath(os.path.expanduser(text))
 
 
 def build_trainer(
-    config: Config,
-    model: Any,
-    loader: Any,
-    loss_fn: Any,
-    evaluate: Callable[[], Mapping[str, float]] | None,
-    defaults: TaskDefaults,
+    config: Config, training: Training, evaluate: Callable[[], Mapping[str, float]] | None
 ) -> Trainer:
+    model, loader = training.model, training.loader
     settings = config.section("trainer")
     parameters = inspect.signature(Trainer).parameters
     known = [name for name in parameters if name not in (*_SUPPLIED, *_ONLY_IN_PYTHON)]
-    config.check_keys(("trainer",), settings, [*known, "eval_period"])
+    config.check_keys(("trainer",), settings, [*known, "eval_period", "ema", "min_updates"])
     with config.blaming("trainer"):
-        eval_period = settings.pop("eval_period", None)
+        ema = check_number("ema", settings.pop("ema", 0), below=1)
         every_epoch = _settle_length(settings, len(loader))
+        _lengthen(settings, check_int("min_updates", settings.pop("min_updates", 0)), len(loader))
+        eval_period = settings.pop("eval_period", None)
         eval_period = check_int("eval_period", every_epoch if eval_period is None else eval_period)
-    optimizer = _build_optimizer(config, defaults)
-    schedule, metric = _build_schedule(config, settings, len(loader), defaults)
-    supplied = (model, optimizer, schedule, loader, config.resolved["work_dir"], loss_fn)
+    optimizer = _build_optimizer(config, training)
+    schedule, metric = _build_schedule(config, settings, len(loader), training)
+    supplied = (model, optimizer, schedule, loader, config.resolved["work_dir"], training.loss)
     offered = dict(zip(_SUPPLIED, (*supplied, config.resolved["seed"]), strict=True))
+    if config.resolved["backend"] != backend_of_model(model).name:
+        offered["backend"] = config.resolved["backend"]
     named = settings.pop("loggers", [])
     named = named if isinstance(named, list) else [named]
     loggers = [_build_logger(config, entry) for entry in named]
     trainer = config.build("trainer", Trainer, settings, offered, fixed={"loggers": loggers})
     config.resolved["trainer"]["loggers"] = masked(to_plain(named))
-    config.resolved["trainer"]["eval_period"] = eval_period
+    config.resolved["trainer"].update(eval_period=eval_period, ema=ema)
     trainer.run_state.declared_settings = _settings_of_model(config.resolved)
     trainer.run_state.settings, trainer.run_state.settings_file = config.resolved, "config.yaml"
     trainer.register_hook(LRUpdateHook(metric))
+    if ema:  # In a short run, a slow average would hardly leave the initial weights.
+        updates = _num_schedule_steps({**settings, "by_epoch": False}, len(loader))
+        trainer.register_hook(EMAHook(min(ema, max(0, 1 - _LEAST_EMA_SPANS / updates))))
     if evaluate is not None:
         trainer.register_hook(EvalHook(eval_period, evaluate))
     return trainer
@@ -145,14 +134,24 @@ def _settle_length(settings: dict[str, Any], epoch_len: int) -> int:
     return epoch_len
 
 
+def _lengthen(settings: dict[str, Any], min_updates: int, epoch_len: int) -> None:
+    """Give a small data set more epochs. Its periods grow alike, as each has a fixed cost."""
+    wanted = math.ceil(min_updates / math.ceil(epoch_len / _accumulate(settings)))
+    if 0 < (epochs := settings["max_epochs"]) < wanted:
+        settings["max_epochs"] = wanted
+        for name in ("eval_period", "checkpoint_period"):
+            if period := check_int(name, settings.get(name, 1)):
+                settings[name] = round(period * wanted / epochs)
+
+
 def _accumulate(settings: Mapping[str, Any]) -> int:
     return check_int("accumulate", settings.get("accumulate", 1), 1)
 
 
-def _build_optimizer(config: Config, defaults: TaskDefaults) -> optim.OptimizerSpec:
+def _build_optimizer(config: Config, training: Training) -> optim.OptimizerSpec:
     settings = config.section("optimizer")
-    if defaults.groups and isinstance(groups := settings.get("groups", {}), dict):
-        settings["groups"] = {**defaults.groups, **groups}
+    if training.groups and isinstance(groups := settings.get("groups", {}), dict):
+        settings["groups"] = {**training.groups, **groups}
     with config.blaming("optimizer"):
         name = pop_name(settings, "adam", _OPTIMIZERS)
     config.resolved["optimizer"] = {"name": name}
@@ -161,15 +160,15 @@ def _build_optimizer(config: Config, defaults: TaskDefaults) -> optim.OptimizerS
 
 
 def _build_schedule(
-    config: Config, trainer_settings: Mapping[str, Any], epoch_len: int, defaults: TaskDefaults
+    config: Config, trainer_settings: Mapping[str, Any], epoch_len: int, training: Training
 ) -> tuple[Any, str]:
-    settings, metric = config.section("schedule"), defaults.plateau_metric
+    settings, metric = config.section("schedule"), training.plateau_metric
     with config.blaming("schedule"):
         name = pop_name(settings, "constant", _SCHEDULES)
     config.resolved["schedule"] = {"name": name}
     if name == "plateau":
         metric = config.resolved["schedule"]["metric"] = str(settings.pop("metric", metric))
-        if metric.startswith(defaults.scores):
+        if metric.startswith(training.higher_is_better):
             settings.setdefault("mode", "max")
     if name in _LENGTH_KEYS:
         with config.blaming("trainer"):

@@ -1,14 +1,27 @@
-"""Finds fonts for the user's text in a matplotlib figure."""
+"""Finds fonts for the user's text in a picture."""
 
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
+
+from PIL import ImageFont
 
 from neutral_train.utils.imports import require
 from neutral_train.utils.text import printable
 
 _log = logging.getLogger("neutral_train")
+
+_DRAWING_FONTS = ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf")  # Pillow's own has few letters.
+
+
+@cache
+def drawing_font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    for name in _DRAWING_FONTS:
+        with suppress(OSError):
+            return ImageFont.truetype(name, size)
+    return ImageFont.load_default(size)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from neutral_train.weights.export import export_weights
 from neutral_train.weights.loading import LoadReport, load_weights
+from neutral_train.weights.onnx import export_onnx
 from neutral_train.weights.parameters import (
     freeze_module,
     get_trainable_parameters,
@@ -11,6 +12,7 @@ from neutral_train.weights.parameters import (
 
 __all__ = [
     "LoadReport",
+    "export_onnx",
     "export_weights",
     "freeze_module",
     "get_trainable_parameters",

@@ -7,8 +7,8 @@ import pytest
 
 import neutral_train as nt
 from neutral_train.config.yaml_file import read_document
-from neutral_train.recipes import classification
 from neutral_train.recipes.config import Config
+from neutral_train.recipes.run import Run
 from support import ROOT, kit_for
 
 
@@ -282,7 +282,7 @@ def test_a_healthy_run_has_no_findings(kit, change):
 def test_the_example_config_is_healthy_and_its_watch_stays_quiet(kit, warnings_logged):
     overrides = [f"backend={kit.name}", "trainer.max_epochs=1"]
     config = Config(read_document(ROOT / "examples/digits.yaml"), overrides)
-    trainer = classification.build(config, "digits")
+    trainer = Run(config).trainer
     assert nt.debug.diagnose(trainer).findings == []
     trainer.register_hook(nt.debug.WatchHook(period=10))
     trainer.train()

@@ -1,7 +1,7 @@
 import neutral_train as nt
 from neutral_train.config.yaml_file import read_document
-from neutral_train.recipes.centernet import training
 from neutral_train.recipes.config import Config
+from neutral_train.recipes.run import Run
 from support import ROOT
 
 
@@ -9,11 +9,9 @@ def train_centernet(kit):
     settings = ["model.backbone=null", "data.size=[32,64]", "data.count=12", "data.batch_size=2"]
     settings += ["trainer.max_iters=2", "trainer.eval_period=0", f"backend={kit.name}"]
     config = Config(read_document(ROOT / "examples/centernet.yaml"), settings)
-    trainer = training.build(config, "ranks")
+    trainer = (run := Run(config)).trainer
     trainer.train()
-    validate = next(
-        hook for hook in trainer.run_state.hooks if isinstance(hook, nt.EvalHook)
-    )._eval_func
+    validate = run.training.validate
     shared = validate.detector.detect_all(validate.images, 1)
     with nt.distributed.alone():
         alone = validate.detector.detect_all(validate.images, 1)

@@ -9,30 +9,24 @@ import pytest
 from PIL import Image
 
 import neutral_train as nt
-from neutral_train.cli import main
 from neutral_train.recipes.centernet import build_model
 from neutral_train.recipes.centernet.shapes import generate_shapes
 from support import ROOT, assert_same_bits, jsonl_points, kit_for, tensorboard_events
 from support.labelled import image, voc, voc_text, write
+from support.recipes import command, predictor_of
 
 both = pytest.mark.needs("torch", "mxnet")
 TINY = "model.backbone=null data.size=[32,64] trainer.warmup_t=0 trainer.checkpoint_period=0"
 
 
-def command(*words):
-    return main(list(map(str, words)))
-
-
-def train(backend, *words, iters=1):
+def train(backend, *words, iters=1, config=ROOT / "examples/centernet.yaml"):
     settings = [
         *TINY.split(),
         f"trainer.max_iters={iters}",
         "trainer.eval_period=0",
         "work_dir=run",
     ]
-    return command(
-        "train", ROOT / "examples/centernet.yaml", *settings, *words, "--backend", backend
-    )
+    return command("train", config, *settings, *words, "--backend", backend)
 
 
 def stock_model(name="center_net_resnet18_v1b_voc"):
@@ -209,19 +203,17 @@ def test_the_transposed_convolutions_start_as_bilinear_enlargements():
 @pytest.mark.parametrize(("metric", "mode"), [("null", "max"), ("total_loss", "min")])
 def test_a_plateau_schedule_wants_a_high_score_and_a_low_loss(metric, mode):
     from neutral_train.config.yaml_file import read_document
-    from neutral_train.recipes.centernet.training import build
     from neutral_train.recipes.config import Config
+    from neutral_train.recipes.run import Run
 
     words = [*TINY.split(), "backend=torch", "schedule=Plateau", f"schedule.metric={metric}"]
     config = Config(read_document(ROOT / "examples/centernet.yaml"), [*words, "data.count=4"])
-    build(config, "run")
+    Run(config)
     assert config.resolved["schedule"]["mode"] == mode
 
 
 @pytest.mark.needs("torch")
 def test_the_first_version_of_the_detectors_record_opens():
-    from neutral_train.recipes.centernet.checkpoint import load_detector
-
     class DetectorRecord(nt.HookBase):
         def state_dict(self):
             return {
@@ -236,13 +228,15 @@ def test_the_first_version_of_the_detectors_record_opens():
             raise AssertionError("The folder was to be empty.")
 
     model = build_model(["cat", "dog"], backend="torch")
+    nt.set_value(model.heads[1][2].bias, 5)
     batches, options = [(np.zeros((2, 3, 32, 32), "float32"),)], {"loss_fn": lambda y: y[1].sum()}
     trainer = nt.Trainer(model, nt.optim.SGD(0.0), None, batches, max_epochs=1, **options)
     trainer.register_hook(DetectorRecord())
     trainer.train()
-    saved = load_detector("work_dir", [], "cpu")
-    assert (saved.detector.classes, saved.category_ids) == (["cat", "dog"], {"cat": 3, "dog": 9})
-    assert saved.config.section("model")["top_k"] == 7
+    saved = predictor_of("work_dir", threshold=0.0)
+    assert (saved.detector.classes, saved.detector.settings.top_k) == (["cat", "dog"], 7)
+    objects = saved.predict(Image.effect_noise((64, 32), 60).convert("RGB"))["objects"]
+    assert objects and all({"cat": 3, "dog": 9}[o["class"]] == o["category_id"] for o in objects)
 
 
 @pytest.mark.needs("torch")
@@ -268,7 +262,7 @@ def test_gluon_refuses_dcnv2_on_a_cpu_before_the_first_step(capsys):
         ("data.flips=true", "Did you mean 'flip'?"),
         ("data.root=nowhere", "not a folder"),
         ("model.name=resnet34", "resnet18_v1b"),
-        ("loss=mse", "size_weight"),
+        ("loss=mse", "region"),
         ("task=centrenet", "Did you mean 'centernet'?"),
     ],
 )
@@ -282,7 +276,7 @@ def test_evaluate_and_predict_say_what_they_need(trainer_for, capsys):
     trainer_for().train()
     image("a.png")
     for words, message in [
-        (["evaluate", "work_dir"], "no checkpoint of the CenterNet recipe"),
+        (["evaluate", "work_dir"], "no checkpoint of `neutral-train train`"),
         (["evaluate", "."], "no checkpoint in"),
         (["predict", "gone.safetensors", "a.png"], "no checkpoint file"),
         (["predict", "work_dir"], "Name the images"),
@@ -293,7 +287,7 @@ def test_evaluate_and_predict_say_what_they_need(trainer_for, capsys):
 
 
 def test_drawings_never_share_a_name_or_get_drawn_on():
-    from neutral_train.recipes.centernet.prediction import list_images
+    from neutral_train.recipes.prediction import list_images
 
     for name in ("d/a.jpg", "d/A.png", "d/a-2.jpg", "d/more/a.jpg", "d/a.boxes.jpg", "a.jpg"):
         image(name)

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from neutral_train.backend.values import to_numpy
 from neutral_train.recipes.centernet import build_loss, maps, metrics
 from neutral_train.recipes.centernet.boxes import Detections, LabelledImage, area
-from neutral_train.recipes.centernet.inputs import Augmentation, Letterbox
+from neutral_train.recipes.centernet.inputs import BoxAugmentation, Letterbox
 from support import kit_for
 
 SIZE = (64, 96)
@@ -182,7 +183,7 @@ def test_augmented_boxes_still_frame_their_objects(seed):
     picture.paste("white", (20, 30, 90, 120))
     sample = LabelledImage(picture, (200, 150), box, np.array([0]), no, no, area(box))
     np.random.seed(seed)
-    pixels, boxes, _ = Augmentation(True, True, zoom=0.4, shift=0.15, colour=0.1)(sample, SIZE)
+    pixels, boxes, _ = BoxAugmentation(True, True, zoom=0.4, shift=0.15, colour=0.1)(sample, SIZE)
     rows, columns = np.nonzero(pixels[0] > 170)
     seen = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
     np.testing.assert_allclose(boxes[0], seen, atol=1)
@@ -202,3 +203,42 @@ def test_the_maps_of_a_mirror_image_are_turned_back():
     turned = maps.mirrored(*other[:3])
     np.testing.assert_array_equal(turned[0], own.heatmap)
     np.testing.assert_allclose(maps.decode(*turned, top_k=1).boxes, box)
+
+
+def test_every_cell_of_a_region_decodes_to_its_box_and_each_object_counts_once():
+    boxes = np.array([[3, 5, 11, 14], [20, 10, 220, 150], [100, 70, 130, 95], [250, 0, 256, 3.0]])
+    targets = maps.encode_regions(boxes, np.zeros(4, int), 1, (160, 256))
+    weights = np.zeros(4)
+    for row, column in zip(*np.nonzero(targets.centres[0]), strict=True):
+        middle = np.array([column, row]) + targets.offsets[:, row, column]
+        half = targets.sizes[:, row, column] / 2
+        errors = np.abs(np.concatenate([middle - half, middle + half]) * 4 - boxes).max(axis=1)
+        assert errors.min() < 1e-4
+        weights[errors.argmin()] += targets.centres[0, row, column]
+    np.testing.assert_allclose(weights, 1, rtol=1e-5)
+    assert np.count_nonzero(targets.centres) > 200
+    assert targets.centres[targets.heatmap == 1].all()
+
+
+def test_the_region_loss_is_the_error_as_a_share_of_the_box(kit):
+    from neutral_train.recipes.centernet import build_region_loss
+
+    boxes = np.array([[8, 8, 24, 16], [40, 20, 200, 100.0]])
+    targets = maps.encode_regions(boxes, np.zeros(2, int), 1, (128, 256))
+    guess = targets.heatmap * 0 + 0.5, targets.sizes * 1.1, targets.offsets + targets.sizes * 0.03
+    loss = build_region_loss(1, 1, backend=kit.name)
+    terms = loss([kit.array(x[None]) for x in guess], *(kit.array(x[None]) for x in targets))
+    found = [to_numpy(terms[name]).item() for name in ("size_loss", "offset_loss")]
+    assert found == pytest.approx([0.1, 0.03], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("size", "side", "expected"),
+    [((480, 640), 300, (192, 256)), ((480, 640), 10, (384, 512)), ((3000, 100), 50, (512, 32))],
+)
+def test_the_automatic_size_follows_the_images_and_their_objects(size, side, expected):
+    from neutral_train.recipes.centernet.inputs import size_for
+
+    boxes, never = np.array([[0.0, 0, side, side]]), np.zeros(1, bool)
+    image = LabelledImage(None, size, boxes, np.zeros(1, int), never, never, area(boxes))
+    assert size_for([image]) == expected

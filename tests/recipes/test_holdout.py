@@ -14,15 +14,16 @@ import neutral_train as nt
 from neutral_train.cli import main
 from neutral_train.config.yaml_file import Document
 from neutral_train.errors import DataError, UsageError
-from neutral_train.recipes import classification
 from neutral_train.recipes.centernet import training
-from neutral_train.recipes.centernet.checkpoint import DetectorRecord, load_detector
 from neutral_train.recipes.centernet.evaluation import evaluation_data
 from neutral_train.recipes.centernet.reading import read_folder
-from neutral_train.recipes.classification.image_folder import read_image_folder
+from neutral_train.recipes.classification import training as classification
 from neutral_train.recipes.config import Config
 from neutral_train.recipes.holdout import SplitByName, held_out_by_name
+from neutral_train.recipes.run import Run
+from neutral_train.recipes.saved_model import TaskRecord, open_saved
 from support.labelled import BOX, voc_text, write
+from support.recipes import read_image_folder
 
 
 def picture(path, shade):
@@ -51,15 +52,16 @@ def numbers_of(images):
 
 def build(task, backend, data, **options):
     values = {"backend": backend, "work_dir": "run", "data": data, "trainer": {"max_iters": 1}}
-    return task.build(Config(Document("c", values), ["trainer.eval_period=0"], **options), "")
+    words = [f"task={task}", "trainer.eval_period=0"]
+    return Run(Config(Document("c", values), words, **options)).trainer
 
 
 def detector(backend, **data):
-    return build(training, backend, {"root": "d", "size": [32, 64], **data})
+    return build("centernet", backend, {"root": "d", "size": [32, 64], **data})
 
 
 def scored(checkpoint, *overrides):
-    return numbers_of(evaluation_data(load_detector(checkpoint, overrides, "cpu")).val)
+    return numbers_of(evaluation_data(open_saved(checkpoint, overrides), ["cat"]).val)
 
 
 def test_a_class_folders_images_keep_their_sides():
@@ -102,7 +104,7 @@ def test_a_run_keeps_the_split_that_it_began_with(kit, monkeypatch):
 
     def trained_on(**options):
         data = {"name": "folder", "root": "set", "size": 4}
-        trainer = build(classification, kit.name, data, **options)
+        trainer = build("classification", kit.name, data, **options)
         trainer.train(options.get("resume"), auto_resume=not options.get("fresh"))
         return shades(trainer.data_loader.dataset)
 
@@ -173,7 +175,7 @@ def test_a_record_of_version_1_is_scored_on_its_own_split(kit, monkeypatch):
     }
     with monkeypatch.context() as as_released:
         as_released.setattr(training, "splits_by_name", lambda config: False)
-        as_released.setattr(DetectorRecord, "state_dict", lambda self: first)
+        as_released.setattr(TaskRecord, "state_dict", lambda self: first)
         detector(kit.name).train()
     assert SplitByName.__name__ not in nt.read_checkpoint("run").hooks
     held = {2, 3, 14, 15}

@@ -13,9 +13,9 @@ from neutral_train.config.yaml_file import read_document
 from neutral_train.config.yaml_parser import parse_value
 from neutral_train.errors import ConfigError, DataError, UsageError
 from neutral_train.recipes.classification.idx import read_idx, read_idx_folder
-from neutral_train.recipes.classification.image_folder import read_image_folder
 from neutral_train.recipes.images import measure, open_upright
 from support.labelled import image
+from support.recipes import read_image_folder
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -12,9 +12,10 @@ from neutral_train.cli import main
 from neutral_train.errors import DataError
 from neutral_train.recipes.classification.digits import read_digits
 from neutral_train.recipes.classification.idx import read_idx, read_idx_folder
-from neutral_train.recipes.classification.image_folder import read_image, read_image_folder
+from neutral_train.recipes.classification.image_files import read_image
 from neutral_train.recipes.classification.labelled_data import from_user
 from support import ROOT, jsonl_points
+from support.recipes import read_image_folder
 
 
 def idx_bytes(array):

@@ -50,7 +50,9 @@ def centernet(classes: Sequence[str], depth: int, deformable: bool) -> Block:
     return net
 
 
-def centernet_loss(size_weight: float, offset_weight: float) -> Callable[..., dict[str, Array]]:
+def centernet_loss(
+    size_weight: float, offset_weight: float, relative: bool
+) -> Callable[..., dict[str, Array]]:
     def loss(
         maps: Sequence[Array], heatmap: Array, sizes: Array, offsets: Array, centres: Array
     ) -> dict[str, Array]:
@@ -58,9 +60,10 @@ def centernet_loss(size_weight: float, offset_weight: float) -> Callable[..., di
         on_peaks = is_peak * (1 - chance).square() * chance.log()
         elsewhere = (1 - heatmap).square().square() * chance.square() * (1 - chance).log()
         num_values = nd.maximum(2 * centres.sum(), 1)
+        weights = nd.broadcast_div(centres, nd.maximum(sizes, 1)) if relative else centres
 
         def distance(predicted: Array, target: Array) -> Array:
-            return nd.broadcast_mul((predicted - target).abs(), centres).sum() / num_values
+            return nd.broadcast_mul((predicted - target).abs(), weights).sum() / num_values
 
         return {
             "heatmap_loss": -(on_peaks + elsewhere).sum() / nd.maximum(is_peak.sum(), 1),

@@ -64,7 +64,9 @@ class CenterNet(nn.Module):
         return heatmap.clamp(1e-4, 1 - 1e-4) if self.training else heatmap, sizes, offsets
 
 
-def centernet_loss(size_weight: float, offset_weight: float) -> Callable[..., dict[str, Tensor]]:
+def centernet_loss(
+    size_weight: float, offset_weight: float, relative: bool
+) -> Callable[..., dict[str, Tensor]]:
     def loss(
         maps: Sequence[Tensor], heatmap: Tensor, sizes: Tensor, offsets: Tensor, centres: Tensor
     ) -> dict[str, Tensor]:
@@ -75,6 +77,8 @@ def centernet_loss(size_weight: float, offset_weight: float) -> Callable[..., di
             (1 - heatmap) ** 4 * chance**2 * (1 - chance).log(),
         )
         weights = centres / (2 * centres.sum()).clamp(min=1)
+        if relative:
+            weights = weights / sizes.clamp(min=1)
         return {
             "heatmap_loss": -focal.sum() / is_peak.sum().clamp(min=1),
             "size_loss": size_weight * ((maps[1] - sizes).abs() * weights).sum(),

@@ -47,9 +47,17 @@ def build_loss(size_weight: float = 0.1, offset_weight: float = 1.0, *, backend:
         offset_weight: Of the L1 loss on the centres' offsets within their cells.
         backend: "torch" or "mxnet".
     """
-    return _builtin(backend, "centernet_loss")(
-        check_number("size_weight", size_weight), check_number("offset_weight", offset_weight)
-    )
+    return _loss(size_weight, offset_weight, backend, relative=False)
+
+
+def build_region_loss(size_weight: float = 4.0, offset_weight: float = 4.0, *, backend: str) -> Any:
+    """Like `build_loss`, with each error as a share of the box's side, for `encode_regions`."""
+    return _loss(size_weight, offset_weight, backend, relative=True)
+
+
+def _loss(size_weight: float, offset_weight: float, backend: str, relative: bool) -> Any:
+    weights = check_number("size_weight", size_weight), check_number("offset_weight", offset_weight)
+    return _builtin(backend, "centernet_loss")(*weights, relative)
 
 
 def _short_name(name: object) -> str:

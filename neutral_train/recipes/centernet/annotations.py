@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.images import SUFFIXES, Source, plain_spaces
+from neutral_train.recipes.class_lists import listed_classes
+from neutral_train.recipes.images import SUFFIXES, Source, clean_name
 
 
 @dataclass
@@ -60,6 +61,9 @@ class Folder:
     def ending_in(self, *suffixes: str) -> list[Path]:
         return [file for file in self.files if file.suffix.lower() in suffixes]
 
+    def listed_classes(self) -> list[str] | None:
+        return listed_classes(self.files, self.root) or self.classes
+
     def place(self, file: Path) -> str:
         return str(file.relative_to(self.root))
 
@@ -85,10 +89,6 @@ class ProblemLog:
             self.errors.append(f"{place}: is not UTF-8 text ({error}). Save it as UTF-8.")
         except OSError as error:
             self.errors.append(f"{place}: cannot be read ({error.strerror}).")
-
-
-def clean_name(text: str) -> str:
-    return plain_spaces(text).strip()
 
 
 def key_parts(path: str) -> list[str]:

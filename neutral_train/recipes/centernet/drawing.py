@@ -2,15 +2,13 @@
 
 import colorsys
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from neutral_train.recipes.centernet.boxes import Array, Detections
+from neutral_train.utils.fonts import drawing_font
 from neutral_train.utils.text import printable
-
-_FONTS = ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf")  # Pillow's own has few letters.
 
 
 def _colour(label: int) -> tuple[int, ...]:
@@ -18,20 +16,10 @@ def _colour(label: int) -> tuple[int, ...]:
     return tuple(round(255 * c) for c in colorsys.hsv_to_rgb((0.14 + label * 0.382) % 1, 0.75, 1))
 
 
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    for name in _FONTS:
-        try:
-            return ImageFont.truetype(name, size)
-        except OSError:
-            continue
-    return ImageFont.load_default(size)
-
-
 def draw_boxes(image: Image.Image, found: Detections, classes: Sequence[str]) -> Image.Image:
     picture = image.copy()
     draw, unit = ImageDraw.Draw(picture), max(1.0, max(image.size) / 400)
-    font = _font(round(max(9, 7.5 * unit)))
+    font = drawing_font(round(max(9, 7.5 * unit)))
     best_last = list(zip(*found, strict=True))[::-1]
     for box, _, label in best_last:
         draw.rectangle(box.tolist(), outline=_colour(label), width=round(unit))

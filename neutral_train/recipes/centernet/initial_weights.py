@@ -13,8 +13,8 @@ from neutral_train.backend.registry import wrap_model
 from neutral_train.backend.values import to_numpy
 from neutral_train.backend.weight_names import BATCH_COUNTER
 from neutral_train.recipes.centernet.boxes import Array
-from neutral_train.recipes.centernet.checkpoint import read_record
 from neutral_train.recipes.centernet.maps import STRIDE
+from neutral_train.recipes.saved_model import averages_in, read_record
 from neutral_train.utils.checks import BadArgument, listing
 
 _RESNET_PARTS = {"conv1": "0", "bn1": "1", **{f"layer{n}": str(n + 3) for n in (1, 2, 3, 4)}}
@@ -78,10 +78,12 @@ def load_pretrained(model: Any, classes: list[str], source: str) -> str:
     try:
         checkpoint, record = read_record(Path(source), may_be_bare=True)
         weights: Any = source
+        if record.get("task", "centernet") != "centernet":
+            record = {}  # The check below says that it is of another kind.
         if checkpoint and record:
             state = wrap_model(model).state()
-            rows = _class_rows(state, classes, checkpoint.weights, record["classes"])
-            weights = {**checkpoint.weights, **rows}
+            weights = checkpoint.weights | averages_in(checkpoint)
+            weights |= _class_rows(state, classes, weights, record["classes"])
         report = nt.load_weights(model, weights)
     except nt.errors.NeutralTrainError as error:
         raise BadArgument(str(error), "weights") from error

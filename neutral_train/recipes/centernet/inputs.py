@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from neutral_train.recipes.augmentation import Augmentation
 from neutral_train.recipes.centernet.boxes import Array, LabelledImage, area, clipped
-from neutral_train.recipes.images import check_sides
-from neutral_train.utils.checks import BadArgument, check_bool, check_number
+from neutral_train.recipes.images import IMAGENET_MEAN, IMAGENET_STD, check_sides, resized
+from neutral_train.utils.checks import BadArgument
 
-# ImageNet's, which the backbones were trained with.
-_MEAN = np.array([0.485, 0.456, 0.406], np.float32)[:, None, None] * 255
-_DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)[:, None, None] * 255
-_PADDING = (124, 116, 104)
+MEAN, DEVIATION = (
+    np.array(each, np.float32)[:, None, None] * 255 for each in (IMAGENET_MEAN, IMAGENET_STD)
+)
+_GREY = (124, 116, 104)
+PADDING = np.array(_GREY, np.float32)[:, None, None]
+_SMALL_SHARE, _SMALL_OBJECT = 0.05, 28  # That share of the objects may have fewer pixels a side.
+_AUTOMATIC_SIDES = (256, 512)  # The longer side's range.
 _BACKBONE_STRIDE = 32
 _LEAST_VISIBLE = 0.25  # Of a box that the crop cuts.
 
@@ -65,18 +69,21 @@ class Letterbox:
         return clipped((boxes - np.array([self.left, self.top] * 2)) / self._scales, self.original)
 
     def apply(self, image: Image.Image) -> Image.Image:
-        canvas = Image.new("RGB", self.size[::-1], _PADDING)
-        resized = image.resize((self.width, self.height), Image.Resampling.BILINEAR, reducing_gap=3)
-        canvas.paste(resized, (self.left, self.top))
+        canvas = Image.new("RGB", self.size[::-1], _GREY)
+        scaled = image.resize((self.width, self.height), Image.Resampling.BILINEAR, reducing_gap=3)
+        canvas.paste(scaled, (self.left, self.top))
         return canvas
 
     def pixels(self, image: Image.Image) -> Array:
-        """Return (3, height, width) floats from 0 to 255."""
-        return np.asarray(self.apply(image)).transpose(2, 0, 1).astype(np.float32, order="C")
+        """Return (3, height, width) floats from 0 to 255. The image must lie inside."""
+        canvas = np.broadcast_to(PADDING, (3, *self.size)).copy()
+        inside = canvas[:, self.top : self.top + self.height, self.left : self.left + self.width]
+        inside[:] = resized(image, (self.height, self.width))
+        return canvas
 
 
 def normalised(pixels: Array) -> Array:
-    return np.asarray((pixels - _MEAN) / _DEVIATION)
+    return np.asarray((pixels - MEAN) / DEVIATION)
 
 
 def box_sizes(images: Sequence[LabelledImage], size: tuple[int, int]) -> Array:
@@ -86,43 +93,31 @@ def box_sizes(images: Sequence[LabelledImage], size: tuple[int, int]) -> Array:
     return np.asarray(joined[:, 2:] - joined[:, :2])
 
 
+def size_for(images: Sequence[LabelledImage]) -> tuple[int, int]:
+    """Choose the images' usual proportions, at a scale where the small objects can be seen."""
+    sizes = np.array([each.size for each in images], np.float64)
+    shape = np.median(sizes / sizes.max(axis=1, keepdims=True), axis=0)
+    shape /= shape.max()
+    shares = np.concatenate([np.sqrt(area(each.boxes)) / max(each.size) for each in images])
+    longer = np.clip(_SMALL_OBJECT / np.quantile(shares, _SMALL_SHARE), *_AUTOMATIC_SIDES)
+    strides = np.ceil(shape * round(longer / _BACKBONE_STRIDE) - 0.25).clip(1).astype(int)
+    return int(strides[0]) * _BACKBONE_STRIDE, int(strides[1]) * _BACKBONE_STRIDE
+
+
 @dataclass(frozen=True)
-class Augmentation:
-    """Draws from NumPy's global generator, which the Loader seeds for each sample."""
-
+class BoxAugmentation(Augmentation):
     flip: bool = True
-    flip_vertical: bool = False
-    zoom: float = 0.0
-    shift: float = 0.0
-    colour: float = 0.0
-
-    def __post_init__(self) -> None:
-        for name in ("flip", "flip_vertical"):
-            check_bool(name, getattr(self, name))
-        for name in ("zoom", "shift", "colour"):
-            check_number(name, getattr(self, name), below=1)
 
     def __call__(self, sample: LabelledImage, size: tuple[int, int]) -> tuple[Array, Array, Array]:
         """Return the pixels, and the boxes and labels that are still in view."""
-        random = np.random
-        zoom = (1 + self.zoom) ** random.uniform(-1, 1)
-        shift = random.uniform(-self.shift, self.shift, 2).tolist()
-        letterbox = Letterbox.fit(sample.size, size, zoom, shift)
-        pixels, whole = letterbox.pixels(sample.open()), letterbox.to_input(sample.boxes)
+        letterbox = Letterbox.fit(sample.size, size, *self.draw_framing())
+        pixels = np.asarray(letterbox.apply(sample.open())).transpose(2, 0, 1)
+        pixels, whole = pixels.astype(np.float32, order="C"), letterbox.to_input(sample.boxes)
         boxes = clipped(whole, size)
         in_view = (area(boxes) >= _LEAST_VISIBLE * area(whole)) & ~sample.crowd
-        if self.flip and random.random() < 0.5:
+        across, down = self.draw_flips()
+        if across:
             pixels, boxes[:, [0, 2]] = pixels[:, :, ::-1], size[1] - boxes[:, [2, 0]]
-        if self.flip_vertical and random.random() < 0.5:
+        if down:
             pixels, boxes[:, [1, 3]] = pixels[:, ::-1], size[0] - boxes[:, [3, 1]]
-        if self.colour:
-            factors = 1 + random.uniform(-self.colour, self.colour, 3)
-            pixels = _colour_jitter(pixels, *factors.tolist())
-        return pixels, boxes[in_view], sample.labels[in_view]
-
-
-def _colour_jitter(pixels: Array, brightness: float, contrast: float, saturation: float) -> Array:
-    grey = pixels.mean(axis=0)
-    level = float(grey.mean())
-    pixels = (pixels - grey) * saturation + grey
-    return np.asarray((((pixels - level) * contrast + level) * brightness).clip(0, 255))
+        return self.recoloured(pixels, 255), boxes[in_view], sample.labels[in_view]

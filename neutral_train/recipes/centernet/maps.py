@@ -1,7 +1,7 @@
 """From boxes to CenterNet's three maps, and back.
 
 The heatmap has a peak at each object's centre. That cell of the other two holds the box's width
-and height, and where in the cell the centre lies. All are in cells of `STRIDE` pixels.
+and height, and where the centre lies from the cell's corner. All are in cells of `STRIDE` pixels.
 """
 
 import math
@@ -14,13 +14,17 @@ from neutral_train.recipes.centernet.boxes import Array, Detections, iou
 
 STRIDE = 4
 _OVERLAP = 0.7
+_REGION_SIGMA = 0.09  # Of a box's side, as in TTFNet (Liu et al., 2020).
+_LEAST_SIGMA = 0.5  # Of a cell. The peak of a small object is often one cell off.
+_REGION_EDGE = 0.05  # Of the Gaussian's height.
+_PEAK = 1 / _LEAST_SIGMA**2  # As a claim on a cell, it beats any region's.
 
 
 class Targets(NamedTuple):
     heatmap: Array  # (classes, rows, columns)
     sizes: Array  # (2, rows, columns)
     offsets: Array  # (2, rows, columns)
-    centres: Array  # (1, rows, columns): 1 where `sizes` and `offsets` count.
+    centres: Array  # (1, rows, columns): how much `sizes` and `offsets` count, 1 an object.
 
 
 def encode(boxes: Array, labels: Array, num_classes: int, size: Sequence[int]) -> Targets:
@@ -34,6 +38,34 @@ def encode(boxes: Array, labels: Array, num_classes: int, size: Sequence[int]) -
         targets.offsets[:, row, column] = x - column, y - row
         targets.centres[0, row, column] = 1
     return targets
+
+
+def encode_regions(boxes: Array, labels: Array, num_classes: int, size: Sequence[int]) -> Targets:
+    """Every cell near a centre holds the box, so a large object gives many examples of its size.
+
+    A cell in two regions goes to the smaller object, unless the other's peak is there.
+    """
+    heatmap, sizes, offsets, centres = encode(boxes, labels, num_classes, size)
+    heights, owners = np.zeros(centres.shape[1:]), np.zeros(centres.shape[1:], np.int64)
+    claims = np.zeros_like(heights)
+    for number, box in enumerate(boxes / STRIDE, 1):
+        middle, sides = (box[:2] + box[2:]) / 2, box[2:] - box[:2]
+        sigmas = np.maximum(_REGION_SIGMA * sides, _LEAST_SIGMA)
+        across, down = (middle[axis] - np.arange(heights.shape[1 - axis]) for axis in (0, 1))
+        along_x, along_y = (
+            np.exp(-0.5 * ((to_middle - 0.5) / sigma) ** 2)
+            for to_middle, sigma in zip((across, down), sigmas, strict=True)
+        )
+        gaussian = np.outer(along_y, along_x)
+        claim = np.where(gaussian > _REGION_EDGE, gaussian / sigmas.prod(), 0)
+        claim[min(int(middle[1]), len(down) - 1), min(int(middle[0]), len(across) - 1)] += _PEAK
+        rows, columns = own = np.nonzero(claim > claims)
+        claims[own], heights[own], owners[own] = claim[own], gaussian[own], number
+        sizes[:, rows, columns] = sides[:, None]
+        offsets[:, rows, columns] = across[columns], down[rows]
+    totals = np.bincount(owners.ravel(), heights.ravel())
+    centres[0] = heights / np.maximum(totals, _REGION_EDGE)[owners]
+    return Targets(heatmap, sizes, offsets, centres)
 
 
 def _radius(width: float, height: float) -> int:

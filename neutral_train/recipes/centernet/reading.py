@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from neutral_train.errors import DataError
-from neutral_train.recipes.centernet.annotations import Annotation, Folder, ProblemLog, clean_name
+from neutral_train.recipes.centernet.annotations import Annotation, Folder, ProblemLog
 from neutral_train.recipes.centernet.boxes import DetectionData, LabelledImage
 from neutral_train.recipes.centernet.cleaning import TURNED, UNDECIDED, clean
 from neutral_train.recipes.centernet.formats import no_labels_error, other_layout, read_labels
 from neutral_train.recipes.centernet.image_index import ImageIndex
 from neutral_train.recipes.centernet.splits import choose_splits, find_splits, held_out_by_count
+from neutral_train.recipes.class_lists import check_classes
 from neutral_train.recipes.holdout import held_out_by_name
 from neutral_train.recipes.images import MOST_DECODED, PackedImage, files_under
 from neutral_train.utils.checks import BadArgument, check_bool, check_number, suggestion
@@ -127,15 +127,6 @@ def _class_names(
         if name not in names:
             what = "A class that is not among the model's was left out"
             problems.note(what, f"{name} in {place}{suggestion(name, names)}")
-    return names
-
-
-def check_classes(given: Any) -> list[str]:
-    is_list = isinstance(given, (list, tuple)) and all(type(n) in (str, int) for n in given)
-    names = [clean_name(str(name)) for name in given] if is_list else []
-    if not names or len(set(names)) < len(names):
-        message = f"classes must be a list of different names, such as [cat, dog], not {given!r}."
-        raise BadArgument(message, "classes")
     return names
 
 

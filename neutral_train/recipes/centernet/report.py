@@ -1,19 +1,14 @@
-"""What the recipe prints and writes: the data report, and the JSON of `evaluate` and `predict`."""
+"""The report on the data, which is printed before training."""
 
-import json
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from neutral_train.recipes.centernet.boxes import DetectionData, LabelledImage
 from neutral_train.recipes.centernet.inputs import box_sizes
 from neutral_train.utils.checks import listing
-from neutral_train.utils.files import write_text, writing
 from neutral_train.utils.text import printable, table
 
-_VERSION = 1
 _MOST_CLASSES_SHOWN = 20
 _TINY = 8  # Pixels: two cells of the heatmap.
 
@@ -56,9 +51,3 @@ def note_lines(data: DetectionData, in_full: bool = False) -> list[str]:
 def _boxes_by_class(images: Sequence[LabelledImage], num_classes: int) -> list[int]:
     labels = [label for image in images for label in image.labels.tolist()]
     return [int(count) for count in np.bincount(np.array(labels, np.int64), minlength=num_classes)]
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    with writing(path):
-        text = json.dumps({"format_version": _VERSION, **content}, indent=1, allow_nan=False)
-        write_text(path, f"{text}\n")

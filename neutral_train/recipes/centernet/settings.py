@@ -1,18 +1,17 @@
 """Reads the sections of a config that describe a detector and its data."""
 
-import dataclasses
-import os
 from dataclasses import dataclass
 from typing import Any
 
 from neutral_train.recipes.centernet import _short_name
 from neutral_train.recipes.centernet.boxes import DetectionData
 from neutral_train.recipes.centernet.formats import FORMATS
-from neutral_train.recipes.centernet.inputs import Augmentation, check_size
+from neutral_train.recipes.centernet.inputs import BoxAugmentation, check_size
 from neutral_train.recipes.centernet.reading import read_folder
 from neutral_train.recipes.centernet.shapes import generate_shapes
-from neutral_train.recipes.config import Built, Config
-from neutral_train.recipes.parts import pop_name
+from neutral_train.recipes.config import Config
+from neutral_train.recipes.images import AUTO
+from neutral_train.recipes.parts import absolute, field_names, pop_name
 from neutral_train.utils.checks import BadArgument, check_bool, check_int, check_number
 
 _FORMATS = dict.fromkeys(("auto", *FORMATS, "shapes"))
@@ -41,45 +40,30 @@ class InputSettings:
     workers: int = 0
 
     def __post_init__(self) -> None:
-        self.size = check_size(self.size)
+        self.size = self.size if self.size == AUTO else check_size(self.size)
         self.batch_size = check_int("batch_size", self.batch_size, 1)
         self.workers = check_int("workers", self.workers)
-
-
-def _field_names(*kinds: Any) -> list[str]:
-    return [field.name for kind in kinds for field in dataclasses.fields(kind)]
-
-
-def from_data_section(config: Config, kind: type[Built]) -> Built:
-    """Build the dataclass `kind` from those keys of `data` that are its fields."""
-    own = {key: value for key, value in config.section("data").items() if key in _field_names(kind)}
-    return config.build("data", kind, own)
 
 
 def read_model_settings(config: Config, trains_on_flips: bool = False) -> ModelSettings:
     settings = {"flip_test": trains_on_flips, **config.section("model")}
     for key in settings.keys() & {"backbone", "weights"}:
-        source = str(settings[key])
-        settings[key] = source if source.startswith("hf:") else _absolute(source)
+        settings[key] = absolute(settings[key])
     return config.build("model", ModelSettings, settings, also_known=())
 
 
 def read_data(config: Config, by_name: bool) -> DetectionData:
-    others = _field_names(InputSettings, Augmentation)
+    others = field_names(InputSettings, BoxAugmentation)
     settings = {key: value for key, value in config.section("data").items() if key not in others}
     with config.blaming("data"):
         name = pop_name(settings, "auto", _FORMATS)
         config.resolved.setdefault("data", {})["name"] = name
         if name == "shapes" or (name == "auto" and "root" not in settings):
-            config.check_keys(("data",), settings, ["name", "root", "count", *others])
-            return config.build("data", generate_shapes, settings)
+            known = ["name", "root", *others]
+            return config.build("data", generate_shapes, settings, also_known=known)
         if settings.get("root") == "":
             raise BadArgument("root is empty. Give the folder of labelled images.", "root")
     if "root" in settings:
-        settings["root"] = _absolute(settings["root"])
+        settings["root"] = absolute(settings["root"])
     fixed = {"kind": name, "by_name": by_name}
     return config.build("data", read_folder, settings, also_known=["name", *others], fixed=fixed)
-
-
-def _absolute(path: object) -> str:
-    return os.path.abspath(os.path.expanduser(str(path)))

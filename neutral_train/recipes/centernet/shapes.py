@@ -4,26 +4,28 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from neutral_train.recipes.centernet.boxes import DetectionData, LabelledImage, area, iou
-from neutral_train.utils.checks import check_int
+from neutral_train.utils.checks import BadArgument, check_int
 
 _CLASSES = ["disc", "square", "triangle"]
 _SIZE = (144, 192)
 
 
-def generate_shapes(count: int = 96) -> DetectionData:
+def generate_shapes(count: int = 96, smallest: int = 20, largest: int = 49) -> DetectionData:
     """`count` pictures to train on, and a quarter as many to score. They never change."""
-    count = check_int("count", count, 1)
-    train = [_picture(seed) for seed in range(0, 2 * count, 2)]
-    val = [_picture(seed) for seed in range(1, 2 * max(1, count // 4), 2)]
+    count, smallest = check_int("count", count, 1), check_int("smallest", smallest, 2)
+    if check_int("largest", largest, smallest) >= min(_SIZE):
+        raise BadArgument(f"largest must be below the pictures' height, {min(_SIZE)}.", "largest")
+    seeds = range(0, 2 * count, 2), range(1, 2 * max(1, count // 4), 2)
+    train, val = ([_picture(seed, smallest, largest) for seed in each] for each in seeds)
     return DetectionData(list(_CLASSES), train, val, "Generated shapes, as data.root is not set")
 
 
-def _picture(seed: int) -> LabelledImage:
+def _picture(seed: int, smallest: int, largest: int) -> LabelledImage:
     random = np.random.RandomState(seed)
     image = Image.fromarray(random.randint(0, 70, (*_SIZE, 3), np.uint8))
     draw, boxes, labels = ImageDraw.Draw(image), np.zeros((0, 4)), []
     for _ in range(random.randint(1, 7)):
-        side = random.randint(20, 50)
+        side = random.randint(smallest, largest + 1)
         left, top = (random.randint(0, length - side) for length in _SIZE[::-1])
         box = np.array([[left, top, left + side, top + side]], np.float64)
         if iou(box, boxes).any():

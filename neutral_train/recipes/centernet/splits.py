@@ -14,11 +14,11 @@ from neutral_train.recipes.centernet.annotations import (
     Annotation,
     Folder,
     ProblemLog,
-    clean_name,
     key_parts,
 )
 from neutral_train.recipes.centernet.boxes import DetectionData, LabelledImage
 from neutral_train.recipes.holdout import fingerprint
+from neutral_train.recipes.images import clean_name
 from neutral_train.utils.checks import BadArgument, check_choice
 
 ALL = "all"

@@ -59,6 +59,7 @@ def read_idx_folder(root: str, holdout: float = 0.2) -> LabelledData:
     holdout = check_number("holdout", holdout, below=1)
     pairs = _find_pairs(Path(root))
     held_out = [name for name in pairs if _HELD_OUT.search(name)]
+    split = held_out[0] if len(pairs) == 2 and held_out else "held out"
     if len(pairs) == 1:
         train, val = _hold_out(_read_pair(*pairs.popitem()[1]), holdout)
     elif len(pairs) == 2 and len(held_out) == 1:
@@ -72,8 +73,15 @@ def read_idx_folder(root: str, holdout: float = 0.2) -> LabelledData:
     if train[0].shape[1:] != val[0].shape[1:]:
         shapes = f"{train[0].shape[1:]} and {val[0].shape[1:]}"
         raise DataError(f"The training and test images in {root} differ in shape: {shapes}.")
+    images = train[0]
+    is_pixels = images.ndim == 4 and 0 <= images.min(initial=0) <= images.max(initial=0) <= 1
     num_classes = 1 + int(max(train[1].max(initial=0), val[1].max(initial=0)))
-    return LabelledData(ArrayDataset(*train), ArrayDataset(*val), num_classes)
+    return LabelledData(ArrayDataset(*train), ArrayDataset(*val), num_classes, split, is_pixels)
+
+
+def is_idx_file(path: Path, kind: str = "images") -> bool:
+    name = path.name.lower()
+    return kind in name and "idx" in name and not name.startswith(".") and path.is_file()
 
 
 def _find_pairs(root: Path) -> dict[str, tuple[Path, Path]]:
@@ -83,7 +91,7 @@ def _find_pairs(root: Path) -> dict[str, tuple[Path, Path]]:
     for path in sorted(root.rglob("*")):
         name = path.name.lower()
         for kind, files in found.items():
-            if kind in name and "idx" in name and not name.startswith(".") and path.is_file():
+            if is_idx_file(path, kind):
                 first = files.setdefault(name.partition(kind)[0].strip("-_."), path)
                 # Of a packed and an unpacked copy, either will do.
                 if first != path and not np.array_equal(read_idx(first), read_idx(path)):

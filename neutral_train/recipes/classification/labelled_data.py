@@ -1,5 +1,6 @@
 """What every classification reader returns."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +16,14 @@ from neutral_train.utils.text import printable
 
 @dataclass
 class LabelledData:
-    """Datasets of (input, class index). Images are (channels, height, width), from 0 to 1."""
+    """Datasets of (input, class index). Images are (channels, height, width)."""
 
     train: Any
     val: Any
     num_classes: int
+    split: str = "held out"  # What `val` is called.
+    is_pixels: bool = True  # From 0 to 1, so that a photograph can be made into an input.
+    trained_on: Collection[int] = ()  # The fingerprints of image files.
 
     def __post_init__(self) -> None:
         if not len(self.train):
@@ -32,6 +36,11 @@ class LabelledData:
         if self.val is not None and not len(self.val):
             self.val = None
         self.input_shape = tuple(to_numpy(self.train[0][0]).shape) or (1,)
+
+    @property
+    def classes(self) -> list[str]:
+        """Classes with no names are called by their numbers."""
+        return list(map(str, getattr(self.train, "classes", range(self.num_classes))))
 
     def describe(self) -> str:
         classes = _class_names(self.train)
@@ -79,6 +88,7 @@ def from_user(result: Any, name: str) -> LabelledData:
                 f"The datasets of {name} number their classes differently: {listing(classes)} for "
                 f"training, and {listing(held_out)} held out. Give both the same classes."
             )
-        return LabelledData(train, val, len(train.classes))
+        return LabelledData(train, val, len(train.classes), is_pixels=False)
     labels = (each[index][1] for each in (train, val or ()) for index in range(len(each)))
-    return LabelledData(train, val, 1 + max(int(to_numpy(label).max()) for label in labels))
+    num_classes = 1 + max(int(to_numpy(label).max()) for label in labels)
+    return LabelledData(train, val, num_classes, is_pixels=False)

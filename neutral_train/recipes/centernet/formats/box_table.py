@@ -11,10 +11,9 @@ from neutral_train.recipes.centernet.annotations import (
     Folder,
     Instance,
     Labels,
-    clean_name,
 )
-from neutral_train.recipes.centernet.formats.parsing import flag, from_centre, number, stated_size
-from neutral_train.recipes.images import SUFFIXES
+from neutral_train.recipes.images import SUFFIXES, clean_name
+from neutral_train.recipes.parsing import flag, from_centre, number, stated_size
 from neutral_train.utils.checks import listing
 
 # By role: the names that tools give a column, without case or punctuation, the likeliest first.

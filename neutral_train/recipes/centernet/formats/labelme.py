@@ -10,9 +10,9 @@ from neutral_train.recipes.centernet.annotations import (
     Folder,
     Instance,
     Labels,
-    clean_name,
 )
-from neutral_train.recipes.centernet.formats.parsing import (
+from neutral_train.recipes.images import clean_name
+from neutral_train.recipes.parsing import (
     around,
     flag,
     from_centre,

@@ -11,15 +11,15 @@ import numpy as np
 
 from neutral_train.errors import DataError
 from neutral_train.recipes.centernet.annotations import Annotation, Folder, Instance, Labels
-from neutral_train.recipes.centernet.formats.class_lists import listed_classes, name_of
-from neutral_train.recipes.centernet.formats.parsing import lines_of, number
+from neutral_train.recipes.class_lists import name_of
 from neutral_train.recipes.images import packed_in
+from neutral_train.recipes.parsing import lines_of, number
 
 
 def read_rec(folder: Folder) -> Labels:
     if not (files := folder.ending_in(".rec")):
         return Labels([])
-    annotations, classes = [], listed_classes(folder)
+    annotations, classes = [], folder.listed_classes()
     for file in files:
         with folder.problems.collecting(folder.place(file)):
             for index, image in enumerate(packed_in(file)):
@@ -32,7 +32,7 @@ def read_rec(folder: Folder) -> Labels:
 def read_lst(folder: Folder) -> Labels:
     if not (files := folder.ending_in(".lst")):
         return Labels([])
-    annotations, classes = [], listed_classes(folder)
+    annotations, classes = [], folder.listed_classes()
     for file in files:
         with folder.problems.collecting(folder.place(file)):
             for count, line in lines_of(file):

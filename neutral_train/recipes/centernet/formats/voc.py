@@ -10,9 +10,9 @@ from neutral_train.recipes.centernet.annotations import (
     Folder,
     Instance,
     Labels,
-    clean_name,
 )
-from neutral_train.recipes.centernet.formats.parsing import flag, number, stated_size
+from neutral_train.recipes.images import clean_name
+from neutral_train.recipes.parsing import flag, number, stated_size
 from neutral_train.utils.imports import require
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

@@ -14,17 +14,15 @@ from neutral_train.recipes.centernet.annotations import (
     Folder,
     Instance,
     Labels,
-    clean_name,
     key_parts,
 )
-from neutral_train.recipes.centernet.formats.class_lists import (
+from neutral_train.recipes.class_lists import (
     is_class_list,
-    listed_classes,
     name_of,
     the_one_list,
 )
-from neutral_train.recipes.centernet.formats.parsing import around, from_centre, lines_of, number
-from neutral_train.recipes.images import SUFFIXES
+from neutral_train.recipes.images import SUFFIXES, clean_name
+from neutral_train.recipes.parsing import around, from_centre, lines_of, number
 
 _SPLITS = ("train", "val", "test")
 _FURTHEST = 1.5  # A box may hang over the edge, but this is no share any more.
@@ -43,7 +41,7 @@ def read_yolo(folder: Folder) -> Labels:
         return Labels([])
     documents = list(_data_files(folder))
     named = {folder.place(Path(each.path)): _names_in(each) for each in documents}
-    classes = the_one_list(named) or listed_classes(folder)
+    classes = the_one_list(named) or folder.listed_classes()
     has_keypoints = any("kpt_shape" in each.data for each in documents)
     annotations = []
     for file in files:
