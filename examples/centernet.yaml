@@ -1,5 +1,5 @@
 # neutral-train train examples/centernet.yaml data.root=FOLDER_OF_LABELLED_IMAGES
-# The folder holds Pascal VOC or COCO annotations. Without data.root, shapes are generated.
+# With GluonCV's own targets and loss. `neutral-train train centernet` fits boxes better.
 task: centernet
 seed: 0
 

@@ -158,7 +158,6 @@ def test_im2recs_files(kit, kind, capsys):
     from mxnet import recordio
 
     photos("d/images", 8)
-    write("d/classes.txt", "red\ngreen\nblue\n")
     for split, numbers in ("train", range(6)), ("val", range(6, 8)):
         rows = [(c, f"{name}/{name}{n}.png") for c, name in enumerate(COLOURS) for n in numbers]
         write(f"d/set_{split}.lst", "".join(f"7\t{c:f}\t{path}\n" for c, path in rows))
@@ -172,6 +171,7 @@ def test_im2recs_files(kit, kind, capsys):
     assert yaml.safe_load(Path("run/config.yaml").read_text())["data"]["name"] == kind
     assert scores("run")["confusions"] == [{"true": c, "predicted": c, "count": 2} for c in COLOURS]
     assert predictor_of("run").predict(Image.new("RGB", (5, 5), "lime"))["class"] == "green"
+    write("d/classes.txt", "red\ngreen\nblue\n")
     write("d/set_val.lst", "0\t3\tred/red7.png\n")
     assert train("mxnet", "data.name=lst") == 2
     assert "line 1 is 3, but classes are numbered from 0 to 2" in capsys.readouterr().err

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from neutral_train.errors import DataError
@@ -13,7 +14,7 @@ from neutral_train.recipes.classification.image_files import (
     Listing,
     Sample,
 )
-from neutral_train.recipes.images import files_under, packed_in, visible_in
+from neutral_train.recipes.images import clean_name, files_under, packed_in, visible_in
 from neutral_train.recipes.parsing import lines_of
 from neutral_train.utils.checks import BadArgument, listing
 from neutral_train.utils.limits import MOST_CLASSES
@@ -36,7 +37,7 @@ def _listing(
 ) -> Listing:
     root = Path(settings.root)
     files = list(files_under(root))
-    classes = listed_classes(files, root) or list(settings.classes or ()) or None
+    classes = listed_classes(files, root) or list(settings.classes or ()) or _folder_names(files)
     splits = defaultdict[str, list[Sample]](list)
     for file in (each for each in files if each.suffix.lower() == suffix):
         words = re.findall("[a-z]+", str(file.relative_to(root).with_suffix("")).lower())
@@ -55,6 +56,19 @@ def _listing(
             raise DataError(f"The labels reach {count - 1}, and the limit is {MOST_CLASSES}.")
         classes = list(map(str, range(count)))
     return Listing(classes, train, splits)
+
+
+def _folder_names(files: list[Path]) -> list[str] | None:
+    """`im2rec --recursive` numbers the folders, and only its lists tell which is which."""
+    pairs = set()
+    for file in (each for each in files if each.suffix.lower() == ".lst"):
+        with suppress(OSError, ValueError):  # Reported if the list itself is used.
+            for _, line in lines_of(file):
+                _, label, name = line.strip().split("\t")
+                pairs.add((float(label), clean_name(name.replace("\\", "/").rpartition("/")[0])))
+    names = [name for _, name in sorted(pairs)]
+    is_one_each = sorted(label for label, _ in pairs) == list(range(len(set(names))))
+    return names if names and all(names) and is_one_each else None
 
 
 def _records(file: Path, root: Path, classes: list[str] | None) -> Iterator[Sample]:
