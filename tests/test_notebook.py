@@ -61,10 +61,10 @@ print("the cell goes on")
 """
 
 
-def test_getting_started_runs_and_an_interrupt_saves_and_returns(notebook):
-    page = (ROOT / "docs/getting-started.md").read_text()
+def test_the_tutorial_runs_and_an_interrupt_saves_and_returns(notebook):
+    page = (ROOT / "docs/tutorial-pytorch.md").read_text()
     cells = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
-    assert all("Trained" in notebook.run(cell) for cell in cells) and len(cells) == 2
+    assert ["Trained" in notebook.run(cell) for cell in cells] == [False, True, False]
 
     shown = notebook.run(LONG_RUN, interrupt_at="under way")
     assert "the cell goes on" in shown and "Run it again to continue" in shown

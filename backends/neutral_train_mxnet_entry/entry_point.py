@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import platform
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -51,6 +52,11 @@ class MXNetFramework(Framework):
         return MXNetBackend()
 
     def unsupported_reason(self) -> str | None:
+        system, machine = platform.system(), platform.machine()
+        has_wheel = system == "Linux" or (system, machine) == ("Darwin", "x86_64")
+        if not has_wheel and not self.is_installed():
+            where = "Apple silicon" if system == "Darwin" else system
+            return f"MXNet has no build for {where}. Its exported models still convert to PyTorch."
         if sys.version_info < (3, 13):
             return None
         version = f"{sys.version_info.major}.{sys.version_info.minor}"

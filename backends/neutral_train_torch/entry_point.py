@@ -1,6 +1,7 @@
 """What is known about PyTorch before importing it."""
 
 import os
+import platform
 import sys
 from collections.abc import Callable
 
@@ -20,6 +21,11 @@ class TorchFramework(Framework):
         from neutral_train_torch.backend import TorchBackend
 
         return TorchBackend()
+
+    def unsupported_reason(self) -> str | None:
+        if (platform.system(), platform.machine()) != ("Darwin", "x86_64") or self.is_installed():
+            return None
+        return "PyTorch has no recent build for Macs with an Intel processor."
 
     def install_hint(self) -> str:
         return install_command("torch")

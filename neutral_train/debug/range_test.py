@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from neutral_train.utils.files import StrPath, atomic_write, writing
 from neutral_train.utils.imports import require
 
-# A short climb stands higher rates than a whole run does. The figures are in docs/rates.md.
+# A short climb stands higher rates than a whole run does. The figures are in docs/benchmarks.md.
 _MARGIN = 4
 _NUM_ROWS = 12
 _BAR_WIDTH = 30

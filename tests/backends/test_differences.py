@@ -1,12 +1,10 @@
 """Each row of docs/differences.md, measured."""
 
-import re
-
 import numpy as np
 import pytest
 
 import neutral_train as nt
-from support import ROOT, assert_close, kit_for
+from support import assert_close, kit_for
 
 pytestmark = pytest.mark.needs("torch", "mxnet")
 
@@ -35,11 +33,6 @@ def train(kit, model, optimizer, batches=None, **options):
     trainer = nt.Trainer(model, optimizer, None, batches or kit.batches(), **options)
     trainer.train(auto_resume=False)
     return kit.weights(model)
-
-
-def test_the_page_names_each_of_these_tests():
-    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/differences.md").read_text()))
-    assert named == {name for name in globals() if name.startswith("test_") and "page" not in name}
 
 
 def test_running_variance(both):

@@ -1,14 +1,40 @@
+# neutral-train train centernet data.root=DIR
+# DIR holds images with VOC, COCO, YOLO, labelme, CSV or .rec labels. Without it, shapes are generated.
 task: centernet
-model: {name: resnet18_v1b, backbone: "hf:timm/resnet18.a1_in1k"}
-data: {size: [288, 384], batch_size: 4, flip: true, shift: 0.06, zoom: 0.25, colour: 0.1}
-loss: {name: region}
+seed: 0
+
+model:
+  name: resnet18_v1b
+  backbone: hf:timm/resnet18.a1_in1k  # Or a local file, or null.
+
+data:
+  size: auto  # Larger for small objects. Or a side, or [height, width], in multiples of 32.
+  batch_size: 2  # On a CPU, more updates of fewer images learn sooner. On a GPU, try 8.
+  flip: true  # Not for objects that a mirror changes, such as letters.
+  zoom: 0.1
+  shift: 0.04
+
+loss:
+  name: region
+
 optimizer:
   name: adamw
-  lr: 2e-3
+  lr: 1.2e-3
   weight_decay: 0.01
   groups:
-    heads.*.0.*: {lr_mult: 0.5}
+    heads.*.0.*: {lr_mult: 0.5}  # At the full rate many of the heads' ReLUs die.
     heads.0.2.*: {lr_mult: 2}
-    heads.1.2.*: {lr_mult: 8}
-schedule: cosine
-trainer: {max_epochs: 16, by_epoch: false, warmup_t: 100, eval_period: 4, max_num_checkpoints: 1, checkpoint_period: 0, ema: 0.99}
+    heads.1.2.*: {lr_mult: 8}  # Sizes are in cells, so this layer has far to grow.
+
+schedule:
+  name: cosine
+
+trainer:
+  max_epochs: 10
+  min_updates: 1200  # A small set gets more epochs.
+  by_epoch: false  # The schedule counts updates.
+  warmup_t: 100
+  ema: 0.993
+  eval_period: 2
+  max_num_checkpoints: 2
+  device: auto
