@@ -131,9 +131,19 @@ def _exported(
         ) from error
     assert program is not None
     proto = program.model_proto
-    for part in (proto.graph, *proto.graph.node):  # Tracebacks, with this machine's paths.
-        del part.metadata_props[:]
+    for part in (proto.graph, *proto.functions):
+        _drop_tracebacks(part)
     return proto
+
+
+def _drop_tracebacks(graph: Any) -> None:
+    """They hold this machine's paths."""
+    del graph.metadata_props[:]
+    for node in graph.node:
+        del node.metadata_props[:]
+        for attribute in node.attribute:
+            for inner in (*attribute.graphs, *([attribute.g] if attribute.HasField("g") else ())):
+                _drop_tracebacks(inner)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from neutral_train.utils.limits import LONGEST_INPUT_SIDE
 
 SUFFIXES = {f".{end}" for end in "bmp gif jfif jpeg jpg pgm png ppm tif tiff webp".split()}  # noqa: SIM905
 AUTO = "auto"  # As a size: one that suits the data.
-DRAWING_SUFFIX = ".boxes.jpg"
+DRAWING_SUFFIX, CONFUSION_MATRIX = ".boxes.jpg", "confusion_matrix"  # Pictures of our own.
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 MOST_DECODED = 5000  # Beyond this only the images' headers are checked before training.
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -103,7 +103,7 @@ def files_under(folder: Path, visited: frozenset[Path] = frozenset()) -> Iterato
     visited |= {folder.resolve()}
     for path in visible_in(folder):
         if not path.is_dir():
-            if not path.name.endswith(DRAWING_SUFFIX):
+            if not path.name.endswith((DRAWING_SUFFIX, f"{CONFUSION_MATRIX}.png")):
                 yield path
         elif path.resolve() not in visited and not (path / "metrics.jsonl").exists():
             yield from files_under(path, visited)

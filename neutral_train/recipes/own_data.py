@@ -23,7 +23,11 @@ def point_at_data(saved: SavedModel, kept: Collection[str], needs_root: bool) ->
     trained_on, root = training_fingerprints(saved), config.section("data").get("root")
     if root is None and needs_root:
         root = data["root"] = _root_in_config(saved.path)
-        if root is None or (trained_on and not _holds_most_of(root, trained_on)):
+        if (
+            root is None
+            or not saved.record
+            or (trained_on and not _holds_most_of(root, trained_on))
+        ):
             raise UsageError(
                 f"The images that {saved.path} was trained with cannot be found through a "
                 "config.yaml beside it. Give their folder, or another, as data.root=DIR."

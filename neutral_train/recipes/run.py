@@ -41,10 +41,11 @@ class Run:
         evaluate = self._logged_scores if training.validate else None
         self.trainer = build_trainer(config, training, evaluate)
         facts = {**training.record, "keeps_best": bool(self._best)}
-        self.trainer.register_hooks(
-            [TaskRecord(task.record_key, config.resolved, facts), _Files(training.files)]
-        )
-        self.trainer.register_hooks([*training.hooks, *filter(None, [self._best])])
+        sides = training.trained_on, training.held_out
+        record = TaskRecord(task.record_key, config.resolved, facts, *sides)
+        self.trainer.register_hooks([record, _Files(training.files), *training.hooks])
+        if self._best:
+            self.trainer.register_hooks([_BestOfThisSet(record, self._best), self._best])
         ranks = f" in {nt.get_world_size()} processes" if nt.get_world_size() > 1 else ""
         where = f"{frameworks()[backend].title} on {self.trainer.device}{ranks}"
         print(f"{where}: {training.description}")
@@ -73,6 +74,17 @@ class Run:
             )
         folder = self.trainer.work_dir
         return "\n".join([*lines, f"Checkpoints, logs and the resolved config are in {folder}"])
+
+
+class _BestOfThisSet(nt.HookBase):
+    """A score on other held-out images is none to beat."""
+
+    def __init__(self, record: TaskRecord, best: nt.BestCheckpointHook) -> None:
+        self._record, self._best, self._at_first = record, best, best.state_dict()
+
+    def before_train(self) -> None:
+        if self._record.has_other_held_out:
+            self._best.load_state_dict(self._at_first)
 
 
 class _Files(nt.HookBase):

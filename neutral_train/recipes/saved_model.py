@@ -1,12 +1,15 @@
 """What a checkpoint holds about its task, so that it can be used without the config."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import neutral_train as nt
 from neutral_train.backend.registry import backend_of_model, frameworks, wrap_model
+from neutral_train.config.argument_values import MASK
 from neutral_train.config.yaml_file import Document
 from neutral_train.errors import CheckpointError
 from neutral_train.recipes.class_lists import check_classes
@@ -14,46 +17,73 @@ from neutral_train.recipes.config import Config
 from neutral_train.recipes.holdout import SplitByName
 from neutral_train.recipes.user_code import is_import_path
 from neutral_train.utils.checks import listing
+from neutral_train.utils.nested import leaves
 
 RECORD_KEY = "TaskRecord"
 DETECTOR_KEY = "DetectorRecord"  # From before there were tasks. Such a record may name none.
 _VERSION = 2  # Version 1 holds data.root, and no `trained_on`.
 _DEFAULT_TASK = "centernet"  # Also of bare weights.
 _SECTIONS = ("model", "data")
-_STARTING_POINTS = ("backbone", "weights")
+_ONLY_FOR_TRAINING = ("backbone", "weights", "root")
 
 
 class TaskRecord(nt.HookBase):
-    """Checkpoints get shared, so it holds no path."""
+    """Checkpoints get shared, so it holds no path. It also keeps a resumed run's scores honest."""
 
-    def __init__(self, key: str, resolved: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
-        sections = {name: _without_paths(resolved.get(name, {})) for name in _SECTIONS}
-        self._key = key
+    def __init__(
+        self,
+        key: str,
+        resolved: Mapping[str, Any],
+        facts: Mapping[str, Any],
+        trained_on: Collection[int],
+        held_out: Collection[int],
+    ) -> None:
+        sections = {name: _shareable(resolved.get(name, {})) for name in _SECTIONS}
+        self._key, self._unseen = key, set(held_out).difference(trained_on)
         self._state = {"version": _VERSION, "task": resolved["task"], **sections, **facts}
+        self._state["trained_on"] = np.array(sorted(trained_on), np.int64)
+        self._state["held_out"] = sum(held_out) % 2**63
+        self.has_other_held_out = False  # Than the checkpoint that was loaded.
 
     @property
     def class_name(self) -> str:
         return self._key
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state
+        return dict(self._state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if (saved := state.get("classes")) != (own := self._state.get("classes")):
+        own = self._state
+        if state.get("classes") != own.get("classes"):
             raise CheckpointError(
-                f"it was trained on the classes {listing(saved or ())}, and this data has "
-                f"{listing(own or ())}"
+                f"it was trained on the classes {listing(state.get('classes', ()))}, and this "
+                f"data has {listing(own.get('classes', ()))}"
             )
+        trained_on = np.asarray(state.get("trained_on", ()), np.int64)
+        before, now = (each["data"].get("holdout", 0) for each in (state, own))
+        if self._unseen.intersection(trained_on.tolist()) or (not self._unseen and now > before):
+            raise CheckpointError(
+                "it was trained on images that are now held out, so their score would be too "
+                "high. Keep its split, or start a new run from its weights"
+            )
+        own["trained_on"] = np.union1d(own["trained_on"], trained_on)
+        self.has_other_held_out = state.get("held_out") != own["held_out"] or now != before
 
 
-def _without_paths(section: Mapping[str, Any]) -> dict[str, Any]:
-    """A name of the user's code becomes None."""
+def _shareable(section: Mapping[str, Any]) -> dict[str, Any]:
+    """A path, a secret or a name of the user's code becomes None, and must be given again."""
+    is_own = _is_code(section.get("name"))
     kept = {
-        key: value
+        key: None if key != "classes" and _is_private(value) else value
         for key, value in section.items()
-        if key not in _STARTING_POINTS and not (isinstance(value, str) and {*"/\\"} & {*value})
+        if is_own or key not in _ONLY_FOR_TRAINING
     }
-    return kept | ({"name": None} if _is_code(section.get("name")) else {})
+    return kept | ({"name": None} if is_own else {})
+
+
+def _is_private(value: Any) -> bool:
+    texts = (each for each in leaves(value) if isinstance(each, str))
+    return any(mark in text for text in texts for mark in ("/", "\\", MASK))
 
 
 def _is_code(name: object) -> bool:
@@ -107,17 +137,22 @@ class SavedModel:
         nt.load_weights(model, self.path, strict=True, averaged=is_averaged)
         wrap_model(model).move_to(backend_of_model(model).arrays.resolve_device(self.device))
 
-    def refuse_missing_code(self, section: str) -> None:
-        """Raise an error if a section's `name` was the user's code, and is not given again.
+    def require_left_out(self, section: str) -> None:
+        """Raise an error unless the user has given again what the checkpoint leaves out.
+
+        That is done for "model" before a task sees it.
 
         Args:
             section: "model" or "data".
         """
-        is_missing = "name" not in self.config.section(section)
-        if is_missing and "name" in self.record.get(section, ()):
+        left_out = (key for key, value in self.record.get(section, {}).items() if value is None)
+        if missing := [key for key in left_out if not self.config.is_overridden(section, key)]:
+            words = (
+                f"{section}.{k}={'FILE.py:FUNCTION' if k == 'name' else '...'}" for k in missing
+            )
             raise CheckpointError(
-                f"The {section} of {self.path} came from your own code, and a checkpoint runs "
-                f"none. Name it again, as in {section}.name=FILE.py:FUNCTION."
+                f"{self.path} runs no code, and holds no path or secret. Give these again, as for "
+                f"training: {' '.join(words)}"
             )
 
 
@@ -153,7 +188,9 @@ def open_saved(
             "what it lacks, as in data.classes=[cat,dog] model.name=resnet18_v1b data.size=512. "
             "Unless it is a CenterNet, add its task too, as in task=classification."
         )
-    return SavedModel(path, config, record, threshold, device, checkpoint)
+    saved = SavedModel(path, config, record, threshold, device, checkpoint)
+    saved.require_left_out("model")
+    return saved
 
 
 def read_record(path: Path, may_be_bare: bool) -> tuple[nt.SavedRun | None, dict[str, Any]]:

@@ -1,7 +1,7 @@
 """What a task gives to the commands `train`, `evaluate`, `predict` and `export`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,9 @@ class Training:
         plateau_metric: What a plateau schedule watches, unless it names a metric.
         higher_is_better: How the names begin of the scores that should rise. Others should fall.
         record: What `Task.load` needs beside the settings, such as "classes". Checkpoints hold it.
+        trained_on: A checksum of each training image, below 2**63.
+        held_out: The same for the held-out ones. A resume that would score one that has been
+            trained on is refused.
         groups: Parameter groups for the optimizer, under those of the config.
         files: Texts to save in the run's folder, by file name.
         hooks: Registered with the Trainer.
@@ -58,6 +61,8 @@ class Training:
     plateau_metric: str = "total_loss"
     higher_is_better: tuple[str, ...] = ()
     record: Mapping[str, Any] = field(default_factory=dict)
+    trained_on: Collection[int] = ()
+    held_out: Collection[int] = ()
     groups: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
     hooks: Sequence[HookBase] = ()

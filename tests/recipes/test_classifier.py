@@ -103,15 +103,53 @@ def test_a_checkpoint_runs_no_code(capsys):
     write(
         "mine.py",
         "from torch import nn\n"
-        "def net(num_classes):\n"
+        "def net(num_classes, files=()):\n"
         "    open('ran', 'w').close()\n"
         "    return nn.Sequential(nn.Flatten(), nn.Linear(48, num_classes))\n",
     )
-    assert train("torch", "model.name=mine.py:net") == 0
+    assert train("torch", "model.name=mine.py:net", "model.files=[/private/a]") == 0
+    assert b"/private" not in Path("run/checkpoints/best.safetensors").read_bytes()
     Path("ran").unlink()
     assert command("predict", "run", "d/red") == 2
     assert "model.name=FILE.py:FUNCTION" in capsys.readouterr().err and not Path("ran").exists()
-    assert command("predict", "run", "d/red", "model.name=mine.py:net") == 0
+    assert command("predict", "run", "d/red", "model.name=mine.py:net") == 2
+    assert "training: model.files=..." in capsys.readouterr().err
+    assert command("predict", "run", "d/red", "model.name=mine.py:net", "model.files=[b]") == 0
+
+
+@pytest.mark.needs("torch")
+def test_a_resume_scores_no_training_image_and_forgets_the_best_of_another_set(capsys):
+    photos("d")
+    assert train("torch") == 0
+    assert train("torch", "data.holdout=0.6", "trainer.max_epochs=4", "--resume", "run") == 2
+    assert "images that are now held out" in capsys.readouterr().err
+    photos("d/red/odd", 30, 1, {"looks blue": COLOURS["blue"]})
+    assert train("torch", "trainer.max_epochs=4", "optimizer.lr=0", "--resume", "run") == 0
+    assert nt.read_checkpoint("run/checkpoints/best.safetensors").num_epochs_completed >= 3
+    assert scores("run")["accuracy"] < 0.9
+
+
+@pytest.mark.needs("torch")
+def test_other_data_is_matched_by_name_and_our_own_picture_is_no_class():
+    photos("d", colours={"red ": COLOURS["red"], "blue": COLOURS["blue"]})
+    assert train("torch") == 0
+    photos("e/test", 2, 1, {"red": COLOURS["red"]})
+    assert scores("run", "data.root=e", "-o", "d/evaluation")["by_class"] == {"red": 1}
+    write("e/test/x.lst", "0\t0\tred/red0.png\n")
+    assert scores("run", "data.root=e")["confusions"] == [
+        {"true": "red", "predicted": "red", "count": 1}
+    ]
+    assert train("torch") == 0 and predictor_of("run").about == {"classes": ["blue", "red"]}
+
+
+@pytest.mark.needs("torch")
+def test_oversampled_images_are_not_scored_on_their_copies(capsys):
+    photos("d")
+    for file in list(Path("d").rglob("*.png")):
+        for n in range(4):
+            shutil.copy(file, file.with_stem(f"{file.stem}-{n}"))
+    assert train("torch") == 2
+    assert "Every held-out image is a copy" in capsys.readouterr().err
 
 
 @pytest.mark.needs("torch", "mxnet")

@@ -142,6 +142,8 @@ def test_both_kinds_of_folder_train_from_the_command_line(kit):
     assert main([*common, "data.root=.", "work_dir=a"]) == 0
     assert main([*common, "data.name=folder", "data.root=images", "work_dir=b"]) == 0
     assert [jsonl_points(run)["val_accuracy"][-1][1] for run in "ab"] == [1, 1]
+    assert main(["evaluate", "a", "data.root=."]) == 0
+    assert main(["evaluate", "a", "data.holdout=0.5"]) == 2
 
 
 def test_two_data_sets_with_the_same_file_names_are_not_taken_for_one():

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 import neutral_train as nt
 from neutral_train.errors import DataError
 from neutral_train.recipes.centernet import (
@@ -89,11 +87,9 @@ def prepare(config: Config) -> Training:
         best_metric=COCO_METRIC if may_choose_checkpoint(data.split_names[1]) else None,
         plateau_metric=MAP_METRIC,
         higher_is_better=(MAP_METRIC, COCO_METRIC, "AP/"),
-        record={
-            "classes": data.classes,
-            "category_ids": dict(data.category_ids),
-            "trained_on": np.array(sorted(trained_on), np.int64),
-        },
+        record={"classes": data.classes, "category_ids": dict(data.category_ids)},
+        trained_on=trained_on,
+        held_out=fingerprints(data.val),
         groups=_SLOW_OFFSETS if chosen.name.endswith("dcnv2") else {},
         files={"data_report.txt": data_report(data, inputs.size, in_full=True)},
         hooks=[SplitByName()] if by_name else [],

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")  # The first 
 _MOST_BYTES_IN_MEMORY = 2**25
 _AUTOMATIC_SIDES, _SIDE_STEP = (64, 224), 32  # The longer side's range, and a ResNet's stride.
 _MOST_MEASURED = 200
+_MOST_MADE_UP = 8  # Different pictures in a class.
 
 
 class Sample(NamedTuple):
@@ -123,7 +125,8 @@ def datasets_of(
     labels = {name: label for label, name in enumerate(classes)}
     split = settings.val or next((n for n in HELD_OUT_NAMES if n in found.held_out), None)
     if split is not None:
-        train, val = found.train, found.held_out[check_choice("val", split, found.held_out)]
+        splits = {**found.held_out, "all": [*found.train, *chain(*found.held_out.values())]}
+        train, val = found.train, splits[check_choice("val", split, splits)]
     elif only_scores and not settings.holdout:
         train, val, split = [], found.train, "all"
     else:
@@ -134,8 +137,11 @@ def datasets_of(
         raise DataError(f"{settings.root} has classes that {side} lacks: {listing(unknown)}.")
     if trained_on is None:
         trained_on = {fingerprint(each.source) for each in train}
+    marks = {each: fingerprint(each.source) for each in val}
+    copies = {each for each, mark in marks.items() if mark in trained_on}
     # Made-up data, in which a few pictures are all that there is, would have nothing to score.
-    val = _without_copies(val, trained_on, may_all_be=2 * len(trained_on) <= len(train))
+    is_made_up = len(trained_on) <= min(len(train) / 2, _MOST_MADE_UP * len(classes))
+    val = _without_copies(val, copies, is_made_up)
     size = _size_for(used) if settings.size == AUTO else settings.size
     train_files, val_files = (
         ImageFiles(
@@ -143,7 +149,8 @@ def datasets_of(
         )
         for part in (val[:1] if only_scores else train, val)
     )
-    return LabelledData(train_files, val_files, len(classes), split or "held out", True, trained_on)
+    sides = trained_on, {marks[each] for each in val}
+    return LabelledData(train_files, val_files, len(classes), split or "held out", True, *sides)
 
 
 def _hold_out(
@@ -158,15 +165,15 @@ def _hold_out(
     return train, [samples[index] for index in sorted(held)]
 
 
-def _without_copies(
-    val: list[Sample], trained_on: Collection[int], may_all_be: bool
-) -> list[Sample]:
-    copies = {each for each in val if trained_on and fingerprint(each.source) in trained_on}
+def _without_copies(val: list[Sample], copies: set[Sample], may_all_be: bool) -> list[Sample]:
     if not copies:
         return val
     names = printable(listing(sorted(str(each.source) for each in copies)))
     if len(copies) == len(val):
         if may_all_be:
+            _log.warning(
+                "Every held-out image is a copy of a training image: the score means little."
+            )
             return val
         raise DataError(
             f"Every held-out image is a copy of a training image, so a score would be too high: "

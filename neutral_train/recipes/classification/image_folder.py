@@ -11,7 +11,7 @@ from neutral_train.recipes.classification.image_files import (
     Listing,
     Sample,
 )
-from neutral_train.recipes.images import SUFFIXES, files_under, plain_spaces, visible_in
+from neutral_train.recipes.images import SUFFIXES, clean_name, files_under, visible_in
 from neutral_train.utils.checks import listing
 
 _log = logging.getLogger("neutral_train")
@@ -21,6 +21,9 @@ _UNREADABLE_IMAGES = (".avif", ".dcm", ".dng", ".heic", ".heif", ".jp2", ".jxl",
 
 def list_folder(settings: ImageSettings) -> Listing:
     """Read `root/CLASS/*`, or `root/train/CLASS/*` with `root/val/CLASS/*`."""
+    folders = {path.name.lower(): path for path in _subfolders(Path(settings.root))}
+    if settings.classes and folders and folders.keys() <= {*HELD_OUT_NAMES} - {*settings.classes}:
+        return Listing([], [], {name: _samples_in(each) for name, each in folders.items()})
     train_folder, others = _find_splits(Path(settings.root))
     train = _samples_in(train_folder)
     classes = sorted({each.class_name for each in train})
@@ -72,7 +75,7 @@ def _list_classes(folder: Path) -> dict[str, list[Path]]:
         files = list(files_under(class_folder))
         passed_over += [path for path in files if path.suffix.lower() not in SUFFIXES]
         if images := [path for path in files if path.suffix.lower() in SUFFIXES]:
-            by_class.setdefault(plain_spaces(class_folder.name), []).extend(images)
+            by_class.setdefault(clean_name(class_folder.name), []).extend(images)
         elif other := [path for path in files if path.suffix.lower() in _UNREADABLE_IMAGES]:
             raise DataError(
                 f"The class in {class_folder} would be lost: {other[0].suffix} images are not "

@@ -37,7 +37,10 @@ def _listing(
 ) -> Listing:
     root = Path(settings.root)
     files = list(files_under(root))
-    classes = listed_classes(files, root) or list(settings.classes or ()) or _folder_names(files)
+    classes = _folder_names(files)
+    if settings.classes and not (classes and set(classes) <= set(settings.classes)):
+        classes = list(settings.classes)
+    classes = listed_classes(files, root) or classes
     splits = defaultdict[str, list[Sample]](list)
     for file in (each for each in files if each.suffix.lower() == suffix):
         words = re.findall("[a-z]+", str(file.relative_to(root).with_suffix("")).lower())

@@ -24,6 +24,7 @@ class LabelledData:
     split: str = "held out"  # What `val` is called.
     is_pixels: bool = True  # From 0 to 1, so that a photograph can be made into an input.
     trained_on: Collection[int] = ()  # The fingerprints of image files.
+    held_out: Collection[int] = ()
 
     def __post_init__(self) -> None:
         if not len(self.train):

@@ -8,6 +8,7 @@ import neutral_train as nt
 from neutral_train.backend.values import to_numpy
 from neutral_train.recipes import Scores
 from neutral_train.recipes.classification.confusion import draw_confusion
+from neutral_train.recipes.images import CONFUSION_MATRIX
 from neutral_train.utils.text import printable, table
 
 ACCURACY, LOSS = "val_accuracy", "val_loss"
@@ -44,7 +45,7 @@ def score(
     names = {
         n: printable(classes[n]) for n in sorted({*shown, *_most_predicted(confusions, shown)})
     }
-    return Scores(values, text, {"confusion_matrix": draw_confusion(confusions, names)}), confusions
+    return Scores(values, text, {CONFUSION_MATRIX: draw_confusion(confusions, names)}), confusions
 
 
 def by_class(confusions: Confusions) -> dict[int, tuple[int, int]]:

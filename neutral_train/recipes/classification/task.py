@@ -31,7 +31,6 @@ _MOST_LISTED = 20
 class ClassPredictor(Predictor):
     def __init__(self, saved: SavedModel) -> None:
         config = saved.config
-        saved.refuse_missing_code("model")
         if config.named_backend:
             get_backend(config.named_backend)  # The user's code may import its framework.
         self._saved, self._classes, self._shape = saved, saved.classes(), _sample_shape(saved)
@@ -55,6 +54,10 @@ class ClassPredictor(Predictor):
         )
         loader = nt.data.Loader(dataset, settings["batch_size"], workers=settings["workers"])
         scores, confusions = scoring.score(model, loader, classes, {})
+        if not saved.record:  # Nothing says which images these weights have seen.
+            scores.text = scores.text.replace(
+                "Held-out accuracy", "Accuracy, with any training images"
+            )
         scores.values = {
             "split": data.split,
             "images": len(data.val),
@@ -69,13 +72,17 @@ class ClassPredictor(Predictor):
 
     def _evaluation_data(self) -> LabelledData:
         saved, data = self._saved, self._saved.config.values["data"]
-        saved.refuse_missing_code("data")
+        saved.require_left_out("data")
         kind, is_own = data.get("name", AUTO), True
-        if not is_import_path(kind):
-            is_own = point_at_data(saved, ("batch_size", "size", "channels"), kind != "digits")
-        if not is_own and kind == "idx":
-            data["name"] = kind
-        elif not is_own or kind in (AUTO, *OF_IMAGE_FILES):
+        if kind in ("digits", "idx") and "root" not in data:
+            point_at_data(saved, (), kind == "idx")
+        elif kind in (AUTO, *OF_IMAGE_FILES) or kind == "digits":
+            is_own = point_at_data(saved, ("batch_size", "size", "channels"), needs_root=True)
+        # Arrays have no fingerprints, so only the run's own share keeps its training images out.
+        recorded = saved.record.get("data", {}).get("holdout", 1)
+        if is_own and kind in ("digits", "idx") and _exceeds(data.get("holdout"), recorded):
+            raise saved.config.error(("data", "holdout"), f"the run held out only {recorded}.")
+        if not is_own or kind in (AUTO, *OF_IMAGE_FILES):
             settings = {
                 "name": AUTO,
                 "holdout": 0,
@@ -131,6 +138,10 @@ class ClassPredictor(Predictor):
         graph.output("labels", labels, np.int64, ["batch"])
         names = graph.Gather(np.array(self._classes, object), labels)
         graph.output("names", names, object, ["batch"])
+
+
+def _exceeds(holdout: Any, recorded: float) -> bool:
+    return isinstance(holdout, (int, float)) and holdout > recorded
 
 
 def _sample_shape(saved: SavedModel) -> tuple[int, ...]:

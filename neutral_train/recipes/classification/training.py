@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from neutral_train.backend.loss_shapes import LOSS_NAMES
 from neutral_train.backend.registry import backend_of_model, get_backend
 from neutral_train.data import Loader
@@ -33,6 +31,8 @@ def prepare(config: Config) -> Training:
         data = read_data(config, by_name=False)
     augmentation = Augmentation()
     if is_import_path(config.resolved["data"]["name"]):
+        if normalisation and data.input_shape[0] != 3:
+            raise config.error(("model", "name"), "this model needs your data in three channels.")
         normalisation = None  # The user's function prepares its own inputs.
     else:
         augmentation = from_data_section(config, Augmentation)
@@ -56,8 +56,9 @@ def prepare(config: Config) -> Training:
             "classes": data.classes,
             "input_shape": list(data.input_shape),
             "is_pixels": bool(data.is_pixels),
-            "trained_on": np.array(sorted(data.trained_on), np.int64),
         },
+        trained_on=data.trained_on,
+        held_out=data.held_out,
         hooks=[SplitByName()] if by_name else [],
     )
     if data.val is not None:
