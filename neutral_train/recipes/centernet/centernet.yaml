@@ -9,17 +9,18 @@ model:
 
 data:
   size: auto  # Larger for small objects. Or a side, or [height, width], in multiples of 32.
-  batch_size: 2  # On a CPU, more updates of fewer images learn sooner. On a GPU, try 8.
+  batch_size: 4
   flip: true  # Not for objects that a mirror changes, such as letters.
-  zoom: 0.1
-  shift: 0.04
+  zoom: 0.25
+  shift: 0.06
+  colour: 0.1
 
 loss:
   name: region
 
 optimizer:
   name: adamw
-  lr: 1.2e-3
+  lr: 2e-3
   weight_decay: 0.01
   groups:
     heads.*.0.*: {lr_mult: 0.5}  # At the full rate many of the heads' ReLUs die.
@@ -30,11 +31,11 @@ schedule:
   name: cosine
 
 trainer:
-  max_epochs: 10
-  min_updates: 1200  # A small set gets more epochs.
+  max_epochs: 12
+  min_updates: 800  # A small set gets more epochs.
   by_epoch: false  # The schedule counts updates.
   warmup_t: 100
-  ema: 0.993
-  eval_period: 2
+  ema: 0.99
+  eval_period: 3
   max_num_checkpoints: 2
   device: auto

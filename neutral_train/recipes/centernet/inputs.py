@@ -18,7 +18,7 @@ MEAN, DEVIATION = (
 )
 _GREY = (124, 116, 104)
 PADDING = np.array(_GREY, np.float32)[:, None, None]
-_SMALL_SHARE, _SMALL_OBJECT = 0.05, 28  # That share of the objects may have fewer pixels a side.
+_SMALL_SHARE, _SMALL_OBJECT = 0.05, 36  # That share of the objects may have fewer pixels a side.
 _AUTOMATIC_SIDES = (256, 512)  # The longer side's range.
 _BACKBONE_STRIDE = 32
 _LEAST_VISIBLE = 0.25  # Of a box that the crop cuts.
