@@ -1,3 +1,4 @@
+import shutil
 import sys
 from pathlib import Path
 
@@ -185,3 +186,11 @@ def test_a_users_file_does_not_replace_the_package_of_its_name(monkeypatch):
     Path("twins").mkdir()
     Path("twins/colorsys.py").write_text("import colorsys\nbuild = lambda: colorsys.ONE_THIRD")
     assert import_callable("twins/colorsys.py:build", Path())() == 1 / 3
+
+
+def test_a_run_of_the_first_release_goes_on_from_its_saved_config(kit):
+    shutil.copytree(ROOT / "tests/fixtures/config_1/run", "run")
+    assert train("run/config.yaml", "--backend", kit.name) == 0
+    assert "at iteration 45" in Path("run/log_rank0.txt").read_text()
+    assert [at for at, _ in jsonl_points("run")["val_accuracy"]] == [89]
+    assert main(["evaluate", "run"]) == 0

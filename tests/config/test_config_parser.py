@@ -6,6 +6,7 @@ import pytest
 
 import neutral_train as nt
 from neutral_train.errors import ConfigError
+from support import ROOT
 
 
 def parse(text, *words, **options):
@@ -216,3 +217,21 @@ def test_saved_arguments_hold_no_secret_and_ask_for_it_again():
     assert build(default="own").parse_args(["-c", "args.yaml"]).api_key == "own"
     Path("keys.yaml").write_text("api_key: later")
     assert build().parse_args(["-c", "args.yaml", "-c", "keys.yaml"]).api_key == "later"
+
+
+def test_arguments_that_the_first_release_saved():
+    parser = nt.ConfigArgumentParser()
+    parser.add_argument("--lr", type=float)
+    parser.add_argument("--amp", action="store_true")
+    parser.add_argument("--sizes", type=int, nargs="+")
+    parser.add_argument("--name")
+    parser.add_argument("--note")
+    args = parser.parse_args(["-c", str(ROOT / "tests/fixtures/config_1/args.yaml")])
+    assert (args.lr, args.amp, args.sizes, args.name, args.note) == (
+        1e-3,
+        True,
+        [2, 10],
+        "no",
+        None,
+    )
+    assert parser.parse_args([]).lr is None  # A file holds for one parse.

@@ -121,6 +121,13 @@ def test_plot_draws_each_run_in_its_own_colour(capsys):
     assert "Did you mean 'loss'" in capsys.readouterr().err
 
 
+@pytest.mark.filterwarnings("error:Glyph")
+def test_plot_says_once_which_characters_no_font_has(warnings_logged):
+    write("\U00030000é", curve(5))  # A rare Chinese character, and one that every font has.
+    assert main(["plot", "\U00030000é", "-o", "c.png"]) == 0
+    assert len(warnings_logged()) <= 1 and "é" not in "".join(warnings_logged())
+
+
 def test_board_serves_every_point_on_loopback():
     write("my,run:1/tb_logs", curve(3000))
     port, points = free_port(), []
