@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from typing import NamedTuple
@@ -78,6 +79,13 @@ def numpy_mode():
 
     with mx.util.np_shape(), mx.util.np_array():
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def with_quick_collections():
+    """Each Gluon DataLoader collects garbage, and would scan every library imported so far."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -49,7 +49,12 @@ def test_each_backend_works_where_the_other_cannot_be_imported(kit):
 
 @pytest.mark.needs("torch", "mxnet")
 @pytest.mark.parametrize(
-    ("order", "threads"), [("mxnet torch", None), ("torch mxnet", None), ("torch mxnet", "1")]
+    ("order", "threads"),
+    [
+        ("mxnet torch", None),
+        ("torch mxnet", None),
+        pytest.param("torch mxnet", "1", marks=pytest.mark.slow),
+    ],
 )
 def test_both_frameworks_work_in_either_order_at_full_thread_count(order, threads):
     script = f"""{ONE_STEP}

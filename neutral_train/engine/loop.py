@@ -70,11 +70,15 @@ class Loop:
                     self._stop_for_time()
                 self._end_iteration("after_update" if has_updated else "after_iter")
         except BaseException as error:
-            cause = self._recovery.first_failure(error)
-            if not self._recovery.save_last_update(cause):
-                if cause is error:
+            # A variable that held `error` would tie its traceback to this frame, and to the model.
+            earlier = self._recovery.earlier_failure(error)
+            if not self._recovery.save_last_update(earlier or error):
+                if earlier is None:
                     raise
-                raise cause from None
+                try:
+                    raise earlier from None
+                finally:
+                    del earlier
             _log.warning("The stop did not wait: %s. The run stands at its last update.", error)
             return
         self.vote("the end of the last iteration")

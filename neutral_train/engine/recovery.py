@@ -72,7 +72,7 @@ class Recovery:
         if self._parts and self._step.may_read_late:
             state.metrics.journal = self._last.journal
 
-    def first_failure(self, error: BaseException) -> BaseException:
+    def earlier_failure(self, error: BaseException) -> NonFiniteError | None:
         """The update before may have been bad, and not read yet."""
         self._knows_last_update = True
         try:
@@ -83,7 +83,7 @@ class Recovery:
                 return earlier
         except Exception:  # A device that has just failed may fail again.
             self._knows_last_update = False
-        return error
+        return None
 
     def save_last_update(self, error: BaseException) -> bool:
         """Return whether `error` was only part of a stop, which is now complete."""

@@ -90,7 +90,7 @@ class RunState:
     stop_requested: bool = False
     checkpoint_requested: bool = False
     is_watched: bool = True  # See engine/loop.py.
-    read_late_metrics: Callable[[], None] = field(default=lambda: None)
+    read_late_metrics: Callable[[], None] = field(default_factory=lambda: lambda: None)
 
     def current_metrics(self) -> MetricStorage:
         """Return `metrics`, with any values that the device still held."""

@@ -209,6 +209,7 @@ class BestCheckpointHook(MetricMonitor):
         self._keep_thawed()
 
     def watches(self, progress: Progress) -> bool:
+        """Whether the metric may be new at `progress`, or a file waits to be put in order."""
         return self._awaits_file or super().watches(progress)
 
     def _keep_thawed(self) -> None:

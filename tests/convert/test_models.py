@@ -226,7 +226,7 @@ def test_recurrent_layers(mx, kind, takes_states, caplog):
         "ssd_300_mobilenet0.25_voc 2x3x96x96",
         "mobile_pose_mobilenetv3_small 2x3x32x32",
         # MXNet's BatchNorm crashes on a 1x1x1 clip, once it has met a 1x1 image of its size.
-        "r2plus1d_resnet18_kinetics400 2x3x2x48x48",
+        pytest.param("r2plus1d_resnet18_kinetics400 2x3x2x48x48", marks=pytest.mark.slow),
     ],
 )
 def test_a_zoo_model_of_each_family(mx, words, capsys):
@@ -284,7 +284,7 @@ def test_the_converted_dcnv2_centernet_trains_on_the_cpu(mx, capsys):
     assert "central differences" in capsys.readouterr().out
     samples = []
     for picture in shapes.generate_shapes(2).train:
-        pixels, boxes, labels = inputs.Augmentation(flip=False)(picture, (64, 64))
+        pixels, boxes, labels = inputs.BoxAugmentation(flip=False)(picture, (64, 64))
         samples.append((inputs.normalised(pixels), *maps.encode(boxes, labels, 20, (64, 64))))
     options = {"max_iters": 8, "loss_fn": build_loss(backend="torch"), "checkpoint_period": 0}
     trainer = nt.Trainer(model, nt.optim.SGD(1e-4), None, nt.data.Loader(samples, 2), **options)

@@ -110,7 +110,9 @@ def test_the_generators_of_every_kind_of_device_are_restored(monkeypatch):
     import torch
 
     arrays, restored = backend_of_model(torch.nn.Identity()).arrays, {}
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr("neutral_train_torch.arrays._HAS_MPS", True)
+    built = [("", torch.cuda), ("xpu:", torch.xpu)]
+    monkeypatch.setattr("neutral_train_torch.arrays._ACCELERATORS", built)
     for number, kind in enumerate(("cuda", "xpu", "mps")):
         state = torch.tensor([number], dtype=torch.uint8)
         fakes = {

@@ -92,6 +92,7 @@ def test_get_device_and_to_device(kit, trainer_for):
         nt.get_device("cpu")
 
 
+@pytest.mark.slow  # Half a minute in the C++ compiler.
 def test_compile_really_compiles_and_trains_alike(kit, trainer_for):
     def forward(self, x):
         import sys

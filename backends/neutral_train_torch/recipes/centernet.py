@@ -47,11 +47,13 @@ class CenterNet(nn.Module):
                 DeformableConv(channels, width) if deformable else _convolution(channels, width, 3)
             )
             for layer in (first, nn.ConvTranspose2d(width, width, 4, 2, 1, bias=False)):
-                deconv.extend([layer, nn.BatchNorm2d(width), nn.ReLU()])
+                deconv.extend([layer, nn.BatchNorm2d(width), nn.ReLU(inplace=True)])
             channels = width
         self.base_network = nn.Sequential(OrderedDict(base_network=resnet, deconv=deconv))
         self.heads = nn.ModuleList(
-            nn.Sequential(_convolution(64, 64, 3), nn.ReLU(), _convolution(64, outputs, 1, bias))
+            nn.Sequential(
+                _convolution(64, 64, 3), nn.ReLU(inplace=True), _convolution(64, outputs, 1, bias)
+            )
             for outputs, bias in ((len(classes), -2.19), (2, 0.0), (2, 0.0))
         )
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # It is faster.

@@ -24,7 +24,7 @@ class ResidualBlock(nn.Module):
             convolution = nn.Conv2d(channels, out_channels, kernel, step, kernel // 2, bias=False)
             self.add_module(f"conv{n}", convolution)
             self.add_module(f"bn{n}", nn.BatchNorm2d(channels := out_channels))
-            self.add_module(f"relu{n}", nn.ReLU())
+            self.add_module(f"relu{n}", nn.ReLU(inplace=True))
         self.downsample = None
         if stride > 1 or in_channels != channels:
             shortcut = nn.Conv2d(in_channels, channels, 1, stride, bias=False)
@@ -43,7 +43,7 @@ class ResidualBlock(nn.Module):
 def resnet_features(depth: int) -> tuple[nn.Sequential, int]:
     """Return the layers, and the number of channels that they give."""
     stem = nn.Conv2d(3, 64, 7, 2, 3, bias=False)
-    layers = nn.Sequential(stem, nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+    layers = nn.Sequential(stem, nn.BatchNorm2d(64), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1))
     channels = 64
     for stage, count in enumerate(_BLOCK_COUNTS[depth]):
         blocks = []
