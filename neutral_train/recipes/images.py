@@ -74,7 +74,7 @@ def plain_spaces(name: str) -> str:
 
 
 def clean_name(text: str) -> str:
-    return plain_spaces(text).strip()
+    return plain_spaces(text).strip("\0").strip()
 
 
 def _is_hidden(name: str) -> bool:

@@ -266,3 +266,12 @@ def test_labelmes_export_to_voc_has_drawings_of_the_same_names():
 def test_a_no_break_space_makes_no_second_class():
     voc("d/a", objects=[("red cell", BOX)]), voc("d/b", objects=[("red\u00a0cell", BOX)])
     assert read().classes == ["red cell"]
+
+
+def test_a_title_above_a_tables_header_is_named_and_a_padding_nul_is_no_part_of_a_class():
+    image("d/a.jpg")
+    write("d/t.csv", "My boxes\nfilename,class,xmin,ymin,xmax,ymax\na.jpg,cat,10,5,30,25\n")
+    with pytest.raises(UsageError, match="very first row a header"):
+        read()
+    write("d/a.txt", LINE), write("d/data.yaml", 'nc: "2"\nnames: [dog, "cat\\0"]')
+    assert_clean(read())

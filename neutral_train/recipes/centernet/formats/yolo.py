@@ -101,7 +101,7 @@ def _names_in(document: Document) -> list[str]:
         raise DataError(
             f"{document.where(('names',))}: names must be a list, or numbered from 0 with no gap."
         )
-    if document.data.get("nc", count) != count:
+    if document.data.get("nc") not in (None, "", count, str(count)):
         raise DataError(f"{document.where(('nc',))}: nc is not the number of names, {count}.")
     return [clean_name(str(name)) for name in names]
 
