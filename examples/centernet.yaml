@@ -1,5 +1,5 @@
 # neutral-train train examples/centernet.yaml data.root=FOLDER_OF_LABELLED_IMAGES
-# With GluonCV's own targets and loss. `neutral-train train centernet` fits boxes better.
+# With GluonCV's own targets and loss. `neutral-train train centernet` is the better start.
 task: centernet
 seed: 0
 

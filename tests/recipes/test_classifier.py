@@ -209,6 +209,8 @@ def test_im2recs_files(kit, kind, capsys):
     assert yaml.safe_load(Path("run/config.yaml").read_text())["data"]["name"] == kind
     assert scores("run")["confusions"] == [{"true": c, "predicted": c, "count": 2} for c in COLOURS]
     assert predictor_of("run").predict(Image.new("RGB", (5, 5), "lime"))["class"] == "green"
+    write("d/unused.rec", "")
+    assert scores("run", "data.name=lst")["accuracy"] == 1
     write("d/classes.txt", "red\ngreen\nblue\n")
     write("d/set_val.lst", "0\t3\tred/red7.png\n")
     assert train("mxnet", "data.name=lst") == 2
