@@ -7,7 +7,7 @@ from pathlib import Path
 from neutral_train.config.yaml_file import read_document
 from neutral_train.errors import DataError, UsageError
 from neutral_train.recipes.holdout import fingerprint
-from neutral_train.recipes.images import Source, files_under, images_under, packed_in
+from neutral_train.recipes.images import SUFFIXES, Source, files_under, packed_in
 from neutral_train.recipes.saved_model import SavedModel
 
 
@@ -55,8 +55,11 @@ def _holds_most_of(root: object, trained_on: set[int]) -> bool:
     folder = Path(str(root)).expanduser()
     if not trained_on or not folder.is_dir():
         return False
-    images: list[Source] = [*filter(Path.is_file, images_under(folder))]
-    for file in (each for each in files_under(folder) if each.suffix.lower() == ".rec"):
-        with suppress(DataError):  # It need not be among the files that get used.
-            images += packed_in(file)
+    images: list[Source] = []
+    for file in filter(Path.is_file, files_under(folder)):
+        if file.suffix.lower() in SUFFIXES:
+            images.append(file)
+        elif file.suffix.lower() == ".rec":
+            with suppress(DataError):  # It need not be among the files that get used.
+                images += packed_in(file)
     return 2 * len(trained_on.intersection(map(fingerprint, images))) > len(trained_on)

@@ -10,7 +10,7 @@ from neutral_train.recipes.centernet.boxes import DetectionData
 from neutral_train.recipes.centernet.detector import Detector
 from neutral_train.recipes.centernet.report import note_lines
 from neutral_train.recipes.centernet.splits import fingerprints, without_training_images
-from neutral_train.recipes.centernet.validation import score_table
+from neutral_train.recipes.centernet.validation import average_precisions, score_table
 from neutral_train.recipes.config import Config
 from neutral_train.recipes.own_data import point_at_data, training_fingerprints
 from neutral_train.recipes.saved_model import SavedModel
@@ -31,11 +31,8 @@ def score(detector: Detector, saved: SavedModel) -> Scores:
             f"{split!r} has no box of the model's classes ({listing(classes)}). Choose the images "
             "with data.root=DIR, and data.val=SPLIT or data.val=all."
         )
-    found = detector.detect_all(images, detector.inputs.batch_size)
-    precisions = metrics.voc_average_precisions(images, found, len(classes))
-    by_class = dict(zip(classes, precisions, strict=True))
-    coco = metrics.coco_average_precisions(images, found, len(classes))
-    values = {"mAP": metrics.nanmean(precisions), "AP": by_class, "coco": coco}
+    _, by_class, coco = average_precisions(detector, images)
+    values = {"mAP": metrics.nanmean(list(by_class.values())), "AP": by_class, "coco": coco}
     return Scores({"split": split, "images": len(images), **values}, score_table(by_class, coco))
 
 

@@ -25,19 +25,25 @@ SHOWN_SCORE = 0.3
 _NUM_PICTURES = 4
 
 
+def average_precisions(
+    detector: Detector, images: Sequence[LabelledImage]
+) -> tuple[list[Detections], dict[str, float], dict[str, float]]:
+    """Return the detections, each class's AP by VOC's rule, and COCO's APs."""
+    classes = detector.classes
+    found = detector.detect_all(images, detector.inputs.batch_size)
+    by_class = dict(zip(classes, voc_average_precisions(images, found, len(classes)), strict=True))
+    return found, by_class, coco_average_precisions(images, found, len(classes))
+
+
 @dataclass
 class Validation:
     detector: Detector
     images: Sequence[LabelledImage]
 
     def __call__(self) -> Scores:
-        classes = self.detector.classes
-        found = self.detector.detect_all(self.images, self.detector.inputs.batch_size)
-        precisions = voc_average_precisions(self.images, found, len(classes))
-        coco = coco_average_precisions(self.images, found, len(classes))
-        named = dict(zip(classes, precisions, strict=True))
+        found, named, coco = average_precisions(self.detector, self.images)
         by_class = {f"AP/{printable(name)}": ap for name, ap in named.items() if not math.isnan(ap)}
-        values = {MAP_METRIC: nanmean(precisions), COCO_METRIC: coco["AP"], **by_class}
+        values = {MAP_METRIC: nanmean(list(named.values())), COCO_METRIC: coco["AP"], **by_class}
         pictures = self._pictures(found[:_NUM_PICTURES]) if nt.is_main_process() else {}
         return Scores(values, score_table(named, coco), pictures)
 

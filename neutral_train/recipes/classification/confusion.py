@@ -1,4 +1,4 @@
-"""A confusion matrix as a picture."""
+"""A confusion matrix: its totals, and its picture."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,6 +9,16 @@ from neutral_train.utils.fonts import drawing_font
 
 _MARGIN, _LONGEST_NAME = 8, 28
 _DARK = (8, 69, 148)
+
+
+def by_class(counts: Mapping[tuple[int, int], int]) -> dict[int, tuple[int, int]]:
+    """Return the hits and the images of each class that has any."""
+    totals: Counter[int] = Counter()
+    for (truth, _), count in counts.items():
+        totals[truth] += count
+    return {
+        truth: (counts.get((truth, truth), 0), total) for truth, total in sorted(totals.items())
+    }
 
 
 def draw_confusion(counts: Mapping[tuple[int, int], int], names: Mapping[int, str]) -> Image.Image:
@@ -38,9 +48,7 @@ def draw_confusion(counts: Mapping[tuple[int, int], int], names: Mapping[int, st
     # Turned, its rows would run from right to left.
     short.reverse()
     picture.paste(margin_with("predicted").transpose(Image.Transpose.ROTATE_270), (start, 0))
-    totals: Counter[int] = Counter()
-    for (truth, _), count in counts.items():
-        totals[truth] += count
+    totals = {truth: total for truth, (_, total) in by_class(counts).items()}
     draw = ImageDraw.Draw(picture)
     for row, truth in enumerate(names):
         for column, guess in enumerate(names):

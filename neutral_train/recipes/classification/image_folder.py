@@ -24,7 +24,7 @@ def list_folder(settings: ImageSettings) -> Listing:
     folders = {path.name.lower(): path for path in _subfolders(Path(settings.root))}
     if settings.classes and folders and folders.keys() <= {*HELD_OUT_NAMES} - {*settings.classes}:
         return Listing([], [], {name: _samples_in(each) for name, each in folders.items()})
-    train_folder, others = _find_splits(Path(settings.root))
+    train_folder, others = _find_splits(Path(settings.root), folders)
     train = _samples_in(train_folder)
     classes = sorted({each.class_name for each in train})
     if len(classes) < (1 if settings.classes else 2):
@@ -47,8 +47,7 @@ def _subfolders(folder: Path) -> list[Path]:
     return [path for path in visible_in(folder) if path.is_dir()]
 
 
-def _find_splits(root: Path) -> tuple[Path, dict[str, Path]]:
-    folders = {path.name.lower(): path for path in _subfolders(root)}
+def _find_splits(root: Path, folders: dict[str, Path]) -> tuple[Path, dict[str, Path]]:
     train = next((folders[name] for name in TRAIN_NAMES if name in folders), None)
     if train is None or not _subfolders(train):  # "train" may also be a class, beside "car".
         _refuse_splits_among_classes(root, folders)

@@ -7,18 +7,19 @@ from typing import Any
 import neutral_train as nt
 from neutral_train.backend.values import to_numpy
 from neutral_train.recipes import Scores
-from neutral_train.recipes.classification.confusion import draw_confusion
+from neutral_train.recipes.classification.confusion import by_class, draw_confusion
 from neutral_train.recipes.images import CONFUSION_MATRIX
 from neutral_train.utils.text import printable, table
 
 ACCURACY, LOSS = "val_accuracy", "val_loss"
+HELD_OUT = "Held-out accuracy"
 _MOST_ROWS = 30
 
 Confusions = Counter[tuple[int, int]]  # By the true class and the predicted one.
 
 
 def score(
-    model: Any, loader: Any, classes: Sequence[str], more: Mapping[str, Any]
+    model: Any, loader: Any, classes: Sequence[str], more: Mapping[str, Any], title: str = HELD_OUT
 ) -> tuple[Scores, Confusions]:
     """`more` holds other metrics. Every rank calls this."""
     own: Confusions = Counter()
@@ -34,7 +35,7 @@ def score(
 
     values = nt.evaluate(model, loader, {**more, ACCURACY: "accuracy", "by class": count})
     confusions: Confusions = sum(nt.all_gather(own), Counter())
-    text = f"Held-out accuracy: {values[ACCURACY]:.2%}"
+    text = f"{title}: {values[ACCURACY]:.2%}"
     if not confusions:
         return Scores(values, text), confusions
     rows = by_class(confusions)
@@ -46,14 +47,6 @@ def score(
         n: printable(classes[n]) for n in sorted({*shown, *_most_predicted(confusions, shown)})
     }
     return Scores(values, text, {CONFUSION_MATRIX: draw_confusion(confusions, names)}), confusions
-
-
-def by_class(confusions: Confusions) -> dict[int, tuple[int, int]]:
-    """Return the hits and the images of each class that has any."""
-    totals: Counter[int] = Counter()
-    for (truth, _), count in confusions.items():
-        totals[truth] += count
-    return {truth: (confusions[truth, truth], total) for truth, total in sorted(totals.items())}
 
 
 def _most_predicted(confusions: Confusions, shown: Sequence[int]) -> list[int]:

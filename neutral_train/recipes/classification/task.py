@@ -13,6 +13,7 @@ from neutral_train.backend.registry import get_backend
 from neutral_train.errors import DataError, UsageError
 from neutral_train.recipes import Config, OnnxGraph, Predictor, SavedModel, Scores, Task, Training
 from neutral_train.recipes.classification import scoring, training
+from neutral_train.recipes.classification.confusion import by_class
 from neutral_train.recipes.classification.image_files import check_channels
 from neutral_train.recipes.classification.inputs import prepared
 from neutral_train.recipes.classification.labelled_data import LabelledData
@@ -53,16 +54,14 @@ class ClassPredictor(Predictor):
             data.val, classes, None if is_import_path(settings["name"]) else normalisation
         )
         loader = nt.data.Loader(dataset, settings["batch_size"], workers=settings["workers"])
-        scores, confusions = scoring.score(model, loader, classes, {})
-        if not saved.record:  # Nothing says which images these weights have seen.
-            scores.text = scores.text.replace(
-                "Held-out accuracy", "Accuracy, with any training images"
-            )
+        # Without a record, nothing says which images these weights have seen.
+        title = scoring.HELD_OUT if saved.record else "Accuracy, with any training images"
+        scores, confusions = scoring.score(model, loader, classes, {}, title)
         scores.values = {
             "split": data.split,
             "images": len(data.val),
             "accuracy": scores.values[scoring.ACCURACY],
-            "by_class": {classes[n]: a / b for n, (a, b) in scoring.by_class(confusions).items()},
+            "by_class": {classes[n]: a / b for n, (a, b) in by_class(confusions).items()},
             "confusions": [
                 {"true": classes[truth], "predicted": classes[guess], "count": count}
                 for (truth, guess), count in sorted(confusions.items())

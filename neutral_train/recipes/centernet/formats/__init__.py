@@ -83,8 +83,9 @@ def no_labels_error(kind: str, folder: Folder) -> BadArgument:
     counts = Counter(file.suffix.lower() or "other" for file in folder.files).most_common(6)
     held = listing([f"{count} {suffix}" for suffix, count in counts], 6) or "no"
     titles = [each.title for name, each in FORMATS.items() if kind in (name, "auto")]
-    finding = other_layout(folder) or f"it has {held} files"
-    if kind in ("csv", "auto") and not other_layout(folder) and folder.ending_in(".csv", ".tsv"):
+    unread = other_layout(folder)
+    finding = unread or f"it has {held} files"
+    if kind in ("csv", "auto") and not unread and folder.ending_in(".csv", ".tsv"):
         finding += (
             ". A table needs a row for each box, and as its very first row a header such as "
             "filename,class,xmin,ymin,xmax,ymax"
