@@ -329,6 +329,25 @@ def test_predict_keeps_every_box_above_the_threshold_unless_top_k_is_set(kit):
     assert count() == count("model.top_k=10000") > 100 >= count("model.top_k=100")
 
 
+def test_predictions_are_written_as_the_first_release_wrote_them(kit):
+    def form(value):
+        if isinstance(value, dict):
+            return {key: form(each) for key, each in value.items()}
+        return list(map(form, value)) if isinstance(value, list) else type(value)
+
+    assert train(kit.name, "data.count=4") == 0
+    Image.new("RGB", (64, 32), "red").save("photo.png")
+    assert command("predict", "run", "photo.png", "model.top_k=2", "--threshold", 0) == 0
+    released, written = (
+        json.loads((folder / "predictions.json").read_text())
+        for folder in (ROOT / "tests/fixtures/predictions_1", Path("predictions"))
+    )
+    for each in (released, written):
+        del each["images"][0]["objects"][1:]
+    assert form(written) == form(released)
+    assert written["format_version"] == released["format_version"]
+
+
 def test_an_earlier_runs_data_report_is_set_aside_with_it(kit):
     assert train(kit.name) == 0
     Path("run/data_report.txt").write_text("The first run's.")

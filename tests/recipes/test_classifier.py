@@ -148,8 +148,10 @@ def test_oversampled_images_are_not_scored_on_their_copies(capsys):
     for file in list(Path("d").rglob("*.png")):
         for n in range(4):
             shutil.copy(file, file.with_stem(f"{file.stem}-{n}"))
-    assert train("torch") == 2
-    assert "Every held-out image is a copy" in capsys.readouterr().err
+    assert train("torch") == 0
+    assert "val_accuracy" not in Path("run/metrics.jsonl").read_text()
+    assert command("evaluate", "run") == 2
+    assert "a score would be too high" in capsys.readouterr().err
 
 
 @pytest.mark.needs("torch", "mxnet")

@@ -34,7 +34,6 @@ HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")  # The first 
 _MOST_BYTES_IN_MEMORY = 2**25
 _AUTOMATIC_SIDES, _SIDE_STEP = (64, 224), 32  # The longer side's range, and a ResNet's stride.
 _MOST_MEASURED = 200
-_MOST_MADE_UP = 8  # Different pictures in a class.
 
 
 class Sample(NamedTuple):
@@ -139,9 +138,7 @@ def datasets_of(
         trained_on = {fingerprint(each.source) for each in train}
     marks = {each: fingerprint(each.source) for each in val}
     copies = {each for each, mark in marks.items() if mark in trained_on}
-    # Made-up data, in which a few pictures are all that there is, would have nothing to score.
-    is_made_up = len(trained_on) <= min(len(train) / 2, _MOST_MADE_UP * len(classes))
-    val = _without_copies(val, copies, is_made_up)
+    val = _without_copies(val, copies, needs_some=only_scores or split is not None)
     size = _size_for(used) if settings.size == AUTO else settings.size
     train_files, val_files = (
         ImageFiles(
@@ -165,21 +162,19 @@ def _hold_out(
     return train, [samples[index] for index in sorted(held)]
 
 
-def _without_copies(val: list[Sample], copies: set[Sample], may_all_be: bool) -> list[Sample]:
+def _without_copies(val: list[Sample], copies: set[Sample], needs_some: bool) -> list[Sample]:
     if not copies:
         return val
     names = printable(listing(sorted(str(each.source) for each in copies)))
-    if len(copies) == len(val):
-        if may_all_be:
-            _log.warning(
-                "Every held-out image is a copy of a training image: the score means little."
-            )
-            return val
+    if len(copies) < len(val):
+        _log.warning("Left out of the score, as copies of training images: %s.", names)
+    elif needs_some:
         raise DataError(
             f"Every held-out image is a copy of a training image, so a score would be too high: "
             f"{names}. Remove the copies from one side."
         )
-    _log.warning("Left out of the score, as copies of training images: %s.", names)
+    else:
+        _log.warning("Every held-out image is a copy of a training image: the run is not scored.")
     return [each for each in val if each not in copies]
 
 
