@@ -1,4 +1,4 @@
-"""The extras and the frameworks' own messages agree on where each framework is missing."""
+"""What the package declares is what is tested, and what its messages say."""
 
 import platform
 import sys
@@ -6,8 +6,11 @@ from importlib.metadata import requires
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from neutral_train.backend.registry import frameworks
+from support import ROOT
 
 
 @pytest.mark.parametrize(
@@ -32,3 +35,21 @@ def test_all_installs_what_has_a_wheel_and_the_rest_is_named(
     for name in ("torch", "mxnet"):
         monkeypatch.setattr(frameworks()[name], "is_installed", lambda: False)
         assert (frameworks()[name].unsupported_reason() is None) == (name in expected)
+
+
+def test_the_oldest_environment_has_exactly_the_lower_bounds():
+    def versions(requirements, operator):
+        return {
+            canonicalize_name(each.name): Version(bound.version)
+            for each in requirements
+            for bound in each.specifier
+            if bound.operator == operator
+        }
+
+    there = {"sys_platform": "linux", "python_version": "3.10", "extra": "all"}
+    declared = map(Requirement, requires("neutral-train"))
+    declared = [each for each in declared if not each.marker or each.marker.evaluate(there)]
+    assert all(each.specifier for each in declared)
+    lines = (ROOT / "constraints-oldest.txt").read_text().splitlines()
+    pins = [Requirement(line) for line in lines if not line.startswith("#")]
+    assert versions(pins, "==") == versions(declared, ">=")
