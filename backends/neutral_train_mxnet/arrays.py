@@ -43,6 +43,15 @@ def widen(array: Array) -> Array:
     return array if array.dtype in (np.float32, np.float64) else _in_float32(array)
 
 
+def overwrite(target: Array, source: Array) -> None:
+    """Evaluation leaves the kernel of a Conv1D or Conv3D in a layout that `copyto` refuses."""
+    if target.ndim in (3, 5) and target.dtype == np.float32 and target.stype == "default":
+        with mx.autograd.pause():
+            mx.nd.swapaxes(classic(source).as_in_context(target.ctx), 0, 0, out=classic(target))
+    else:
+        source.copyto(target)
+
+
 def dense(array: Array) -> Array:
     return array.tostype("default") if isinstance(array, nd.sparse.BaseSparseNDArray) else array
 
@@ -123,7 +132,7 @@ class MXNetArrays(Arrays):
     def assign(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
         with mx.autograd.pause():
             for target, source in zip(map(classic, targets), map(classic, sources), strict=True):
-                source.astype(target.dtype, copy=False).copyto(target)
+                overwrite(target, source.astype(target.dtype, copy=False))
 
     def move_towards(self, targets: Sequence[Array], sources: Sequence[Array], by: float) -> None:
         pairs = zip(map(classic, targets), map(classic, sources), strict=True)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from neutral_train.backend.contracts import Array, Communicator, GradSync, Model, Optimizer
 from neutral_train.backend.helpers import attribute, in_buckets
 from neutral_train.errors import UsageError
-from neutral_train_mxnet.arrays import dense, from_numpy
+from neutral_train_mxnet.arrays import dense, from_numpy, overwrite
 from neutral_train_mxnet.blocks import Parameter, distinct_parameters, has_fresh_gradient
 from neutral_train_mxnet.host_views import host_view, is_on_host
 from neutral_train_mxnet.multi_tensor import flush_subnormal
@@ -55,7 +55,7 @@ class _Bucket:
 
     def empty_into(self, arrays: Sequence[Array]) -> None:
         for view, array in zip(self.views, arrays, strict=True):
-            view.astype(array.dtype, copy=False).copyto(_with_an_axis(array))
+            overwrite(_with_an_axis(array), view.astype(array.dtype, copy=False))
 
     @contextmanager
     def on_host(self) -> Iterator[Any]:

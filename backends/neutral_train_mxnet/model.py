@@ -14,7 +14,7 @@ from neutral_train.backend import contracts
 from neutral_train.backend.contracts import Array, Device, Model, Shape
 from neutral_train.backend.helpers import listing
 from neutral_train.errors import UsageError
-from neutral_train_mxnet.arrays import from_numpy
+from neutral_train_mxnet.arrays import from_numpy, overwrite
 from neutral_train_mxnet.blocks import Block, Parameter, all_parameters, distinct_parameters, walk
 from neutral_train_mxnet.numpy_mode import is_numpy, known_shape
 from neutral_train_mxnet.statistics import (
@@ -245,8 +245,8 @@ class MXNetModel(Model):
             contexts = parameter.list_ctx() if _is_initialised(parameter) else [device]
             array = from_numpy(values, mx.cpu(), parameter.dtype)
             parameter.shape = array.shape
-            if array.ndim or parameter._data is None:
+            if array.ndim not in (0, 3, 5) or parameter._data is None:
                 parameter._load_init(array, contexts)
-            else:  # Gluon would slice it.
+            else:  # Gluon would slice a scalar, and fail on some kernels.
                 for target in parameter._data:
-                    array.copyto(target)
+                    overwrite(target, array)

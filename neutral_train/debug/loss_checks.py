@@ -102,6 +102,14 @@ def _check(context: DiagnosisContext, call: _LossCall, number: int) -> Iterator[
     outputs, labels = call.outputs, next(iter(call.targets), None)
     if not (isinstance(labels, np.ndarray) and outputs.size and np.isfinite(outputs).all()):
         return
+    if _broadcasts(call, labels):
+        yield Finding(
+            "broadcast",
+            ERROR,
+            f"The outputs have the shape {outputs.shape} and the targets {labels.shape}, so the "
+            "loss compares every output with every target. Give both the same shape.",
+        )
+        return
     is_last = outputs.ndim > 2 and labels.shape == outputs.shape[:-1]
     is_last = is_last and labels.shape != (len(outputs), *outputs.shape[2:])
     num_classes = outputs.shape[-1 if is_last else 1] if outputs.ndim > 1 else 1
@@ -133,6 +141,23 @@ def _check(context: DiagnosisContext, call: _LossCall, number: int) -> Iterator[
             "The loss takes log(0) once the model is sure and wrong. Give logits to a built-in "
             "loss, use log_softmax in place of log(softmax), or clamp before the log.",
         )
+
+
+def _broadcasts(call: _LossCall, labels: NDArray[Any]) -> bool:
+    """Then the loss depends on the outputs, but not on which sample has which."""
+    if (
+        labels.size != call.outputs.size
+        or labels.shape == call.outputs.shape
+        or not np.ptp(labels * 1)
+    ):
+        return False
+    order = np.argsort(np.argsort(labels, axis=None)).reshape(call.outputs.shape)
+    rising = 0.1 + 0.8 * order / (order.size - 1)  # With the targets, and valid for any loss.
+    try:
+        first, reverse, other = call(rising), call(1 - rising), call(rising / 2)
+    except Exception:  # It is no loss of the usual kinds.
+        return False
+    return abs(first - reverse) < 1e-3 * abs(first - other)
 
 
 def _are_whole(labels: NDArray[Any]) -> bool:

@@ -127,8 +127,10 @@ class Run:
         is_entire_run = not manager.owns_the_folder or (
             files and files == list(folder.of_the_run())
         )
+        reason = self.resumer.reason_to_set_aside
         if is_entire_run:
             files += folder.unreadable()
+            reason = reason if files else "It had saved no checkpoint to continue from."
             if files or (work_dir / jsonl.FILE_NAME).exists():
                 files += {f: None for hook in self.state.hooks for f in hook.earlier_run_files()}
                 files += work_dir.glob("nonfinite")
@@ -137,7 +139,7 @@ class Run:
         target = superseded.set_aside(work_dir, files)
         manager.folder(rescan=True)
         what = "The earlier run has" if is_entire_run else "The later checkpoints have"
-        _log.info("%s moved to %s. %s", what, target, self.resumer.reason_to_set_aside)
+        _log.info("%s moved to %s. %s", what, target, reason)
         return target
 
     def _train(self) -> None:

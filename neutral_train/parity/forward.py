@@ -58,8 +58,11 @@ class ActivationPatcher:
             return None
         a = calls[number]
         wanted = in_layout_of(a.input, call.input, call.kind not in _CHANNELS_FIRST)
+        given = call.input
+        if call.kind == "embedding":
+            wanted, given = (_rows(each, call.settings["inputs"]) for each in (wanted, given))
         for_output, for_input = (above_noise(each, a.noise_floor) for each in self._tolerances[:2])
-        self.call_pairs.append(CallPair(a, call, for_output, for_input, error(wanted, call.input)))
+        self.call_pairs.append(CallPair(a, call, for_output, for_input, error(wanted, given)))
         return wanted
 
     def after(self, call: LayerCall) -> Values | None:
@@ -68,6 +71,11 @@ class ActivationPatcher:
         wanted = in_layout_of(pair.a.output, call.output, call.kind not in _CHANNELS_FIRST)
         pair.output_error = error(wanted, call.output)
         return wanted
+
+
+def _rows(ids: Values | None, num_rows: int) -> Values | None:
+    """MXNet's embedding rounds and clips its ids itself, where its twin does that beforehand."""
+    return None if ids is None else ids.clip(0, num_rows - 1) // 1
 
 
 @dataclass

@@ -226,6 +226,47 @@ def test_within_one_graph(mx, expression, shapes):
     assert_close(step_of(net, lambda: train(net, [batch], compile=True)), slopes, 2e-3)
 
 
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("rank", [1, 3])
+def test_batch_norm_between_convolutions_of_one_or_three_dimensions(mx, way, rank):
+    nn = mx.gluon.nn
+
+    def step(dtype, way):
+        net = nn.HybridSequential(prefix="net_")
+        with net.name_scope():
+            for kind in (f"Conv{rank}D", "Conv1DTranspose" if rank == 1 else "Conv3D"):
+                layer = getattr(nn, kind)(16, 3, padding=1, use_bias=False)
+                net.add(layer, nn.BatchNorm(), nn.Activation("tanh"))
+            net.add(getattr(nn, f"AvgPool{rank}D")(2), nn.Dense(1))
+        net.cast(dtype)
+        net.initialize()
+        random = np.random.RandomState(0)
+        net(x := mx.nd.array(random.randn(2, 16, *[4] * rank), dtype=dtype))
+        for parameter in net.collect_params(".*weight").values():
+            nt.set_value(parameter, random.randn(*parameter.shape) / 20)
+        model, options = run_as(mx, "eager" if way == "traced before" else way, net, x)
+        model.hybridize(way == "traced before")
+        return step_of(net, lambda: train(model, [(x, np.ones((2, 1)))], **options))
+
+    # oneDNN has no float64 kernels, so those are MXNet's own.
+    assert_close(step("float32", way), step("float64", "eager"), 2e-3)
+
+
+@pytest.mark.parametrize("groups", [1, 2, 16])
+@pytest.mark.parametrize("kind", ["Conv1D", "Conv2D", "Conv3D", "Conv3DTranspose"])
+def test_weights_load_into_a_convolution_that_has_predicted(mx, kind, groups):
+    used, other = (getattr(mx.gluon.nn, kind)(16, 3, groups=groups, in_channels=16) for _ in "ab")
+    x = np.random.rand(2, 16, *[4] * int(kind[4]))
+    for layer in (used, other):
+        layer.initialize()
+    expected = nt.predict(other, x)
+    assert not np.allclose(nt.predict(used, x), expected)
+    nt.load_weights(used, {"weight": other.weight.data().asnumpy(), "bias": np.zeros(16)})
+    np.testing.assert_array_equal(nt.predict(used, x), expected)
+    nt.set_value(used.weight, 0)
+    assert not nt.predict(used, x).any()
+
+
 def test_an_infinite_or_whole_maximum_keeps_its_value(mx):
     def loss_fn(output, _):
         rows = mx.nd.array([[-np.inf, -np.inf], [np.inf, 0]])

@@ -104,6 +104,12 @@ def a_sequence_with_the_classes_last(s):
     s.loss = lambda x, y: s.kit.cross_entropy_loss()(x.reshape(-1, 3), y.reshape(-1))
 
 
+@fault("broadcast", "every output with every target")
+def a_column_against_a_row(s):
+    s.layers[2] = s.kit.linear(16, 1)
+    s.labels, s.loss = np.float32(s.labels), lambda x, y: ((x - y) ** 2).mean()
+
+
 @fault("double_sigmoid", "applies it again")
 def sigmoid_twice(s):
     s.layers.append(s.kit.sigmoid())

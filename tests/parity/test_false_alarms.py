@@ -72,6 +72,26 @@ def test_a_graph_that_ties_and_repeats_its_weights(kits):
     assert (report := nt.parity.compare(old, new, np.arange(5))).ok, report
 
 
+def test_ids_that_the_twin_rounds_before_its_embedding_are_not_blamed(kits):
+    from mxnet import gluon
+    from torch import nn
+
+    old = gluon.nn.HybridSequential()
+    old.add(gluon.nn.Embedding(3, 4), gluon.nn.Activation("relu"), gluon.nn.Dense(2))
+    old.initialize()
+
+    class Twin(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.long().clamp(0, 2))
+
+    floats = np.array([-1.5, 0.7, 1.2, 2.9, 7])
+    for activation, blamed in ((nn.ReLU(), None), (nn.Tanh(), "1")):
+        report = nt.parity.compare(
+            old, Twin(nn.Embedding(3, 4), activation, nn.Linear(4, 2)), floats
+        )
+        assert (report.first_divergence and report.first_divergence.b) == blamed, report
+
+
 @pytest.mark.parametrize("tool", ["summary", "compare"])
 def test_the_work_grows_with_the_depth_and_not_its_square(kits, tool):
     def num_calls(depth):

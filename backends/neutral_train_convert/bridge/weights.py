@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from neutral_train_convert.bridge.views import find_views, has_views
-from neutral_train_mxnet.arrays import from_numpy
+from neutral_train_mxnet.arrays import from_numpy, overwrite
 from neutral_train_mxnet.blocks import Parameter
 from neutral_train_mxnet.numpy_mode import classic
 from neutral_train_mxnet.statistics import is_statistic
@@ -78,7 +78,7 @@ class _Loan:
             self.call_equal(tensor)
             with mx.autograd.pause():
                 values = from_numpy(tensor.numpy(force=True), mx.cpu())
-                classic(values).copyto(classic(self.arrays.array))
+                overwrite(classic(self.arrays.array), classic(values))
 
     def take_back(self, tensor: torch.Tensor | None) -> None:
         """If PyTorch has written meanwhile, that is the later word."""

@@ -81,10 +81,21 @@ def _sequence_last(call: Call) -> Value | None:
     return call.F.squeeze(call.F.slice_axis(call.inputs[0], axis, -1, None), axis=axis)
 
 
+def _convolution(call: Call) -> Value | None:
+    """In one or three dimensions, BatchNorm's backward pass fails on oneDNN's memory layouts.
+
+    So none is let out, in either direction. `swapaxes` copies, and never works in place.
+    """
+    if not call.on_cpu or len(call.integers("kernel")) == 2:
+        return None
+    x, *weights = call.inputs
+    return call.F.swapaxes(call.run(call.F.swapaxes(x, 0, 0), *weights), 0, 0)
+
+
 def _deconvolution(call: Call) -> Value | None:
     """oneDNN fails on a weight whose gradient has no memory yet. It has no float64 kernel."""
     if not call.on_cpu or call.is_leaf(1) or call.dtype() not in ("float32", None):
-        return None
+        return _convolution(call)
     widened = (call.F.cast(each, dtype="float64") for each in call.inputs)
     return call.F.cast(call.run(*widened), dtype="float32")
 
@@ -110,6 +121,7 @@ def _dropout(call: Call) -> Value | None:
 
 
 RULES: dict[str, Rule] = {
+    "Convolution": _convolution,
     "Deconvolution": _deconvolution,
     "Dropout": _dropout,
     "LeakyReLU": _leaky_relu,
