@@ -537,8 +537,6 @@ class Trainer:
 
 
 def _explain(state: RunState, error: Exception, batches: list[SeenBatch]) -> None:
-    from neutral_train.debug.post_mortem import (
-        explain,
-    )  # A run that does not fail has no use for it.
+    from neutral_train.debug.post_mortem import explain  # Only a failed run needs it.
 
     explain(state, error, batches)

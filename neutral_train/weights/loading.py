@@ -87,6 +87,20 @@ def load_weights(
     """
     if averaged is not None:
         check_bool("averaged", averaged)
+    report, warning = load_what_fits(model, source, strict, rename, averaged)
+    if warning:
+        _log.warning("%s", warning)
+    return report
+
+
+def load_what_fits(
+    model: Any,
+    source: StrPath | Mapping[str, Any],
+    strict: bool = False,
+    rename: Rename = None,
+    averaged: bool | None = None,
+) -> tuple[LoadReport, str]:
+    """Return the report, and what to say of a partial load."""
     wrapped = wrap_model(model)
     shapes = wrapped.state_shapes()
     arrays = backend_of_model(model).arrays
@@ -115,9 +129,7 @@ def load_weights(
     # Ties between deferred weights show only now that they exist.
     if was_deferred and (conflict := _tie_problem(wrapped, keys, loadable)):
         raise CheckpointError(f"{conflict} Then load again.")
-    if gaps:
-        _log.warning("%s: %d arrays were loaded.%s", origin, len(loadable), gaps)
-    return report
+    return report, gaps and f"{origin}: {len(loadable)} arrays were loaded.{gaps}"
 
 
 def tied_weight_conflict(model: Model, loadable: Weights) -> str | None:

@@ -20,7 +20,7 @@ from neutral_train.utils.checks import BadArgument, listing
 _RESNET_PARTS = {"conv1": "0", "bn1": "1", **{f"layer{n}": str(n + 3) for n in (1, 2, 3, 4)}}
 _CLASS_LAYER = "heads.0.2."
 _SIZE_LAYER, _OFFSET_LAYER = "heads.1.2.", "heads.2.2."
-_SIZE_SPREAD = 0.2  # Of the middle box's side. With less, width and height move as one.
+_SIZE_SPREAD = 0.2  # Of a small box's side. With much less, width and height move as one.
 
 
 def initialise(model: Any, seed: int, box_sides: Array) -> None:
@@ -29,12 +29,9 @@ def initialise(model: Any, seed: int, box_sides: Array) -> None:
     The heads start quiet, on the data's middle box. Noise at their outputs would be cured by
     switching their ReLUs off, for good.
     """
-    state, middle = wrap_model(model).state(), np.median(box_sides, axis=0) / STRIDE
-    gains = {
-        _CLASS_LAYER: 0.3,
-        _SIZE_LAYER: _SIZE_SPREAD * float(middle.mean()),
-        _OFFSET_LAYER: 0.1,
-    }
+    state, sides = wrap_model(model).state(), box_sides / STRIDE
+    small = float(np.quantile(sides.mean(axis=1), 0.05))
+    gains = {_CLASS_LAYER: 0.3, _SIZE_LAYER: _SIZE_SPREAD * small, _OFFSET_LAYER: 0.1}
     for name, array in state.items():
         if tuple(array.shape[2:]) == (4, 4):
             nt.set_value(array, _bilinear(array.shape[0]))
@@ -43,7 +40,7 @@ def initialise(model: Any, seed: int, box_sides: Array) -> None:
             gain = gains.get(name.removesuffix("weight"), 1.0)
             spread = gain / math.sqrt(math.prod(array.shape[1:]))
             nt.set_value(array, random.standard_normal(array.shape, np.float32) * spread)
-    nt.set_value(state[f"{_SIZE_LAYER}bias"], middle)
+    nt.set_value(state[f"{_SIZE_LAYER}bias"], np.median(sides, axis=0))
     nt.set_value(state[f"{_OFFSET_LAYER}bias"], 0.5)
 
 

@@ -1,6 +1,5 @@
 """Starts a classifier from another's weights."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +10,7 @@ from neutral_train.backend.registry import wrap_model
 from neutral_train.backend.weight_names import BATCH_COUNTER
 from neutral_train.utils.checks import BadArgument
 from neutral_train.utils.text import printable
-
-_log = logging.getLogger("neutral_train")
+from neutral_train.weights.loading import load_what_fits
 
 _FIX = (
     "model.backbone takes a classifier of the model's kind, or null to start from random weights."
@@ -22,17 +20,10 @@ _FIX = (
 def load_backbone(model: Any, source: str, shape: Sequence[int]) -> str:
     """All must fit but the last layer, which starts afresh if the number of classes differs."""
     nt.predict(model, np.zeros((1, *shape), np.float32))  # Gluon infers shapes from a first call.
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return False  # The new head is no cause for a warning, and other gaps are an error.
-
-    _log.addFilter(is_news)
     try:
-        report = nt.load_weights(model, source)
+        report, _ = load_what_fits(model, source)  # A new head is no cause for a warning.
     except nt.errors.NeutralTrainError as error:
         raise BadArgument(f"{error} {_FIX}", "backbone") from error
-    finally:
-        _log.removeFilter(is_news)
     last = list(wrap_model(model).state())[-1].rpartition(".")[0]
     fresh = {name.rpartition(".")[0] for name in (*report.missing, *report.mismatched)}
     if fresh - {last} or len({name.rpartition(".")[0] for name in report.unused}) > 1:
