@@ -35,7 +35,8 @@ def save_tiny_model(example):
     import transformers as tf
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "was", "dull", "great", "."]
-    tf.BertTokenizer({word: n for n, word in enumerate(words)}).save_pretrained("tiny")
+    Path("vocab.txt").write_text("\n".join(words))
+    tf.DistilBertTokenizer("vocab.txt").save_pretrained("tiny")
     if example == "lora":
         model = tf.GPT2LMHeadModel(tf.GPT2Config(vocab_size=10, n_embd=8, n_layer=1, n_head=2))
     else:

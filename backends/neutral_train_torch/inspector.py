@@ -55,7 +55,7 @@ class TorchInspector(Inspector):
         is_open = [True]  # A copy of the model that is made inside keeps these wrappers.
         with ExitStack() as undo:
             undo.callback(is_open.clear)
-            if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+            if "torch._dynamo" in sys.modules:
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             # The fused attention path would call none of a transformer's layers.
             mha = torch.backends.mha

@@ -136,7 +136,11 @@ class _ShapeRun:
         with probe.inspector.abstracted(self._inputs) as abstraction:
 
             def read(tree: Any) -> list[Form]:
-                return [form for leaf in leaves(tree) for form in abstraction.forms(leaf)]
+                forms = [form for leaf in leaves(tree) for form in abstraction.forms(leaf)]
+                if any(0 in form.shape for form in forms):
+                    # PyTorch 2.9 gives one for a convolution that real arrays are too small for.
+                    raise ValueError("Only real arrays can tell whether an empty one is right.")
+                return forms
 
             self._trace = Trace(read)
             outputs = read(self._forward(abstraction.inputs))

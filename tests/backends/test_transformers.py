@@ -210,8 +210,8 @@ def test_a_step_fn_may_pop_the_labels():
 
 def test_a_language_model_ends_where_transformers_own_trainer_does():
     import torch
-    import transformers as tf
 
+    tf = pytest.importorskip("transformers", "5")  # Before, it counted each row's first label.
     model, batch = model_and_batch("gpt2")
     theirs, start = copy.deepcopy(model), kit_for("torch").weights(model)
     theirs.loss_type = "ForCausalLM"  # Else it also counts each row's first label, for GPT-2.
@@ -227,7 +227,9 @@ def test_a_language_model_ends_where_transformers_own_trainer_does():
         return optimizer, tf.get_linear_schedule_with_warmup(optimizer, 1, 6)
 
     settings = {"gradient_accumulation_steps": 2, "num_train_epochs": 2, "max_grad_norm": 1.0}
-    arguments = tf.TrainingArguments("theirs", use_cpu=True, save_strategy="no", **settings)
+    arguments = tf.TrainingArguments(
+        "theirs", use_cpu=True, save_strategy="no", report_to="none", **settings
+    )
     TheirTrainer(theirs, arguments, train_dataset=parts, optimizers=optimizers(theirs)).train()
     options = {"accumulate": 2, "max_epochs": 2, "clip_grad_norm": 1.0}
     trainer_of(model, parts, *optimizers(model), **options).train()

@@ -168,7 +168,7 @@ def test_transformers_and_safetensors_load_an_export():
     nt.export_weights(model, "export/model.safetensors")
     assert "lm_head.weight" not in load_file("export/model.safetensors")
     load_model(fresh, "export/model.safetensors", strict=True)
-    for loaded in (fresh, GPT2LMHeadModel.from_pretrained("export")):
+    for loaded in (fresh, GPT2LMHeadModel.from_pretrained("export", dtype="auto")):
         torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
         assert loaded.lm_head.weight is loaded.transformer.wte.weight
 

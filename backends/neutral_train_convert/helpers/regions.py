@@ -55,8 +55,13 @@ def roi_align(
         pixels = pixels * bins + torch.arange(bins, device=x.device).view(*size, 1, 1)
     pixels, weights = (each.flatten(3).flatten(0, 2) for each in (pixels, weights))
     # A weighted sum of rows, which never holds the samples themselves in memory.
+    starts = torch.arange(pixels.shape[0], device=x.device) * pixels.shape[1]
     pooled: torch.Tensor = F.embedding_bag(
-        pixels, table.contiguous(), mode="sum", per_sample_weights=weights
+        pixels.flatten(),
+        table.contiguous(),
+        starts,
+        mode="sum",
+        per_sample_weights=weights.flatten(),
     )
     return torch.unflatten(pooled, 0, (-1, *size)).permute(0, 3, 1, 2).contiguous()
 
