@@ -42,12 +42,21 @@ class TorchTransport(Transport):
                 "reach that address. With several network interfaces, set GLOO_SOCKET_IFNAME."
             ) from error
         self._default = dist.group.WORLD
+        atexit.register(self._close, os.getpid())
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.takes_dlpack = True
         self.takes_gpu_dlpack = torch.cuda.is_available()  # MXNet may have GPUs that it lacks.
         if (launch.local_size or 1) > 1 and not os.environ.get("OMP_NUM_THREADS"):
             # Only torchrun sets that. Elsewhere each rank would take all of the host's cores.
             torch.set_num_threads(min(torch.get_num_threads(), cores_for_this_rank()))
+
+    def _close(self, pid: int) -> None:
+        """Under mpiexec, an ended rank waits for the others. Its closed sockets tell them so."""
+        if os.getpid() == pid:
+            for group in (self._control, self._bulk) if self.is_open() else ():
+                dist.destroy_process_group(group)
+            self._control = self._bulk = self._default = group = None
+            self._kept: Any = None
 
     def is_open(self) -> bool:
         return dist.is_initialized() and dist.group.WORLD is self._default

@@ -13,6 +13,7 @@ from neutral_train.errors import ConfigError, UsageError
 from neutral_train.recipes import Config
 from neutral_train.recipes.registry import get_task
 from neutral_train.recipes.run import Run
+from neutral_train.utils.allocator import keep_freed_memory
 from neutral_train.utils.checks import check_int
 
 
@@ -54,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
             f"--nproc is {args.nproc}, but the launcher started {num_ranks}. Leave it out."
         )
     prepared = Run(config)
+    keep_freed_memory()  # Not in the Trainer: there the process is the user's.
     prepared.trainer.train(args.resume, auto_resume=not args.fresh)
     print(prepared.outcome())
     return 0

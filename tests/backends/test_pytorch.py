@@ -220,7 +220,8 @@ def test_a_frozen_model_stays_the_users_own():
         assert twin.train()(torch.rand(8, 4)).shape == (8, 2) and twin[1].eval() is twin[1]
         assert not twin[1].running_mean.any()
     inputs = torch.rand(8, 4)
-    assert torch.equal(torch.jit.script(model)(inputs), model(inputs))
+    if hasattr(torch.jit, "script"):  # The newest PyTorch has dropped it.
+        assert torch.equal(torch.jit.script(model)(inputs), model(inputs))
 
 
 @pytest.mark.parametrize("rule", ["SGD", "Adam"])

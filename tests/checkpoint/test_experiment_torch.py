@@ -53,6 +53,8 @@ def build(style, value):
         criterion = nn.HuberLoss(delta=value) if "layer" in style else Focal()
         loss = lambda output, target: criterion(output, target)  # noqa: E731
     elif style == "scripted":
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("This PyTorch has no TorchScript.")
         model = torch.jit.script(nn.Sequential(nn.Linear(4, 2), nn.Dropout(value)))
     elif style == "evaluation mode":
         model[1].train(value > 0.3)
