@@ -183,9 +183,7 @@ def test_augmented_boxes_still_frame_their_objects(seed):
     picture.paste("white", (20, 30, 90, 120))
     sample = LabelledImage(picture, (200, 150), box, np.array([0]), no, no, area(box))
     np.random.seed(seed)
-    pixels, boxes, _ = BoxAugmentation(True, True, zoom=0.4, shift=0.15, colour=0.1, stretch=0.2)(
-        sample, SIZE
-    )
+    pixels, boxes, _ = BoxAugmentation(True, True, zoom=0.4, shift=0.15, colour=0.1)(sample, SIZE)
     rows, columns = np.nonzero(pixels[0] > 170)
     seen = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
     np.testing.assert_allclose(boxes[0], seen, atol=1)
@@ -232,23 +230,6 @@ def test_the_region_loss_is_the_error_as_a_share_of_the_box(kit):
     terms = loss([kit.array(x[None]) for x in guess], *(kit.array(x[None]) for x in targets))
     found = [to_numpy(terms[name]).item() for name in ("size_loss", "offset_loss")]
     assert found == pytest.approx([0.1, 0.03], rel=1e-4)
-
-
-def test_a_rare_class_weighs_more_up_to_a_limit(kit):
-    from neutral_train.recipes.centernet import build_region_loss
-
-    labels = np.repeat([0, 1, 2], [100, 25, 1])
-    weights = maps.class_weights(labels, 4)
-    np.testing.assert_allclose(weights.ravel(), np.array([1, 2, 4, 4]) * 126 / 154, rtol=1e-6)
-    targets = maps.encode_regions(np.zeros((0, 4)), [], 4, (4, 4))  # One cell, with no object.
-    chances = np.array([0.1, 0.2, 0.3, 0.4], np.float32)[:, None, None]
-    guess, given = (
-        [kit.array(x[None]) for x in each]
-        for each in ((chances, *targets[1:3]), (*targets, weights))
-    )
-    found = build_region_loss(backend=kit.name)(guess, *given)["heatmap_loss"]
-    expected = -(weights * chances**2 * np.log(1 - chances)).sum()
-    assert to_numpy(found).item() == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(

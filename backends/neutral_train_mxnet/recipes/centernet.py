@@ -54,19 +54,11 @@ def centernet_loss(
     size_weight: float, offset_weight: float, relative: bool
 ) -> Callable[..., dict[str, Array]]:
     def loss(
-        maps: Sequence[Array],
-        heatmap: Array,
-        sizes: Array,
-        offsets: Array,
-        centres: Array,
-        class_weights: Array | None = None,
+        maps: Sequence[Array], heatmap: Array, sizes: Array, offsets: Array, centres: Array
     ) -> dict[str, Array]:
         chance, is_peak = maps[0], heatmap == 1
         on_peaks = is_peak * (1 - chance).square() * chance.log()
         elsewhere = (1 - heatmap).square().square() * chance.square() * (1 - chance).log()
-        focal = on_peaks + elsewhere
-        if class_weights is not None:
-            focal = nd.broadcast_mul(focal, class_weights)
         num_values = nd.maximum(2 * centres.sum(), 1)
         weights = nd.broadcast_div(centres, nd.maximum(sizes, 1)) if relative else centres
 
@@ -74,7 +66,7 @@ def centernet_loss(
             return nd.broadcast_mul((predicted - target).abs(), weights).sum() / num_values
 
         return {
-            "heatmap_loss": -focal.sum() / nd.maximum(is_peak.sum(), 1),
+            "heatmap_loss": -(on_peaks + elsewhere).sum() / nd.maximum(is_peak.sum(), 1),
             "size_loss": size_weight * distance(maps[1], sizes),
             "offset_loss": offset_weight * distance(maps[2], offsets),
         }

@@ -70,12 +70,7 @@ def centernet_loss(
     size_weight: float, offset_weight: float, relative: bool
 ) -> Callable[..., dict[str, Tensor]]:
     def loss(
-        maps: Sequence[Tensor],
-        heatmap: Tensor,
-        sizes: Tensor,
-        offsets: Tensor,
-        centres: Tensor,
-        class_weights: Tensor | None = None,
+        maps: Sequence[Tensor], heatmap: Tensor, sizes: Tensor, offsets: Tensor, centres: Tensor
     ) -> dict[str, Tensor]:
         chance, is_peak = maps[0], heatmap == 1
         focal = torch.where(
@@ -83,8 +78,6 @@ def centernet_loss(
             (1 - chance) ** 2 * chance.log(),
             (1 - heatmap) ** 4 * chance**2 * (1 - chance).log(),
         )
-        if class_weights is not None:
-            focal = focal * class_weights
         weights = centres / (2 * centres.sum()).clamp(min=1)
         if relative:
             weights = weights / sizes.clamp(min=1)

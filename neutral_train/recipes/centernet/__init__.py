@@ -40,8 +40,7 @@ def build_model(classes: Sequence[str], name: str = "resnet18_v1b", *, backend: 
 def build_loss(size_weight: float = 0.1, offset_weight: float = 1.0, *, backend: str) -> Any:
     """Return `loss(maps, heatmap, sizes, offsets, centres)`, which gives a dict of three terms.
 
-    `centres` has one channel, and is 1 where `sizes` and `offsets` hold an object's. A sixth
-    argument, of the shape (batch, classes, 1, 1), may weigh each class's heatmap.
+    `centres` has one channel, and is 1 where `sizes` and `offsets` hold an object's.
 
     Args:
         size_weight: Of the L1 loss on the boxes' sizes. The heatmap's focal loss has weight 1.

@@ -12,13 +12,11 @@ data:
   batch_size: 4
   flip: true  # Not for objects that a mirror changes, such as letters.
   zoom: 0.25
-  stretch: 0.1
   shift: 0.06
   colour: 0.1
 
 loss:
   name: region
-  balance: true  # Rare classes count for more.
 
 optimizer:
   name: adamw

@@ -20,7 +20,7 @@ from neutral_train.utils.checks import BadArgument, listing
 _RESNET_PARTS = {"conv1": "0", "bn1": "1", **{f"layer{n}": str(n + 3) for n in (1, 2, 3, 4)}}
 _CLASS_LAYER = "heads.0.2."
 _SIZE_LAYER, _OFFSET_LAYER = "heads.1.2.", "heads.2.2."
-_SIZE_SPREAD = 0.2  # Of a small box's side. With much less, width and height move as one.
+_SMALL_SHARE, _SMALL_SIDE = 0.05, 12  # That share of large objects may have fewer cells a side.
 
 
 def initialise(model: Any, seed: int, box_sides: Array) -> None:
@@ -30,8 +30,7 @@ def initialise(model: Any, seed: int, box_sides: Array) -> None:
     switching their ReLUs off, for good.
     """
     state, sides = wrap_model(model).state(), box_sides / STRIDE
-    small = float(np.quantile(sides.mean(axis=1), 0.05))
-    gains = {_CLASS_LAYER: 0.3, _SIZE_LAYER: _SIZE_SPREAD * small, _OFFSET_LAYER: 0.1}
+    gains = {_CLASS_LAYER: 0.3, _SIZE_LAYER: _size_gain(sides), _OFFSET_LAYER: 0.1}
     for name, array in state.items():
         if tuple(array.shape[2:]) == (4, 4):
             nt.set_value(array, _bilinear(array.shape[0]))
@@ -42,6 +41,12 @@ def initialise(model: Any, seed: int, box_sides: Array) -> None:
             nt.set_value(array, random.standard_normal(array.shape, np.float32) * spread)
     nt.set_value(state[f"{_SIZE_LAYER}bias"], np.median(sides, axis=0))
     nt.set_value(state[f"{_OFFSET_LAYER}bias"], 0.5)
+
+
+def _size_gain(sides: Array) -> float:
+    """From a quiet start, large widths and heights grow as one. A loud one drowns small boxes."""
+    has_small = np.quantile(sides.mean(axis=1), _SMALL_SHARE) < _SMALL_SIDE
+    return 1.0 if has_small else 0.2 * float(np.median(sides))
 
 
 def _bilinear(channels: int) -> Array:

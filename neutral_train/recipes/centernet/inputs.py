@@ -11,7 +11,7 @@ from PIL import Image
 from neutral_train.recipes.augmentation import Augmentation
 from neutral_train.recipes.centernet.boxes import Array, LabelledImage, area, clipped
 from neutral_train.recipes.images import IMAGENET_MEAN, IMAGENET_STD, check_sides, resized
-from neutral_train.utils.checks import BadArgument, check_number
+from neutral_train.utils.checks import BadArgument
 
 MEAN, DEVIATION = (
     np.array(each, np.float32)[:, None, None] * 255 for each in (IMAGENET_MEAN, IMAGENET_STD)
@@ -50,15 +50,10 @@ class Letterbox:
         size: tuple[int, int],
         zoom: float = 1.0,
         shift: Sequence[float] = (0.0, 0.0),
-        stretch: float = 1.0,
     ) -> "Letterbox":
-        """Centre the image in `size`, in its own proportions.
-
-        `shift` is a share of `size`. `stretch` multiplies the height and divides the width.
-        """
+        """Centre the image in `size`, in its own proportions. `shift` is a share of `size`."""
         scale = zoom * min(size[0] / original[0], size[1] / original[1])
-        height = max(1, round(original[0] * scale * stretch))
-        width = max(1, round(original[1] * scale / stretch))
+        height, width = (max(1, round(side * scale)) for side in original)
         top = round((size[0] - height) / 2 + shift[0] * size[0])
         left = round((size[1] - width) / 2 + shift[1] * size[1])
         return cls(original, size, height, width, top, left)
@@ -112,17 +107,10 @@ def size_for(images: Sequence[LabelledImage]) -> tuple[int, int]:
 @dataclass(frozen=True)
 class BoxAugmentation(Augmentation):
     flip: bool = True
-    stretch: float = 0.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("stretch", self.stretch, below=1)
 
     def __call__(self, sample: LabelledImage, size: tuple[int, int]) -> tuple[Array, Array, Array]:
         """Return the pixels, and the boxes and labels that are still in view."""
-        zoom, shift = self.draw_framing()
-        stretch = (1 + self.stretch) ** np.random.uniform(-1, 1) if self.stretch else 1.0
-        letterbox = Letterbox.fit(sample.size, size, zoom, shift, stretch)
+        letterbox = Letterbox.fit(sample.size, size, *self.draw_framing())
         pixels = np.asarray(letterbox.apply(sample.open())).transpose(2, 0, 1)
         pixels, whole = pixels.astype(np.float32, order="C"), letterbox.to_input(sample.boxes)
         boxes = clipped(whole, size)

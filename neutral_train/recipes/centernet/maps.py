@@ -17,7 +17,6 @@ _OVERLAP = 0.7
 _REGION_SIGMA = 0.09  # Of a box's side, as in TTFNet (Liu et al., 2020).
 _LEAST_SIGMA = 0.5  # Of a cell. The peak of a small object is often one cell off.
 _REGION_EDGE = 0.05  # Of the Gaussian's height.
-_MOST_EMPHASIS = 4  # Of a rare class, over the commonest.
 _PEAK = 1 / _LEAST_SIGMA**2  # As a claim on a cell, it beats any region's.
 
 
@@ -67,16 +66,6 @@ def encode_regions(boxes: Array, labels: Array, num_classes: int, size: Sequence
     totals = np.bincount(owners.ravel(), heights.ravel())
     centres[0] = heights / np.maximum(totals, _REGION_EDGE)[owners]
     return Targets(heatmap, sizes, offsets, centres)
-
-
-def class_weights(labels: Array, num_classes: int) -> Array:
-    """Weigh each heatmap by 1 / sqrt(its objects), as mAP counts a rare class in full.
-
-    The weight of the average object is 1. The shape is (classes, 1, 1).
-    """
-    counts = np.bincount(labels, minlength=num_classes)
-    weights = np.sqrt(counts.max() / counts.clip(1)).clip(max=_MOST_EMPHASIS)
-    return np.asarray(weights / weights[labels].mean(), np.float32)[:, None, None]
 
 
 def _radius(width: float, height: float) -> int:

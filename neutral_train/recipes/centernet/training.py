@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 import neutral_train as nt
 from neutral_train.errors import DataError
 from neutral_train.recipes.centernet import (
@@ -18,7 +16,7 @@ from neutral_train.recipes.centernet import (
 from neutral_train.recipes.centernet.boxes import Array, DetectionData, LabelledImage
 from neutral_train.recipes.centernet.detector import Detector
 from neutral_train.recipes.centernet.inputs import BoxAugmentation, box_sizes, normalised, size_for
-from neutral_train.recipes.centernet.maps import Targets, class_weights, encode, encode_regions
+from neutral_train.recipes.centernet.maps import Targets, encode, encode_regions
 from neutral_train.recipes.centernet.report import data_report
 from neutral_train.recipes.centernet.splits import fingerprints, without_training_images
 from neutral_train.recipes.centernet.validation import (
@@ -34,7 +32,6 @@ from neutral_train.recipes.parts import (
     pop_name,
 )
 from neutral_train.recipes.task import Training
-from neutral_train.utils.checks import check_bool
 from neutral_train.utils.text import printable
 
 # At the full rate the dcnv2 models score lower, above all on small objects.
@@ -49,15 +46,13 @@ class _TrainingDataset:
     size: tuple[int, int]
     augmentation: BoxAugmentation
     encode: Callable[..., Targets]
-    class_weights: Array | None = None
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, index: int) -> tuple[Array, ...]:
         pixels, boxes, labels = self.augmentation(self.images[index], self.size)
-        sample = normalised(pixels), *self.encode(boxes, labels, len(self.classes), self.size)
-        return sample if self.class_weights is None else (*sample, self.class_weights)
+        return normalised(pixels), *self.encode(boxes, labels, len(self.classes), self.size)
 
 
 def prepare(config: Config) -> Training:
@@ -79,9 +74,6 @@ def prepare(config: Config) -> Training:
         raise DataError(f"There is no box to train on in {data.split_names[0]!r}. See data.train.")
     model = _build_model(config, chosen, data, inputs.size)
     samples = _TrainingDataset(data.train, data.classes, inputs.size, augmentation, encoder)
-    if config.resolved["loss"]["balance"]:
-        labels = np.concatenate([image.labels for image in data.train]).astype(int)
-        samples.class_weights = class_weights(labels, len(data.classes))
     can_score = any((~image.difficult & ~image.crowd).any() for image in data.val)
     unscored = "" if can_score else ". No box is held out, so the run is not scored"
     detector, seed = Detector(model, data.classes, inputs, chosen), config.resolved["seed"]
@@ -108,12 +100,11 @@ def _build_loss(config: Config, backend: str) -> tuple[Any, Callable[..., Target
     """Return the loss, and what makes its targets."""
     given = config.get("loss", {})
     given = given if isinstance(given, dict) else {"name": given}
-    config.check_keys(("loss",), given, ("name", "balance", "size_weight", "offset_weight"))
+    config.check_keys(("loss",), given, ("name", "size_weight", "offset_weight"))
     weights = {key: value for key, value in given.items() if value is not None}
     with config.blaming("loss"):
         name = pop_name(weights, "gluoncv", _LOSSES)
-        balance = check_bool("balance", weights.pop("balance", False))
-    config.resolved["loss"] = {"name": name, "balance": balance}
+    config.resolved["loss"] = {"name": name}
     build, encoder = _LOSSES[name]
     return config.build("loss", build, weights, {"backend": backend}), encoder
 
