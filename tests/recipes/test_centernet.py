@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import yaml
 from PIL import Image
 
 import neutral_train as nt
@@ -328,17 +327,6 @@ def test_predict_keeps_every_box_above_the_threshold_unless_top_k_is_set(kit):
         return len(entry["objects"])
 
     assert count() == count("model.top_k=10000") > 100 >= count("model.top_k=100")
-
-
-@pytest.mark.needs("torch")
-@pytest.mark.parametrize(
-    ("words", "expected"),
-    [("", 4), ("data.smallest=110", 8), ("data.smallest=110 loss.size_weight=3", 3)],
-)
-def test_sizes_count_double_where_all_objects_are_large(words, expected):
-    settings = f"data.count=8 data.largest=120 data.size=[96,128] trainer.min_updates=0 {words}"
-    assert train("torch", *settings.split(), config="centernet") == 0
-    assert yaml.safe_load(Path("run/config.yaml").read_text())["loss"]["size_weight"] == expected
 
 
 def test_predictions_are_written_as_the_first_release_wrote_them(kit):

@@ -13,7 +13,6 @@ from neutral_train.backend.registry import wrap_model
 from neutral_train.backend.values import to_numpy
 from neutral_train.backend.weight_names import BATCH_COUNTER
 from neutral_train.recipes.centernet.boxes import Array
-from neutral_train.recipes.centernet.inputs import are_large
 from neutral_train.recipes.centernet.maps import STRIDE
 from neutral_train.recipes.saved_model import averages_in, read_record
 from neutral_train.utils.checks import BadArgument, listing
@@ -21,6 +20,7 @@ from neutral_train.utils.checks import BadArgument, listing
 _RESNET_PARTS = {"conv1": "0", "bn1": "1", **{f"layer{n}": str(n + 3) for n in (1, 2, 3, 4)}}
 _CLASS_LAYER = "heads.0.2."
 _SIZE_LAYER, _OFFSET_LAYER = "heads.1.2.", "heads.2.2."
+_SMALL_SHARE, _SMALL_SIDE = 0.05, 12  # That share of large objects may have fewer cells a side.
 
 
 def initialise(model: Any, seed: int, box_sides: Array) -> None:
@@ -30,9 +30,7 @@ def initialise(model: Any, seed: int, box_sides: Array) -> None:
     switching their ReLUs off, for good.
     """
     state, sides = wrap_model(model).state(), box_sides / STRIDE
-    # From a quiet start, large widths and heights grow as one. A loud one drowns small boxes.
-    size_gain = 0.2 * float(np.median(sides)) if are_large(box_sides) else 1.0
-    gains = {_CLASS_LAYER: 0.3, _SIZE_LAYER: size_gain, _OFFSET_LAYER: 0.1}
+    gains = {_CLASS_LAYER: 0.3, _SIZE_LAYER: _size_gain(sides), _OFFSET_LAYER: 0.1}
     for name, array in state.items():
         if tuple(array.shape[2:]) == (4, 4):
             nt.set_value(array, _bilinear(array.shape[0]))
@@ -43,6 +41,12 @@ def initialise(model: Any, seed: int, box_sides: Array) -> None:
             nt.set_value(array, random.standard_normal(array.shape, np.float32) * spread)
     nt.set_value(state[f"{_SIZE_LAYER}bias"], np.median(sides, axis=0))
     nt.set_value(state[f"{_OFFSET_LAYER}bias"], 0.5)
+
+
+def _size_gain(sides: Array) -> float:
+    """From a quiet start, large widths and heights grow as one. A loud one drowns small boxes."""
+    has_small = np.quantile(sides.mean(axis=1), _SMALL_SHARE) < _SMALL_SIDE
+    return 1.0 if has_small else 0.2 * float(np.median(sides))
 
 
 def _bilinear(channels: int) -> Array:

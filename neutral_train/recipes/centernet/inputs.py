@@ -19,7 +19,6 @@ MEAN, DEVIATION = (
 _GREY = (124, 116, 104)
 PADDING = np.array(_GREY, np.float32)[:, None, None]
 _SMALL_SHARE, _SMALL_OBJECT = 0.05, 36  # That share of the objects may have fewer pixels a side.
-_LARGE_OBJECT = 48  # Pixels a side.
 _AUTOMATIC_SIDES = (256, 512)  # The longer side's range.
 _BACKBONE_STRIDE = 32
 _LEAST_VISIBLE = 0.25  # Of a box that the crop cuts.
@@ -92,11 +91,6 @@ def box_sizes(images: Sequence[LabelledImage], size: tuple[int, int]) -> Array:
     boxes = [Letterbox.fit(each.size, size).to_input(each.boxes) for each in images]
     joined = np.concatenate([np.zeros((0, 4)), *boxes])
     return np.asarray(joined[:, 2:] - joined[:, :2])
-
-
-def are_large(sides: Array) -> bool:
-    """Whether nearly all of these boxes are. `sides` is what `box_sizes` gives."""
-    return bool(np.quantile(sides.mean(axis=1), _SMALL_SHARE) >= _LARGE_OBJECT)
 
 
 def size_for(images: Sequence[LabelledImage]) -> tuple[int, int]:

@@ -15,13 +15,7 @@ from neutral_train.recipes.centernet import (
 )
 from neutral_train.recipes.centernet.boxes import Array, DetectionData, LabelledImage
 from neutral_train.recipes.centernet.detector import Detector
-from neutral_train.recipes.centernet.inputs import (
-    BoxAugmentation,
-    are_large,
-    box_sizes,
-    normalised,
-    size_for,
-)
+from neutral_train.recipes.centernet.inputs import BoxAugmentation, box_sizes, normalised, size_for
 from neutral_train.recipes.centernet.maps import Targets, encode, encode_regions
 from neutral_train.recipes.centernet.report import data_report
 from neutral_train.recipes.centernet.splits import fingerprints, without_training_images
@@ -63,6 +57,7 @@ class _TrainingDataset:
 
 def prepare(config: Config) -> Training:
     backend = config.backend()
+    loss, encoder = _build_loss(config, backend)
     inputs = from_data_section(config, settings.InputSettings)
     augmentation = from_data_section(config, BoxAugmentation)
     chosen = settings.read_model_settings(config, augmentation.flip)
@@ -77,9 +72,7 @@ def prepare(config: Config) -> Training:
     print(data_report(data, inputs.size))
     if not has_boxes:
         raise DataError(f"There is no box to train on in {data.split_names[0]!r}. See data.train.")
-    sides = box_sizes(data.train, inputs.size)
-    loss, encoder = _build_loss(config, backend, are_large(sides))
-    model = _build_model(config, chosen, data, sides)
+    model = _build_model(config, chosen, data, inputs.size)
     samples = _TrainingDataset(data.train, data.classes, inputs.size, augmentation, encoder)
     can_score = any((~image.difficult & ~image.crowd).any() for image in data.val)
     unscored = "" if can_score else ". No box is held out, so the run is not scored"
@@ -103,9 +96,7 @@ def prepare(config: Config) -> Training:
     )
 
 
-def _build_loss(
-    config: Config, backend: str, has_large_objects: bool
-) -> tuple[Any, Callable[..., Targets]]:
+def _build_loss(config: Config, backend: str) -> tuple[Any, Callable[..., Targets]]:
     """Return the loss, and what makes its targets."""
     given = config.get("loss", {})
     given = given if isinstance(given, dict) else {"name": given}
@@ -114,18 +105,16 @@ def _build_loss(
     with config.blaming("loss"):
         name = pop_name(weights, "gluoncv", _LOSSES)
     config.resolved["loss"] = {"name": name}
-    if name == "region" and has_large_objects:  # They are easy to find, and hard to frame.
-        weights.setdefault("size_weight", 8.0)
     build, encoder = _LOSSES[name]
     return config.build("loss", build, weights, {"backend": backend}), encoder
 
 
 def _build_model(
-    config: Config, chosen: settings.ModelSettings, data: DetectionData, sides: Array
+    config: Config, chosen: settings.ModelSettings, data: DetectionData, size: tuple[int, int]
 ) -> Any:
     backend, seed = config.backend(), config.resolved["seed"]
     model = build_model(data.classes, chosen.name, backend=backend)
-    initial_weights.initialise(model, seed, sides)
+    initial_weights.initialise(model, seed, box_sizes(data.train, size))
     with config.blaming("model"):
         if chosen.weights:
             print(printable(initial_weights.load_pretrained(model, data.classes, chosen.weights)))
