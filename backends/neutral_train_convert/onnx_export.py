@@ -33,7 +33,8 @@ class _Flat(torch.nn.Module):
         super().__init__()
         self.model, self.keywords, self.training = model, keywords, False
 
-    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        # One argument, as PyTorch 2.9 cannot export several arrays under `*inputs`.
         by_name = dict(zip(self.keywords, inputs, strict=False))
         output = self.model(**by_name) if by_name else self.model(*inputs)
         return tuple(each for each in leaves(output) if isinstance(each, torch.Tensor))
@@ -115,7 +116,7 @@ def _exported(
         with _quiet():
             program = torch.onnx.export(
                 module,
-                tuple(torch.from_numpy(each).to(device) for each in example),
+                (tuple(torch.from_numpy(each).to(device) for each in example),),
                 input_names=input_names,
                 output_names=output_names,
                 dynamic_shapes=(tuple({0: "batch"} for _ in example),),
