@@ -145,16 +145,13 @@ def _check(context: DiagnosisContext, call: _LossCall, number: int) -> Iterator[
 
 def _broadcasts(call: _LossCall, labels: NDArray[Any]) -> bool:
     """Then the loss depends on the outputs, but not on which sample has which."""
-    if (
-        labels.size != call.outputs.size
-        or labels.shape == call.outputs.shape
-        or not np.ptp(labels * 1)
-    ):
+    if labels.size != call.outputs.size or labels.shape == call.outputs.shape:
         return False
-    order = np.argsort(np.argsort(labels, axis=None)).reshape(call.outputs.shape)
-    rising = 0.1 + 0.8 * order / (order.size - 1)  # With the targets, and valid for any loss.
+    # Targets too: an L1 loss ignores the order of outputs that all lie below the real ones.
+    rising = np.linspace(0.1, 0.9, labels.size).reshape(call.outputs.shape)
+    trials, targets = (rising, 1 - rising, rising / 2), rising.reshape(labels.shape)
     try:
-        first, reverse, other = call(rising), call(1 - rising), call(rising / 2)
+        first, reverse, other = (call(trial, targets) for trial in trials)
     except Exception:  # It is no loss of the usual kinds.
         return False
     return abs(first - reverse) < 1e-3 * abs(first - other)

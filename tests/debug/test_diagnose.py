@@ -376,3 +376,9 @@ def test_a_loss_called_with_keywords_inside_a_layer_named_like_an_embedding():
     assert s.diagnose().ok
     s.inputs = np.clip(s.inputs * 60 + 128, 0, 255).round()
     assert "unnormalised_input" in [each.check for each in s.diagnose().findings]
+
+
+def test_a_loss_that_reshapes_large_targets_does_not_broadcast(kit):
+    s = Setup(kit)
+    s.layers[2], s.labels, s.loss = kit.linear(16, 1), s.labels + 5.0, "l1"
+    assert "broadcast" not in [each.check for each in s.diagnose().findings]
