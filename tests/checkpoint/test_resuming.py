@@ -217,6 +217,15 @@ def test_a_fresh_start_sets_its_own_old_logs_aside_but_not_another_runs(trainer_
     assert [step for step, _ in tensorboard_points("shared_board")["lr"]] == [2, 5, 2, 5]
 
 
+def test_a_run_that_left_logs_but_no_checkpoint_is_set_aside_with_that_reason(trainer_for):
+    trainer_for().train()
+    shutil.rmtree("work_dir/checkpoints")  # As after a kill in the first epoch.
+    trainer_for().train()
+    said = "moved to work_dir/superseded/1. It had saved no checkpoint to continue from."
+    assert said in Path("work_dir/log_rank0.txt").read_text()
+    assert [step for step, _ in jsonl_points("work_dir/superseded/1")["lr"]] == [2, 5]
+
+
 def test_a_failed_last_save_is_tried_again(trainer_for):
     obstacle = Path("work_dir/checkpoints/epoch_1.safetensors")
     obstacle.mkdir(parents=True)

@@ -200,6 +200,18 @@ def test_the_transposed_convolutions_start_as_bilinear_enlargements():
 
 
 @pytest.mark.needs("torch")
+@pytest.mark.parametrize(("num_small", "gain"), [(0, 8), (2, 8), (10, 1)])
+def test_the_size_layer_starts_wide_only_where_nearly_all_objects_are_large(num_small, gain):
+    from neutral_train.recipes.centernet.initial_weights import initialise
+
+    model = build_model(["a"], backend="torch")
+    initialise(model, 0, np.array([[16, 16]] * num_small + [[160, 160]] * (100 - num_small)))
+    layer = model.heads[1][2]
+    assert layer.bias.tolist() == [40, 40]
+    assert layer.weight.norm(dim=1).mean().item() == pytest.approx(gain, rel=0.2)
+
+
+@pytest.mark.needs("torch")
 @pytest.mark.parametrize(("metric", "mode"), [("null", "max"), ("total_loss", "min")])
 def test_a_plateau_schedule_wants_a_high_score_and_a_low_loss(metric, mode):
     from neutral_train.config.yaml_file import read_document

@@ -13,6 +13,7 @@ from neutral_train.backend.registry import wrap_model
 from neutral_train.backend.values import to_numpy
 from neutral_train.backend.weight_names import BATCH_COUNTER
 from neutral_train.recipes.centernet.boxes import Array
+from neutral_train.recipes.centernet.inputs import small_side
 from neutral_train.recipes.centernet.maps import STRIDE
 from neutral_train.recipes.saved_model import averages_in, read_record
 from neutral_train.utils.checks import BadArgument, listing
@@ -20,7 +21,7 @@ from neutral_train.utils.checks import BadArgument, listing
 _RESNET_PARTS = {"conv1": "0", "bn1": "1", **{f"layer{n}": str(n + 3) for n in (1, 2, 3, 4)}}
 _CLASS_LAYER = "heads.0.2."
 _SIZE_LAYER, _OFFSET_LAYER = "heads.1.2.", "heads.2.2."
-_SMALL_SHARE, _SMALL_SIDE = 0.05, 12  # That share of large objects may have fewer cells a side.
+_LARGE_SIDE = 12  # In cells.
 
 
 def initialise(model: Any, seed: int, box_sides: Array) -> None:
@@ -45,7 +46,7 @@ def initialise(model: Any, seed: int, box_sides: Array) -> None:
 
 def _size_gain(sides: Array) -> float:
     """From a quiet start, large widths and heights grow as one. A loud one drowns small boxes."""
-    has_small = np.quantile(sides.mean(axis=1), _SMALL_SHARE) < _SMALL_SIDE
+    has_small = small_side(sides.mean(axis=1)) < _LARGE_SIDE
     return 1.0 if has_small else 0.2 * float(np.median(sides))
 
 

@@ -18,7 +18,7 @@ MEAN, DEVIATION = (
 )
 _GREY = (124, 116, 104)
 PADDING = np.array(_GREY, np.float32)[:, None, None]
-_SMALL_SHARE, _SMALL_OBJECT = 0.05, 36  # That share of the objects may have fewer pixels a side.
+_SMALL_OBJECT = 36  # The side, in pixels of the input, that `small_side` should come to.
 _AUTOMATIC_SIDES = (256, 512)  # The longer side's range.
 _BACKBONE_STRIDE = 32
 _LEAST_VISIBLE = 0.25  # Of a box that the crop cuts.
@@ -93,13 +93,18 @@ def box_sizes(images: Sequence[LabelledImage], size: tuple[int, int]) -> Array:
     return np.asarray(joined[:, 2:] - joined[:, :2])
 
 
+def small_side(sides: Array) -> float:
+    """The side of a set's small objects. One in twenty may be smaller, as labels have slips."""
+    return float(np.quantile(sides, 0.05))
+
+
 def size_for(images: Sequence[LabelledImage]) -> tuple[int, int]:
     """Choose the images' usual proportions, at a scale where the small objects can be seen."""
     sizes = np.array([each.size for each in images], np.float64)
     shape = np.median(sizes / sizes.max(axis=1, keepdims=True), axis=0)
     shape /= shape.max()
     shares = np.concatenate([np.sqrt(area(each.boxes)) / max(each.size) for each in images])
-    longer = np.clip(_SMALL_OBJECT / np.quantile(shares, _SMALL_SHARE), *_AUTOMATIC_SIDES)
+    longer = np.clip(_SMALL_OBJECT / small_side(shares), *_AUTOMATIC_SIDES)
     strides = np.ceil(shape * round(longer / _BACKBONE_STRIDE) - 0.25).clip(1).astype(int)
     return int(strides[0]) * _BACKBONE_STRIDE, int(strides[1]) * _BACKBONE_STRIDE
 
