@@ -12,7 +12,7 @@ from neutral_train.utils.text import printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     trained.add_arguments(parser, has_threshold=True)
     parser.add_argument(
-        "overrides", nargs="*", metavar="key=value", help="for example model.flip_test=false"
+        "overrides", nargs="*", metavar="key=value", help="for example model.shift_test=false"
     )
     parser.add_argument(
         "-o",

@@ -29,7 +29,7 @@ _LOGGERS = {"csv": CSVLogger, "mlflow": MLflowLogger, "wandb": WandbLogger}
 # The Trainer's arguments that other parts of the config supply.
 _SUPPLIED = ("model", "optimizer", "lr_scheduler", "data_loader", "work_dir", "loss_fn", "seed")
 _ONLY_IN_PYTHON = ("step_fn",)
-_NOT_FOR_TRAINING = ("name", "top_k", "nms", "flip_test")
+_NOT_FOR_TRAINING = ("name", "top_k", "nms", "flip_test", "shift_test")
 _LEAST_EMA_SPANS = 10  # In a run. A span is 1 / (1 - decay) updates.
 _LENGTH_KEYS = {"cosine": "t_max", "polynomial": "total_iters"}
 

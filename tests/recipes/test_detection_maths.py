@@ -12,6 +12,7 @@ from neutral_train.backend.values import to_numpy
 from neutral_train.recipes.centernet import build_loss, maps, metrics
 from neutral_train.recipes.centernet.boxes import Detections, LabelledImage, area
 from neutral_train.recipes.centernet.inputs import BoxAugmentation, Letterbox
+from neutral_train.recipes.centernet.views import views_for
 from support import kit_for
 
 SIZE = (64, 96)
@@ -196,13 +197,22 @@ def test_only_a_kept_box_of_the_same_class_removes_another():
     assert len(maps.non_max_suppression(found, 1).scores) == 4
 
 
-def test_the_maps_of_a_mirror_image_are_turned_back():
-    box = np.array([[10.5, 7, 41, 30]])
-    mirror = np.array([[SIZE[1] - 41, 7, SIZE[1] - 10.5, 30]])
-    own, other = (maps.encode(each, [0], 1, SIZE) for each in (box, mirror))
-    turned = maps.mirrored(*other[:3])
-    np.testing.assert_array_equal(turned[0], own.heatmap)
-    np.testing.assert_allclose(maps.decode(*turned, top_k=1).boxes, box)
+@pytest.mark.parametrize("shift", [False, True])
+@pytest.mark.parametrize("flip", [False, True])
+def test_the_maps_of_every_view_are_turned_back(flip, shift):
+    box, batch = np.array([[10, 7, 41, 30]]), np.zeros((1, 3, *SIZE))
+    batch[..., 7:30, 10:41] = 1
+    own, seen = maps.encode(box, [0], 1, SIZE), set()
+    for view in views_for(flip, shift):
+        plane = view.of(batch)[0, 0]
+        rows, columns = plane.nonzero()  # A perfect network would find the box here.
+        found = np.array([[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]])
+        turned = view.restored(maps.encode(found, [0], 1, plane.shape)[:3], SIZE)
+        np.testing.assert_array_equal(turned[0], own.heatmap)
+        np.testing.assert_allclose(maps.decode(*turned, top_k=1).boxes, box)
+        assert not np.any(np.mod(plane.shape, 32)) and (flip or not view.is_mirrored)
+        seen.add(tuple(found[0] % 32))
+    assert len(seen) == (4 if shift else 1 + flip)
 
 
 def test_every_cell_of_a_region_decodes_to_its_box_and_each_object_counts_once():

@@ -40,8 +40,11 @@ def assert_same_objects(outputs, number, expected):
     np.testing.assert_allclose(outputs["boxes"][own], expected.boxes, 1e-4, 1e-3)
 
 
-@pytest.mark.parametrize(("flip_test", "is_capped"), [(True, False), (False, True)])
-def test_a_detectors_graph_decodes_as_the_detector_does(flip_test, is_capped):
+@pytest.mark.parametrize(
+    ("flip_test", "shift_test", "is_capped"),
+    [(True, False, False), (False, False, True), (True, True, False)],
+)
+def test_a_detectors_graph_decodes_as_the_detector_does(flip_test, shift_test, is_capped):
     import torch
 
     class Maps(torch.nn.Conv2d):
@@ -50,7 +53,7 @@ def test_a_detectors_graph_decodes_as_the_detector_does(flip_test, is_capped):
             return logits.sigmoid(), 3 + 4 * sizes, offsets
 
     torch.manual_seed(0)
-    settings = ModelSettings(top_k=12, nms=0.3, flip_test=flip_test)
+    settings = ModelSettings(top_k=12, nms=0.3, flip_test=flip_test, shift_test=shift_test)
     detector = Detector(Maps(3, 6, 4, 4), ['a "b"', "猫"], InputSettings([32, 64]), settings)
     onnx_form.write(graph := OnnxGraph(), detector, 0.52, is_capped)
     graph.save(Path("d.onnx"), {})

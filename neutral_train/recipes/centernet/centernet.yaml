@@ -6,6 +6,7 @@ seed: 0
 model:
   name: resnet18_v1b
   backbone: hf:timm/resnet18.a1_in1k  # Or a local file, or null.
+  shift_test: true  # Predict from four shifted views: better boxes, in four times the time.
 
 data:
   size: auto  # Larger for small objects. Or a side, or [height, width], in multiples of 32.

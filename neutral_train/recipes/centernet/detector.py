@@ -11,8 +11,9 @@ from PIL import Image
 import neutral_train as nt
 from neutral_train.recipes.centernet.boxes import Array, Detections, LabelledImage, area
 from neutral_train.recipes.centernet.inputs import Letterbox, normalised
-from neutral_train.recipes.centernet.maps import decode, mirrored, non_max_suppression
+from neutral_train.recipes.centernet.maps import decode, non_max_suppression
 from neutral_train.recipes.centernet.settings import InputSettings, ModelSettings
+from neutral_train.recipes.centernet.views import View, views_for
 
 
 @dataclass
@@ -22,15 +23,19 @@ class Detector:
     inputs: InputSettings
     settings: ModelSettings
 
+    @property
+    def views(self) -> list[View]:
+        return views_for(self.settings.flip_test, self.settings.shift_test)
+
     def maps(self, images: Sequence[Image.Image]) -> Sequence[Array]:
         """Return the batch's heatmaps, sizes and offsets."""
         pixels = [self.letterbox(image).pixels(image) for image in images]
         batch = normalised(np.stack(pixels))
-        maps: Sequence[Array] = nt.predict(self.model, batch)
-        if not self.settings.flip_test:
-            return maps
-        others = mirrored(*nt.predict(self.model, batch[..., ::-1].copy()))
-        return [(own + other) / 2 for own, other in zip(maps, others, strict=True)]
+        seen = [
+            view.restored(nt.predict(self.model, view.of(batch)), self.inputs.size)
+            for view in self.views
+        ]
+        return [np.mean(each, axis=0) for each in zip(*seen, strict=True)]
 
     def letterbox(self, image: Image.Image) -> Letterbox:
         return Letterbox.fit((image.height, image.width), self.inputs.size)

@@ -20,15 +20,15 @@ _GREY = (124, 116, 104)
 PADDING = np.array(_GREY, np.float32)[:, None, None]
 _SMALL_OBJECT = 36  # The side, in pixels of the input, that `small_side` should come to.
 _AUTOMATIC_SIDES = (256, 512)  # The longer side's range.
-_BACKBONE_STRIDE = 32
+BACKBONE_STRIDE = 32
 _LEAST_VISIBLE = 0.25  # Of a box that the crop cuts.
 
 
 def check_size(size: Any) -> tuple[int, int]:
     height, width = check_sides(size)
-    if height % _BACKBONE_STRIDE or width % _BACKBONE_STRIDE:
-        near = [math.ceil(side / _BACKBONE_STRIDE) * _BACKBONE_STRIDE for side in (height, width)]
-        raise BadArgument(f"size must be in multiples of {_BACKBONE_STRIDE}: try {near}.", "size")
+    if height % BACKBONE_STRIDE or width % BACKBONE_STRIDE:
+        near = [math.ceil(side / BACKBONE_STRIDE) * BACKBONE_STRIDE for side in (height, width)]
+        raise BadArgument(f"size must be in multiples of {BACKBONE_STRIDE}: try {near}.", "size")
     return height, width
 
 
@@ -105,8 +105,8 @@ def size_for(images: Sequence[LabelledImage]) -> tuple[int, int]:
     shape /= shape.max()
     shares = np.concatenate([np.sqrt(area(each.boxes)) / max(each.size) for each in images])
     longer = np.clip(_SMALL_OBJECT / small_side(shares), *_AUTOMATIC_SIDES)
-    strides = np.ceil(shape * round(longer / _BACKBONE_STRIDE) - 0.25).clip(1).astype(int)
-    return int(strides[0]) * _BACKBONE_STRIDE, int(strides[1]) * _BACKBONE_STRIDE
+    strides = np.ceil(shape * round(longer / BACKBONE_STRIDE) - 0.25).clip(1).astype(int)
+    return int(strides[0]) * BACKBONE_STRIDE, int(strides[1]) * BACKBONE_STRIDE
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from neutral_train.recipes.centernet.boxes import Array
 from neutral_train.recipes.centernet.detector import Detector
 from neutral_train.recipes.centernet.inputs import DEVIATION, MEAN, PADDING
 from neutral_train.recipes.centernet.maps import STRIDE
+from neutral_train.recipes.centernet.views import View
 
 
 def write(g: OnnxGraph, detector: Detector, threshold: float, is_capped: bool) -> None:
@@ -45,17 +46,31 @@ def _letterboxed(g: OnnxGraph, images: str, size: Array, fitted: str, corner: st
 
 
 def _maps(g: OnnxGraph, detector: Detector, batch: str) -> list[str]:
-    def mirrored(maps: str) -> str:
-        return str(g.Slice(maps, [-1], [-(2**31)], [3], [-1]))
+    """All views go through the network as one batch, so that the file holds it once."""
+    views, size = detector.views, detector.inputs.size
+    joined = g.Concat(*(_view_of(g, view, batch) for view in views), axis=0)
+    outputs = g.network(detector.model, joined, (3, *(side + views[0].margin for side in size)))
+    count = len(views)
+    parts = [g.Split(e, num_outputs=count, outputs=count) if count > 1 else [e] for e in outputs]
+    seen = [_restored(g, view, maps, size) for view, *maps in zip(views, *parts, strict=True)]
+    return [g.Mean(*each) for each in zip(*seen, strict=True)]
 
-    shape = (3, *detector.inputs.size)
-    if not detector.settings.flip_test:
-        return g.network(detector.model, batch, shape)
-    both = g.network(detector.model, g.Concat(batch, mirrored(batch), axis=0), shape)
-    own, others = zip(*(g.Split(each, num_outputs=2, outputs=2) for each in both), strict=True)
-    sign, start = np.array([[-1, 1], [1, 0]], np.float32)[:, :, None, None]  # 1 - x, and y.
-    others = *others[:2], g.Add(g.Mul(others[2], sign), start)
-    return [g.Mul(g.Add(a, mirrored(b)), 0.5) for a, b in zip(own, others, strict=True)]
+
+def _view_of(g: OnnxGraph, view: View, batch: str) -> str:
+    padded = str(g.Pad(batch, np.transpose(view.padding).ravel().tolist(), None, [2, 3]))
+    return _mirrored(g, padded) if view.is_mirrored else padded
+
+
+def _restored(g: OnnxGraph, view: View, maps: list[str], size: tuple[int, int]) -> list[str]:
+    if view.is_mirrored:
+        sign, start = np.array([[-1, 1], [1, 0]], np.float32)[:, :, None, None]  # 1 - x, and y.
+        maps = [_mirrored(g, each) for each in (*maps[:2], g.Add(g.Mul(maps[2], sign), start))]
+    starts, ends = np.transpose(view.window(size)).tolist()
+    return [g.Slice(each, starts, ends, [2, 3]) for each in maps]
+
+
+def _mirrored(g: OnnxGraph, planes: str) -> str:
+    return str(g.Slice(planes, [-1], [-(2**31)], [3], [-1]))
 
 
 def _peaks(g: OnnxGraph, heatmap: str) -> str:

@@ -25,12 +25,14 @@ class ModelSettings:
     top_k: int = 100
     nms: float = 0.5
     flip_test: bool = False
+    shift_test: bool = False
 
     def __post_init__(self) -> None:
         self.name = _short_name(self.name)
         self.top_k = check_int("top_k", self.top_k, 1)
         self.nms = check_number("nms", self.nms)
         self.flip_test = check_bool("flip_test", self.flip_test)
+        self.shift_test = check_bool("shift_test", self.shift_test)
 
 
 @dataclass
