@@ -32,7 +32,7 @@ schedule:
   name: cosine
 
 trainer:
-  max_epochs: 12
+  max_epochs: 11
   min_updates: 800  # A small set gets more epochs.
   by_epoch: false  # The schedule counts updates.
   warmup_t: 100
