@@ -33,12 +33,12 @@ class OnnxGraph:
             raise AttributeError(operator)
         return partial(self._node, operator)
 
-    def _node(self, operator: str, *arguments: Any, outputs: int = 1, **attributes: Any) -> Any:
-        names = [f"{operator}_{next(self._numbers)}" for _ in range(outputs)]
+    def _node(self, operator: str, *arguments: Any, outputs: int = 0, **attributes: Any) -> Any:
+        names = [f"{operator}_{next(self._numbers)}" for _ in range(outputs or 1)]
         inputs = ["" if each is None else self._name_of(each) for each in arguments]
         node = self._onnx.helper.make_node(operator, inputs, names, **attributes)
         self._model.graph.node.append(node)
-        return names[0] if outputs == 1 else names
+        return names if outputs else names[0]
 
     def _name_of(self, value: Any) -> str:
         if isinstance(value, str):

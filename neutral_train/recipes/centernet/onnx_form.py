@@ -50,8 +50,7 @@ def _maps(g: OnnxGraph, detector: Detector, batch: str) -> list[str]:
     views, size = detector.views, detector.inputs.size
     joined = g.Concat(*(_view_of(g, view, batch) for view in views), axis=0)
     outputs = g.network(detector.model, joined, (3, *(side + views[0].margin for side in size)))
-    count = len(views)
-    parts = [g.Split(e, num_outputs=count, outputs=count) if count > 1 else [e] for e in outputs]
+    parts = [g.Split(each, num_outputs=len(views), outputs=len(views)) for each in outputs]
     seen = [_restored(g, view, maps, size) for view, *maps in zip(views, *parts, strict=True)]
     return [g.Mean(*each) for each in zip(*seen, strict=True)]
 
