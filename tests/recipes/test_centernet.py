@@ -9,8 +9,11 @@ import pytest
 from PIL import Image
 
 import neutral_train as nt
+from neutral_train.config.yaml_file import read_document
 from neutral_train.recipes.centernet import build_model
 from neutral_train.recipes.centernet.shapes import generate_shapes
+from neutral_train.recipes.config import Config
+from neutral_train.recipes.run import Run
 from support import ROOT, assert_same_bits, jsonl_points, kit_for, tensorboard_events
 from support.labelled import image, voc, voc_text, write
 from support.recipes import command, predictor_of
@@ -109,6 +112,21 @@ def test_both_backends_start_alike_and_train_in_mixed_precision_with_and_without
 
 
 @both
+def test_the_shipped_config_gives_the_same_losses_and_maps_on_both_backends():
+    words = ["data.count=4", "data.size=[96,128]", "trainer.log_period=1", "optimizer.lr=1e-6"]
+    losses, picture = [], generate_shapes(1).val[0].open()
+    for backend in ("torch", "mxnet"):
+        assert train(backend, *words, "--fresh", config="centernet") == 0
+        losses.append([jsonl_points("run")[name][0][1] for name in ("heatmap_loss", "box_loss")])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    found = [
+        predictor_of("run", f"backend={b}").detector.maps([picture]) for b in ("torch", "mxnet")
+    ]
+    for own, other in zip(*found, strict=True):
+        np.testing.assert_allclose(own, other, atol=1e-4)
+
+
+@both
 @pytest.mark.filterwarnings("ignore:Parameter")
 def test_the_twins_are_the_same_model_as_gluoncvs():
     example = np.random.RandomState(0).randn(2, 3, 32, 64).astype("float32")
@@ -183,6 +201,22 @@ def test_a_classifiers_weights_fill_the_backbone(kit):
         load_backbone(model, "part.params")
 
 
+@pytest.mark.parametrize("is_pretrained", [True, False])
+def test_the_first_stages_stay_as_they_are_only_if_pretrained(kit, is_pretrained):
+    model = build_model(["a"], backend=kit.name)
+    nt.export_weights(model.base_network.base_network, "backbone.safetensors")
+    words = [*TINY.split(), "data.count=4", "trainer.max_iters=2", f"backend={kit.name}"]
+    words += ["model.frozen_stages=2"] + ["model.backbone=backbone.safetensors"] * is_pretrained
+    trainer = Run(Config(read_document(ROOT / "examples/centernet.yaml"), words)).trainer
+    before = kit.weights(trainer.model)
+    trainer.train()
+    moved = [
+        name for name, now in kit.weights(trainer.model).items() if (now != before[name]).any()
+    ]
+    layers = {name.split(".")[2] for name in moved if name.startswith("base_network.base_network")}
+    assert layers == set("67" if is_pretrained else "014567")
+
+
 @pytest.mark.needs("torch")
 def test_the_transposed_convolutions_start_as_bilinear_enlargements():
     import torch
@@ -214,10 +248,6 @@ def test_the_size_layer_starts_wide_only_where_nearly_all_objects_are_large(num_
 @pytest.mark.needs("torch")
 @pytest.mark.parametrize(("metric", "mode"), [("null", "max"), ("total_loss", "min")])
 def test_a_plateau_schedule_wants_a_high_score_and_a_low_loss(metric, mode):
-    from neutral_train.config.yaml_file import read_document
-    from neutral_train.recipes.config import Config
-    from neutral_train.recipes.run import Run
-
     words = [*TINY.split(), "backend=torch", "schedule=Plateau", f"schedule.metric={metric}"]
     config = Config(read_document(ROOT / "examples/centernet.yaml"), [*words, "data.count=4"])
     Run(config)
@@ -275,6 +305,9 @@ def test_gluon_refuses_dcnv2_on_a_cpu_before_the_first_step(capsys):
         ("data.root=nowhere", "not a folder"),
         ("model.name=resnet34", "resnet18_v1b"),
         ("loss=mse", "region"),
+        ("loss.box_weight=2", "size_weight"),
+        ("data.paste=0.5", "paste"),
+        ("model.frozen_stages=5", "0 to 4"),
         ("task=centrenet", "Did you mean 'centernet'?"),
     ],
 )

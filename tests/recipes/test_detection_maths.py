@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from neutral_train.backend.values import to_numpy
-from neutral_train.recipes.centernet import build_loss, maps, metrics
+from neutral_train.recipes.centernet import build_loss, build_region_loss, maps, metrics
 from neutral_train.recipes.centernet.boxes import Detections, LabelledImage, area
 from neutral_train.recipes.centernet.inputs import BoxAugmentation, Letterbox
 from neutral_train.recipes.centernet.views import views_for
@@ -200,13 +200,15 @@ def test_only_a_kept_box_of_the_same_class_removes_another():
 @pytest.mark.parametrize("shift", [False, True])
 @pytest.mark.parametrize("flip", [False, True])
 def test_the_maps_of_every_view_are_turned_back(flip, shift):
-    box, batch = np.array([[10, 7, 41, 30]]), np.zeros((1, 3, *SIZE))
-    batch[..., 7:30, 10:41] = 1
+    box, batch = np.array([[10.5, 7, 41, 30]]), np.zeros((1, 3, *SIZE))
+    batch[..., 7:30, 10:41] = [0.5] + [1] * 30
     own, seen = maps.encode(box, [0], 1, SIZE), set()
     for view in views_for(flip, shift):
         plane = view.of(batch)[0, 0]
         rows, columns = plane.nonzero()  # A perfect network would find the box here.
-        found = np.array([[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]])
+        first, last = columns.min(), columns.max()
+        left, right = first + 1 - plane[:, first].max(), last + plane[:, last].max()
+        found = np.array([[left, rows.min(), right, rows.max() + 1]])
         turned = view.restored(maps.encode(found, [0], 1, plane.shape)[:3], SIZE)
         np.testing.assert_array_equal(turned[0], own.heatmap)
         np.testing.assert_allclose(maps.decode(*turned, top_k=1).boxes, box)
@@ -230,16 +232,52 @@ def test_every_cell_of_a_region_decodes_to_its_box_and_each_object_counts_once()
     assert targets.centres[targets.heatmap == 1].all()
 
 
-def test_the_region_loss_is_the_error_as_a_share_of_the_box(kit):
-    from neutral_train.recipes.centernet import build_region_loss
+def test_a_regions_peak_is_one_cell_with_the_shape_of_its_box():
+    [_, plane] = maps.encode_regions(np.array([[22, 42, 222, 82.0]]), [1], 2, (128, 256)).heatmap
+    assert np.argwhere(plane == 1).tolist() == [[15, 30]]
+    assert plane[15, 35] == pytest.approx(plane[16, 30]) == math.exp(-0.5 / 0.9**2)
 
-    boxes = np.array([[8, 8, 24, 16], [40, 20, 200, 100.0]])
-    targets = maps.encode_regions(boxes, np.zeros(2, int), 1, (128, 256))
-    guess = targets.heatmap * 0 + 0.5, targets.sizes * 1.1, targets.offsets + targets.sizes * 0.03
-    loss = build_region_loss(1, 1, backend=kit.name)
+
+def giou_by_corners(a, b):
+    def covered(left, top, right, bottom):
+        return max(right - left, 0) * max(bottom - top, 0)
+
+    shared = covered(*np.maximum(a[:2], b[:2]), *np.minimum(a[2:], b[2:]))
+    hull = covered(*np.minimum(a[:2], b[:2]), *np.maximum(a[2:], b[2:]))
+    union = covered(*a) + covered(*b) - shared
+    return shared / union - (hull - union) / hull
+
+
+@pytest.mark.parametrize("count", [0, 1, 9])
+def test_the_region_loss_is_each_objects_mean_giou(kit, count):
+    random = np.random.RandomState(count)
+    targets = maps.encode_regions(random_boxes(random, count), np.zeros(count, int), 1, SIZE)
+    sizes, offsets = random.uniform(1, 9, (2, 16, 24)), random.normal(0, 4, (2, 16, 24))
+    guess = targets.heatmap * 0 + 0.5, np.float32(sizes), np.float32(offsets)
+    loss = build_region_loss(3, backend=kit.name)
     terms = loss([kit.array(x[None]) for x in guess], *(kit.array(x[None]) for x in targets))
-    found = [to_numpy(terms[name]).item() for name in ("size_loss", "offset_loss")]
-    assert found == pytest.approx([0.1, 0.03], rel=1e-4)
+    starts_and_ends = [
+        np.concatenate([middle - sides / 2, middle + sides / 2])
+        for sides, middle in (guess[1:], targets[1:3])
+    ]
+    expected = sum(
+        targets.centres[0, r, c] * (1 - giou_by_corners(*(x[:, r, c] for x in starts_and_ends)))
+        for r, c in np.argwhere(targets.centres[0])
+    )
+    assert to_numpy(terms["box_loss"]).item() == pytest.approx(3 * expected / max(count, 1), 1e-4)
+
+
+def test_a_size_below_zero_is_pulled_up(kit):
+    targets = maps.encode_regions(np.array([[8, 8, 24, 16.0]]), [0], 1, SIZE)
+    targets, layer = [kit.array(x[None]) for x in targets], kit.linear(1, 1)
+    loss = build_region_loss(backend=kit.name)
+
+    def compute():
+        sizes = targets[1] * 0 - 5 + layer(kit.array(np.zeros((1, 1), np.float32))).sum()
+        return loss([targets[0] * 0 + 0.5, sizes, targets[2]], *targets)["box_loss"]
+
+    kit.backward(compute)
+    assert to_numpy(kit.gradients(layer)["bias"]).item() < 0
 
 
 @pytest.mark.parametrize(

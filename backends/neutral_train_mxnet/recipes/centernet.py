@@ -50,23 +50,24 @@ def centernet(classes: Sequence[str], depth: int, deformable: bool) -> Block:
     return net
 
 
-def centernet_loss(
-    size_weight: float, offset_weight: float, relative: bool
-) -> Callable[..., dict[str, Array]]:
+def _focal_loss(chance: Array, heatmap: Array) -> Array:
+    is_peak = heatmap == 1
+    on_peaks = is_peak * (1 - chance).square() * chance.log()
+    elsewhere = (1 - heatmap).square().square() * chance.square() * (1 - chance).log()
+    return -(on_peaks + elsewhere).sum() / nd.maximum(is_peak.sum(), 1)
+
+
+def centernet_loss(size_weight: float, offset_weight: float) -> Callable[..., dict[str, Array]]:
     def loss(
         maps: Sequence[Array], heatmap: Array, sizes: Array, offsets: Array, centres: Array
     ) -> dict[str, Array]:
-        chance, is_peak = maps[0], heatmap == 1
-        on_peaks = is_peak * (1 - chance).square() * chance.log()
-        elsewhere = (1 - heatmap).square().square() * chance.square() * (1 - chance).log()
         num_values = nd.maximum(2 * centres.sum(), 1)
-        weights = nd.broadcast_div(centres, nd.maximum(sizes, 1)) if relative else centres
 
         def distance(predicted: Array, target: Array) -> Array:
-            return nd.broadcast_mul((predicted - target).abs(), weights).sum() / num_values
+            return nd.broadcast_mul((predicted - target).abs(), centres).sum() / num_values
 
         return {
-            "heatmap_loss": -(on_peaks + elsewhere).sum() / nd.maximum(is_peak.sum(), 1),
+            "heatmap_loss": _focal_loss(maps[0], heatmap),
             "size_loss": size_weight * distance(maps[1], sizes),
             "offset_loss": offset_weight * distance(maps[2], offsets),
         }
@@ -74,4 +75,37 @@ def centernet_loss(
     return loss
 
 
-MODELS: dict[str, Callable[..., Any]] = {"centernet": centernet, "centernet_loss": centernet_loss}
+def _area(sides: Array) -> Array:
+    width, height = sides.split(2, axis=1)
+    return width * height
+
+
+def _giou(sizes: Array, other_sizes: Array, apart: Array) -> Array:
+    """The generalised IoU of two boxes whose centres are `apart`."""
+    mean, distance = (sizes + other_sizes) / 2, apart.abs()
+    shared = _area(nd.minimum(mean - distance, nd.minimum(sizes, other_sizes)).relu())
+    hull = _area(nd.maximum(mean + distance, nd.maximum(sizes, other_sizes)))
+    union = _area(sizes) + _area(other_sizes) - shared
+    return shared / union + union / hull - 1
+
+
+def region_loss(box_weight: float, least_side: float) -> Callable[..., dict[str, Array]]:
+    def loss(
+        maps: Sequence[Array], heatmap: Array, sizes: Array, offsets: Array, centres: Array
+    ) -> dict[str, Array]:
+        # A clip would stop the gradient.
+        guess = maps[1] + nd.stop_gradient((least_side - maps[1]).relu())
+        errors = (1 - _giou(guess, sizes, maps[2] - offsets)) * centres
+        return {
+            "heatmap_loss": _focal_loss(maps[0], heatmap),
+            "box_loss": box_weight * errors.sum() / nd.maximum(centres.sum(), 1),
+        }
+
+    return loss
+
+
+MODELS: dict[str, Callable[..., Any]] = {
+    "centernet": centernet,
+    "centernet_loss": centernet_loss,
+    "centernet_region_loss": region_loss,
+}

@@ -66,23 +66,23 @@ class CenterNet(nn.Module):
         return heatmap.clamp(1e-4, 1 - 1e-4) if self.training else heatmap, sizes, offsets
 
 
-def centernet_loss(
-    size_weight: float, offset_weight: float, relative: bool
-) -> Callable[..., dict[str, Tensor]]:
+def _focal_loss(chance: Tensor, heatmap: Tensor) -> Tensor:
+    is_peak = heatmap == 1
+    focal = torch.where(
+        is_peak,
+        (1 - chance) ** 2 * chance.log(),
+        (1 - heatmap) ** 4 * chance**2 * (1 - chance).log(),
+    )
+    return -focal.sum() / is_peak.sum().clamp(min=1)
+
+
+def centernet_loss(size_weight: float, offset_weight: float) -> Callable[..., dict[str, Tensor]]:
     def loss(
         maps: Sequence[Tensor], heatmap: Tensor, sizes: Tensor, offsets: Tensor, centres: Tensor
     ) -> dict[str, Tensor]:
-        chance, is_peak = maps[0], heatmap == 1
-        focal = torch.where(
-            is_peak,
-            (1 - chance) ** 2 * chance.log(),
-            (1 - heatmap) ** 4 * chance**2 * (1 - chance).log(),
-        )
         weights = centres / (2 * centres.sum()).clamp(min=1)
-        if relative:
-            weights = weights / sizes.clamp(min=1)
         return {
-            "heatmap_loss": -focal.sum() / is_peak.sum().clamp(min=1),
+            "heatmap_loss": _focal_loss(maps[0], heatmap),
             "size_loss": size_weight * ((maps[1] - sizes).abs() * weights).sum(),
             "offset_loss": offset_weight * ((maps[2] - offsets).abs() * weights).sum(),
         }
@@ -90,4 +90,36 @@ def centernet_loss(
     return loss
 
 
-MODELS: dict[str, Callable[..., Any]] = {"centernet": CenterNet, "centernet_loss": centernet_loss}
+def _area(sides: Tensor) -> Tensor:
+    return sides[:, :1] * sides[:, 1:]
+
+
+def _giou(sizes: Tensor, other_sizes: Tensor, apart: Tensor) -> Tensor:
+    """The generalised IoU of two boxes whose centres are `apart`."""
+    mean, distance = (sizes + other_sizes) / 2, apart.abs()
+    shared = _area(torch.minimum(mean - distance, torch.minimum(sizes, other_sizes)).relu())
+    hull = _area(torch.maximum(mean + distance, torch.maximum(sizes, other_sizes)))
+    union = _area(sizes) + _area(other_sizes) - shared
+    return shared / union + union / hull - 1
+
+
+def region_loss(box_weight: float, least_side: float) -> Callable[..., dict[str, Tensor]]:
+    def loss(
+        maps: Sequence[Tensor], heatmap: Tensor, sizes: Tensor, offsets: Tensor, centres: Tensor
+    ) -> dict[str, Tensor]:
+        guess = maps[1].to(sizes.dtype)  # An area may not fit in 16 bits.
+        guess = guess + (least_side - guess).relu().detach()  # A clamp would stop its gradient.
+        errors = (1 - _giou(guess, sizes, maps[2] - offsets)) * centres
+        return {
+            "heatmap_loss": _focal_loss(maps[0], heatmap),
+            "box_loss": box_weight * errors.sum() / centres.sum().clamp(min=1),
+        }
+
+    return loss
+
+
+MODELS: dict[str, Callable[..., Any]] = {
+    "centernet": CenterNet,
+    "centernet_loss": centernet_loss,
+    "centernet_region_loss": region_loss,
+}

@@ -10,6 +10,7 @@ from neutral_train.utils.checks import BadArgument, check_choice, check_number
 __all__ = ["build_loss", "build_model"]
 
 _NAMES = [f"resnet{depth}_v1b{kind}" for kind in ("", "_dcnv2") for depth in (18, 50, 101)]
+_LEAST_SIDE = 0.1  # In cells. A smaller guess counts as this, so that every box has an area.
 
 
 def build_model(classes: Sequence[str], name: str = "resnet18_v1b", *, backend: str) -> Any:
@@ -47,17 +48,14 @@ def build_loss(size_weight: float = 0.1, offset_weight: float = 1.0, *, backend:
         offset_weight: Of the L1 loss on the centres' offsets within their cells.
         backend: "torch" or "mxnet".
     """
-    return _loss(size_weight, offset_weight, backend, relative=False)
-
-
-def build_region_loss(size_weight: float = 4.0, offset_weight: float = 4.0, *, backend: str) -> Any:
-    """Like `build_loss`, with each error as a share of the box's side, for `encode_regions`."""
-    return _loss(size_weight, offset_weight, backend, relative=True)
-
-
-def _loss(size_weight: float, offset_weight: float, backend: str, relative: bool) -> Any:
     weights = check_number("size_weight", size_weight), check_number("offset_weight", offset_weight)
-    return _builtin(backend, "centernet_loss")(*weights, relative)
+    return _builtin(backend, "centernet_loss")(*weights)
+
+
+def build_region_loss(box_weight: float = 5.0, *, backend: str) -> Any:
+    """TTFNet's loss, for `encode_regions`: the focal loss, and 1 less the boxes' GIoU."""
+    weight = check_number("box_weight", box_weight)
+    return _builtin(backend, "centernet_region_loss")(weight, _LEAST_SIDE)
 
 
 def _short_name(name: object) -> str:

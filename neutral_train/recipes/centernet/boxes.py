@@ -53,11 +53,16 @@ def area(boxes: Array) -> Array:
     return np.asarray((boxes[:, 2:] - boxes[:, :2]).clip(0).prod(axis=1))
 
 
-def iou(first: Array, second: Array) -> Array:
-    """Return the intersection over union of every pair, as a matrix."""
+def intersection(first: Array, second: Array) -> Array:
+    """Return the area that each pair shares, as a matrix."""
     starts = np.maximum(first[:, None, :2], second[None, :, :2])
     ends = np.minimum(first[:, None, 2:], second[None, :, 2:])
-    shared = (ends - starts).clip(0).prod(axis=2)
+    return np.asarray((ends - starts).clip(0).prod(axis=2))
+
+
+def iou(first: Array, second: Array) -> Array:
+    """Return the intersection over union of every pair, as a matrix."""
+    shared = intersection(first, second)
     return np.asarray(shared / np.maximum(area(first)[:, None] + area(second) - shared, 1e-12))
 
 

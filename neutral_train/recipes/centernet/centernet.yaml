@@ -6,7 +6,8 @@ seed: 0
 model:
   name: resnet18_v1b
   backbone: hf:timm/resnet18.a1_in1k  # Or a local file, or null.
-  shift_test: true  # Predict from four shifted views: better boxes, in four times the time.
+  frozen_stages: 1  # Keep the pretrained stem and first stage: steps are faster.
+  shift_test: true  # Predict from four shifted views: better boxes, but slower.
 
 data:
   size: auto  # Larger for small objects. Or a side, or [height, width], in multiples of 32.
@@ -15,6 +16,7 @@ data:
   zoom: 0.25
   shift: 0.06
   colour: 0.1
+  paste: 6  # Copies of small objects. Not where an object's place decides its class.
 
 loss:
   name: region

@@ -11,7 +11,7 @@ from PIL import Image
 from neutral_train.recipes.augmentation import Augmentation
 from neutral_train.recipes.centernet.boxes import Array, LabelledImage, area, clipped
 from neutral_train.recipes.images import IMAGENET_MEAN, IMAGENET_STD, check_sides, resized
-from neutral_train.utils.checks import BadArgument
+from neutral_train.utils.checks import BadArgument, check_int
 
 MEAN, DEVIATION = (
     np.array(each, np.float32)[:, None, None] * 255 for each in (IMAGENET_MEAN, IMAGENET_STD)
@@ -21,7 +21,7 @@ PADDING = np.array(_GREY, np.float32)[:, None, None]
 _SMALL_OBJECT = 36  # The side, in pixels of the input, that `small_side` should come to.
 _AUTOMATIC_SIDES = (256, 512)  # The longer side's range.
 BACKBONE_STRIDE = 32
-_LEAST_VISIBLE = 0.25  # Of a box that the crop cuts.
+LEAST_VISIBLE = 0.25  # Of a box that the crop cuts.
 
 
 def check_size(size: Any) -> tuple[int, int]:
@@ -112,6 +112,11 @@ def size_for(images: Sequence[LabelledImage]) -> tuple[int, int]:
 @dataclass(frozen=True)
 class BoxAugmentation(Augmentation):
     flip: bool = True
+    paste: int = 0  # For `CopyPaste`, which needs the other images too.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("paste", self.paste)
 
     def __call__(self, sample: LabelledImage, size: tuple[int, int]) -> tuple[Array, Array, Array]:
         """Return the pixels, and the boxes and labels that are still in view."""
@@ -119,7 +124,7 @@ class BoxAugmentation(Augmentation):
         pixels = np.asarray(letterbox.apply(sample.open())).transpose(2, 0, 1)
         pixels, whole = pixels.astype(np.float32, order="C"), letterbox.to_input(sample.boxes)
         boxes = clipped(whole, size)
-        in_view = (area(boxes) >= _LEAST_VISIBLE * area(whole)) & ~sample.crowd
+        in_view = (area(boxes) >= LEAST_VISIBLE * area(whole)) & ~sample.crowd
         across, down = self.draw_flips()
         if across:
             pixels, boxes[:, [0, 2]] = pixels[:, :, ::-1], size[1] - boxes[:, [2, 0]]

@@ -27,9 +27,14 @@ class Targets(NamedTuple):
     centres: Array  # (1, rows, columns): how much `sizes` and `offsets` count, 1 an object.
 
 
-def encode(boxes: Array, labels: Array, num_classes: int, size: Sequence[int]) -> Targets:
+def _empty(num_classes: int, size: Sequence[int]) -> Targets:
     grid = (size[0] // STRIDE, size[1] // STRIDE)
-    targets = Targets(*(np.zeros((depth, *grid), np.float32) for depth in (num_classes, 2, 2, 1)))
+    return Targets(*(np.zeros((depth, *grid), np.float32) for depth in (num_classes, 2, 2, 1)))
+
+
+def encode(boxes: Array, labels: Array, num_classes: int, size: Sequence[int]) -> Targets:
+    targets = _empty(num_classes, size)
+    grid = targets.heatmap.shape[1:]
     for (left, top, right, bottom), label in zip((boxes / STRIDE).tolist(), labels, strict=True):
         x, y, width, height = (left + right) / 2, (top + bottom) / 2, right - left, bottom - top
         row, column = min(int(y), grid[0] - 1), min(int(x), grid[1] - 1)
@@ -43,29 +48,36 @@ def encode(boxes: Array, labels: Array, num_classes: int, size: Sequence[int]) -
 def encode_regions(boxes: Array, labels: Array, num_classes: int, size: Sequence[int]) -> Targets:
     """Every cell near a centre holds the box, so a large object gives many examples of its size.
 
-    A cell in two regions goes to the smaller object, unless the other's peak is there.
+    The heatmap's peak has the region's shape. A cell in two regions goes to the smaller object,
+    unless the other's peak is there.
     """
-    heatmap, sizes, offsets, centres = encode(boxes, labels, num_classes, size)
-    heights, owners = np.zeros(centres.shape[1:]), np.zeros(centres.shape[1:], np.int64)
-    claims = np.zeros_like(heights)
-    for number, box in enumerate(boxes / STRIDE, 1):
+    heatmap, sizes, offsets, centres = targets = _empty(num_classes, size)
+    grid = centres.shape[1:]
+    heights, claims, owners = np.zeros(grid), np.zeros(grid), np.zeros(grid, np.int64)
+    for number, (box, label) in enumerate(zip(boxes / STRIDE, labels, strict=True), 1):
         middle, sides = (box[:2] + box[2:]) / 2, box[2:] - box[:2]
         sigmas = np.maximum(_REGION_SIGMA * sides, _LEAST_SIGMA)
-        across, down = (middle[axis] - np.arange(heights.shape[1 - axis]) for axis in (0, 1))
-        along_x, along_y = (
-            np.exp(-0.5 * ((to_middle - 0.5) / sigma) ** 2)
-            for to_middle, sigma in zip((across, down), sigmas, strict=True)
-        )
-        gaussian = np.outer(along_y, along_x)
+        column, row = peak = np.minimum(middle.astype(int), np.subtract(grid[::-1], 1))
+        np.maximum(heatmap[label], _gaussian(grid, peak, sigmas), out=heatmap[label])
+        gaussian = _gaussian(grid, middle - 0.5, sigmas)
         claim = np.where(gaussian > _REGION_EDGE, gaussian / sigmas.prod(), 0)
-        claim[min(int(middle[1]), len(down) - 1), min(int(middle[0]), len(across) - 1)] += _PEAK
+        claim[row, column] += _PEAK
         rows, columns = own = np.nonzero(claim > claims)
         claims[own], heights[own], owners[own] = claim[own], gaussian[own], number
         sizes[:, rows, columns] = sides[:, None]
-        offsets[:, rows, columns] = across[columns], down[rows]
+        offsets[:, rows, columns] = middle[0] - columns, middle[1] - rows
     totals = np.bincount(owners.ravel(), heights.ravel())
     centres[0] = heights / np.maximum(totals, _REGION_EDGE)[owners]
-    return Targets(heatmap, sizes, offsets, centres)
+    return targets
+
+
+def _gaussian(grid: Sequence[int], middle: Array, sigmas: Array) -> Array:
+    """`middle` and `sigmas` are across and down, in cells."""
+    across, down = (
+        np.exp(-0.5 * ((np.arange(length) - at) / sigma) ** 2)
+        for length, at, sigma in zip(grid[::-1], middle, sigmas, strict=True)
+    )
+    return np.outer(down, across)
 
 
 def _radius(width: float, height: float) -> int:

@@ -15,6 +15,7 @@ from neutral_train.recipes.parts import absolute, field_names, pop_name
 from neutral_train.utils.checks import BadArgument, check_bool, check_int, check_number
 
 _FORMATS = dict.fromkeys(("auto", *FORMATS, "shapes"))
+_STAGES = 4  # Of a ResNet.
 
 
 @dataclass
@@ -22,6 +23,7 @@ class ModelSettings:
     name: str = "resnet18_v1b"
     backbone: str | None = None
     weights: str | None = None
+    frozen_stages: int = 0
     top_k: int = 100
     nms: float = 0.5
     flip_test: bool = False
@@ -29,6 +31,9 @@ class ModelSettings:
 
     def __post_init__(self) -> None:
         self.name = _short_name(self.name)
+        self.frozen_stages = check_int("frozen_stages", self.frozen_stages)
+        if self.frozen_stages > _STAGES:
+            raise BadArgument(f"frozen_stages must be from 0 to {_STAGES}.", "frozen_stages")
         self.top_k = check_int("top_k", self.top_k, 1)
         self.nms = check_number("nms", self.nms)
         self.flip_test = check_bool("flip_test", self.flip_test)

@@ -14,6 +14,7 @@ from neutral_train.recipes.centernet import (
     settings,
 )
 from neutral_train.recipes.centernet.boxes import Array, DetectionData, LabelledImage
+from neutral_train.recipes.centernet.copy_paste import CopyPaste
 from neutral_train.recipes.centernet.detector import Detector
 from neutral_train.recipes.centernet.inputs import BoxAugmentation, box_sizes, normalised, size_for
 from neutral_train.recipes.centernet.maps import Targets, encode, encode_regions
@@ -36,6 +37,7 @@ from neutral_train.utils.text import printable
 
 # At the full rate the dcnv2 models score lower, above all on small objects.
 _SLOW_OFFSETS = {"*.offset_*": {"lr_mult": 0.1}}
+_STEM_LAYERS = 4
 _LOSSES = {"gluoncv": (build_loss, encode), "region": (build_region_loss, encode_regions)}
 
 
@@ -47,11 +49,14 @@ class _TrainingDataset:
     augmentation: BoxAugmentation
     encode: Callable[..., Targets]
 
+    def __post_init__(self) -> None:
+        self._paste = CopyPaste(self.images, self.size, self.augmentation)
+
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, index: int) -> tuple[Array, ...]:
-        pixels, boxes, labels = self.augmentation(self.images[index], self.size)
+        pixels, boxes, labels = self.augmentation(self._paste(self.images[index]), self.size)
         return normalised(pixels), *self.encode(boxes, labels, len(self.classes), self.size)
 
 
@@ -100,7 +105,6 @@ def _build_loss(config: Config, backend: str) -> tuple[Any, Callable[..., Target
     """Return the loss, and what makes its targets."""
     given = config.get("loss", {})
     given = given if isinstance(given, dict) else {"name": given}
-    config.check_keys(("loss",), given, ("name", "size_weight", "offset_weight"))
     weights = {key: value for key, value in given.items() if value is not None}
     with config.blaming("loss"):
         name = pop_name(weights, "gluoncv", _LOSSES)
@@ -120,4 +124,7 @@ def _build_model(
             print(printable(initial_weights.load_pretrained(model, data.classes, chosen.weights)))
         elif chosen.backbone:
             print(printable(initial_weights.load_backbone(model, chosen.backbone)))
+    if chosen.frozen_stages and (chosen.weights or chosen.backbone):
+        for index in range(_STEM_LAYERS + chosen.frozen_stages):
+            nt.freeze_module(model.base_network.base_network[index])
     return model
