@@ -13,7 +13,7 @@ data:
   size: auto  # Larger for small objects. Or a side, or [height, width], in multiples of 32.
   batch_size: 4
   flip: true  # Not for objects that a mirror changes, such as letters.
-  zoom: 0.25
+  zoom: 0.12
   shift: 0.06
   colour: 0.1
   paste: 6  # Copies of small objects. Not where an object's place decides its class.
@@ -24,8 +24,10 @@ loss:
 optimizer:
   name: adamw
   lr: 2e-3
+  betas: [0.9, 0.99]
   weight_decay: 0.01
   groups:
+    base_network.deconv: {lr_mult: 2}  # These layers are not pretrained.
     heads.*.0.*: {lr_mult: 0.5}  # At the full rate many of the heads' ReLUs die.
     heads.0.2.*: {lr_mult: 2}
     heads.1.2.*: {lr_mult: 8}  # Sizes are in cells, so this layer has far to grow.
