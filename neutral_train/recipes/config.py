@@ -186,14 +186,23 @@ class Config:
 
     def check_keys(self, section: KeyPath, given: Iterable[Any], known: Collection[str]) -> None:
         """Refuse any key `given` in `section` that is not `known`."""
-        for key in given:
-            if key in known:
-                continue
-            hint = suggestion(key, known) or f" Known keys: {', '.join(known) or 'none'}."
-            if ":" in str(key) or "=" in str(key):
-                hint = " Write `key: value`, with a colon and then a space."
-            place = f" in {section[0]}" if section else ""
-            raise self.error((*section, key), f"unknown key {key!r}{place}.{hint}")
+        if not (unknown := [key for key in given if key not in known]):
+            return
+        key = unknown[0]
+        hint = suggestion(key, known) or f" Known keys: {', '.join(known) or 'none'}."
+        if ":" in str(key) or "=" in str(key):
+            hint = " Write `key: value`, with a colon and then a space."
+        elif self._is_for_another_name(section, key):
+            stale = (each for each in unknown if self._is_for_another_name(section, each))
+            words = " ".join(f"{section[0]}.{each}=null" for each in stale)
+            hint += f" To do without what the file sets, add {words}"
+        place = f" in {section[0]}" if section else ""
+        raise self.error((*section, key), f"unknown key {key!r}{place}.{hint}")
+
+    def _is_for_another_name(self, section: KeyPath, key: Any) -> bool:
+        """Whether the file gave `key`, and the command line then renamed its section's part."""
+        is_renamed = len(section) == 1 and (*section, "name") in self._overridden
+        return is_renamed and (*section, key) not in self._overridden
 
     def build(
         self,

@@ -110,6 +110,29 @@ def test_an_error_gives_the_cause_and_no_secret(words, message, capsys):
 
 
 @pytest.mark.parametrize(
+    ("words", "dropped"),
+    [
+        (["optimizer.name=sgd"], ["optimizer.betas"]),
+        (["data.name=few.py:load"], ["data.holdout", "data.flip"]),
+        (["optimizer.name=sgd", "optimizer.betas=[0.9,0.9]"], []),
+    ],
+)
+def test_a_new_name_is_told_how_to_drop_the_files_other_keys(words, dropped, kit, capsys):
+    Path("few.py").write_text(
+        "import numpy\ndef load():\n    return [(numpy.ones(3), 0), (numpy.zeros(3), 1)]"
+    )
+    Path("a.yaml").write_text(
+        "model: mlp\ndata: {name: digits, holdout: 0.1, flip: false}\n"
+        "optimizer: {name: adam, lr: 0.1, betas: [0.9, 0.99]}\ntrainer: {max_iters: 1}"
+    )
+    command = ["train", "a.yaml", "--backend", kit.name, *words]
+    assert main(command) == 2
+    advice = capsys.readouterr().err.partition("what the file sets, add ")[2].split()
+    assert advice == [f"{key}=null" for key in dropped]
+    assert main(command + advice) == (0 if dropped else 2)
+
+
+@pytest.mark.parametrize(
     ("name", "edited"),
     [
         ("edited.py:f", "edited.py"),
