@@ -232,14 +232,15 @@ def test_stated_sizes_can_be_ignored():
     assert_clean(read(ignore_stated_size=True))
 
 
-def test_classes_that_differ_only_in_case_need_a_list():
-    voc("d/a", objects=[("Cat", BOX)])
-    with pytest.raises(DataError, match="'Cat', which differs from 'cat' only in case"):
+@pytest.mark.parametrize("twin", ["Cat", "\uff43\uff41\uff54"])
+def test_classes_that_differ_only_in_case_or_width_need_a_list(twin):
+    voc("d/a", objects=[(twin, BOX)])
+    with pytest.raises(DataError, match=f"'{twin}', which differs from 'cat' only in case"):
         read(classes=["cat"])
     voc("d/b")
     with pytest.raises(DataError, match=r"list both in data\.classes"):
         read()
-    assert [each.labels.tolist() for each in read(classes=["cat", "Cat"]).train] == [[1], [0]]
+    assert [each.labels.tolist() for each in read(classes=["cat", twin]).train] == [[1], [0]]
     assert [each.labels.tolist() for each in read(classes=["cat"]).train] == [[], [0]]
 
 

@@ -1,5 +1,6 @@
 """From a folder of labelled images to the two splits of a run."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -116,18 +117,23 @@ def _class_names(
         )
     # Classes such as letters may differ only in case, but then a list says so.
     is_listed = given is not None or bool(declared)
-    suspects = {name.casefold(): name for name in names if not is_listed or name not in found}
+    suspects = {_folded(name): name for name in names if not is_listed or name not in found}
     for name, place in first_places.items():
-        twin = suspects.get(name.casefold(), name)
+        twin = suspects.get(_folded(name), name)
         if twin != name and not (is_listed and name in names):
             raise DataError(
                 f"{printable(place)} has the class {name!r}, which differs from {twin!r} only in "
-                "case. Spell them alike, or list both in data.classes to keep them apart."
+                "case or width. Spell them alike, or list both in data.classes to keep them apart."
             )
         if name not in names:
             what = "A class that is not among the model's was left out"
             problems.note(what, f"{name} in {place}{suggestion(name, names)}")
     return names
+
+
+def _folded(name: str) -> str:
+    """Chinese and Japanese keyboards also type Latin letters at full width."""
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def _labelled_images(
