@@ -38,7 +38,10 @@ from neutral_train.utils.text import printable
 # At the full rate the dcnv2 models score lower, above all on small objects.
 _SLOW_OFFSETS = {"*.offset_*": {"lr_mult": 0.1}}
 _STEM_LAYERS = 4
-_LOSSES = {"gluoncv": (build_loss, encode), "region": (build_region_loss, encode_regions)}
+_LOSSES: dict[str, tuple[Callable[..., Any], Callable[..., Targets]]] = {
+    "gluoncv": (build_loss, encode),
+    "region": (build_region_loss, encode_regions),
+}
 
 
 @dataclass
