@@ -97,6 +97,25 @@ def test_a_small_set_gets_more_epochs_unless_a_limit_is_given():
     assert (saved["data"]["name"], saved["data"]["size"]) == ("folder", [64, 64])
 
 
+@pytest.mark.parametrize(
+    ("sample", "cause"),
+    [
+        ("np.ones(3), n", None),
+        ("[1.0, 2.0], n", "load is list"),
+        ("Image.new('RGB', (4, 4)), n", "load is PIL.Image.Image"),
+        ("'photo.jpg', n", "load is str"),
+        ("np.ones((3, 4, 4), np.uint8), n", "load is an array of uint8"),
+        ("np.ones(3), 'ab'[n]", "gives the label 'a'"),
+    ],
+)
+def test_a_users_sample_trains_or_is_refused_by_its_cause(kit, capsys, sample, cause):
+    imports = "import numpy as np\nfrom PIL import Image\n"
+    write("own.py", f"{imports}def load():\n    return [({sample}) for n in (0, 1, 0, 1)]\n")
+    write("c.yaml", "model: {name: mlp}\ndata: {name: 'own.py:load'}\ntrainer: {max_epochs: 1}")
+    assert command("train", "c.yaml", "--backend", kit.name) == (2 if cause else 0)
+    assert (cause or "") in capsys.readouterr().err
+
+
 @pytest.mark.needs("torch")
 def test_a_checkpoint_runs_no_code(capsys):
     photos("d")

@@ -11,6 +11,7 @@ from neutral_train.backend.values import to_numpy
 from neutral_train.errors import DataError
 from neutral_train.utils.checks import listing, type_name
 from neutral_train.utils.limits import MOST_CLASSES
+from neutral_train.utils.nested import leaves
 from neutral_train.utils.text import printable
 
 
@@ -69,6 +70,20 @@ def split_each_class(labels: NDArray[Any], holdout: float) -> tuple[NDArray[Any]
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
+def check_float_input(data: LabelledData, name: str) -> None:
+    """A user's own model may take anything, but the recipe's models take one array of floats."""
+    given = data.train[0][0]
+    arrays = list(leaves(given))
+    is_array = len(arrays) == 1 and hasattr(arrays[0], "dtype")
+    if (is_array and to_numpy(arrays[0]).dtype.kind == "f") or isinstance(given, float):
+        return
+    kind = f"an array of {to_numpy(arrays[0]).dtype}" if is_array else type_name(given)
+    raise DataError(
+        f"This model takes one array of floats, but the first input of {name} is {kind}. Return "
+        "np.asarray(input, np.float32), scaled as the model needs, with an image's channels first."
+    )
+
+
 def from_user(result: Any, name: str) -> LabelledData:
     """Accept a dataset, or a pair (train, validation), from a user's function."""
     is_pair = isinstance(result, tuple) and len(result) == 2
@@ -81,6 +96,11 @@ def from_user(result: Any, name: str) -> LabelledData:
                 f"{name} must return a dataset of (input, label) samples, or a tuple of two such "
                 f"datasets, but gave {type_name(dataset)} with a first sample of "
                 f"{type_name(sample)}."
+            )
+        if isinstance(sample[1], str):
+            raise DataError(
+                f"{name} gives the label {sample[1]!r:.40}. Give each class's number, from 0 up, "
+                "and put the names in the dataset's `classes` list."
             )
     if hasattr(train, "classes"):
         classes, held_out = _class_names(train), _class_names(val)

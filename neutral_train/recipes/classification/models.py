@@ -29,7 +29,7 @@ class Classifier(NamedTuple):
 def build_classifier(config: Config, shape: tuple[int, ...], num_classes: int) -> Classifier:
     """`shape` is that of a sample."""
     settings = config.section("model")
-    if isinstance(settings.get("name"), dict) or is_import_path(settings.get("name")):
+    if is_users_model(config):
         if settings.get("backbone") == AUTO:  # Left over from the shipped config.
             del settings["backbone"]
         return Classifier(_users_model(config, settings, shape, num_classes))
@@ -45,6 +45,11 @@ def build_classifier(config: Config, shape: tuple[int, ...], num_classes: int) -
         with config.blaming("model"):
             print(load_backbone(built.model, backbone, built.input_shape(shape)))
     return built
+
+
+def is_users_model(config: Config) -> bool:
+    name = config.section("model").get("name")
+    return isinstance(name, dict) or is_import_path(name)
 
 
 def _backbone_of(name: str, given: Any) -> str | None:

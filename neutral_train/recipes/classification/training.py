@@ -9,7 +9,8 @@ from neutral_train.distributed import get_world_size
 from neutral_train.recipes import Config, Training
 from neutral_train.recipes.augmentation import Augmentation
 from neutral_train.recipes.classification.inputs import prepared
-from neutral_train.recipes.classification.models import build_classifier
+from neutral_train.recipes.classification.labelled_data import check_float_input
+from neutral_train.recipes.classification.models import build_classifier, is_users_model
 from neutral_train.recipes.classification.reading import read_data
 from neutral_train.recipes.classification.scoring import ACCURACY, LOSS, score
 from neutral_train.recipes.holdout import SplitByName, may_choose_checkpoint, splits_by_name
@@ -24,13 +25,16 @@ def prepare(config: Config) -> Training:
     with config.blaming():
         loss = _build_loss(config)
     data = read_data(config)
+    is_users_data = is_import_path(source := config.resolved["data"]["name"])
+    if is_users_data and not is_users_model(config):
+        check_float_input(data, source)
     model, normalisation = build_classifier(config, data.input_shape, data.num_classes)
     # The default folder depends on the model, hence on the data.
     config.resolved["backend"] = config.named_backend or backend_of_model(model).name
-    if not (by_name := splits_by_name(config)) and config.resolved["data"]["name"] == "folder":
+    if not (by_name := splits_by_name(config)) and source == "folder":
         data = read_data(config, by_name=False)
     augmentation = Augmentation()
-    if is_import_path(config.resolved["data"]["name"]):
+    if is_users_data:
         if normalisation and data.input_shape[0] != 3:
             raise config.error(("model", "name"), "this model needs your data in three channels.")
         normalisation = None  # The user's function prepares its own inputs.
