@@ -112,11 +112,11 @@ class Config:
         """Periods count in the limit's unit, so the file's own cannot outlast a change of it."""
         if limit != next((name for name in LIMITS if trainer.get(name)), "max_epochs"):
             for period in ("eval_period", "checkpoint_period"):
-                if trainer.get(period) and ("trainer", period) not in self._overridden:
+                if trainer.get(period) and not self.is_overridden("trainer", period):
                     del trainer[period]
         for name in LIMITS:
             trainer.pop(name, None)
-        if ("trainer", "min_updates") not in self._overridden:
+        if not self.is_overridden("trainer", "min_updates"):
             trainer.pop("min_updates", None)
 
     @property
@@ -201,8 +201,8 @@ class Config:
 
     def _is_for_another_name(self, section: KeyPath, key: Any) -> bool:
         """Whether the file gave `key`, and the command line then renamed its section's part."""
-        is_renamed = len(section) == 1 and (*section, "name") in self._overridden
-        return is_renamed and (*section, key) not in self._overridden
+        is_renamed = len(section) == 1 and self.is_overridden(*section, "name")
+        return is_renamed and not self.is_overridden(*section, key)
 
     def build(
         self,

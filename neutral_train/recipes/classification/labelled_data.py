@@ -74,10 +74,13 @@ def check_float_input(data: LabelledData, name: str) -> None:
     """A user's own model may take anything, but the recipe's models take one array of floats."""
     given = data.train[0][0]
     arrays = list(leaves(given))
-    is_array = len(arrays) == 1 and hasattr(arrays[0], "dtype")
-    if (is_array and to_numpy(arrays[0]).dtype.kind == "f") or isinstance(given, float):
+    if len(arrays) == 1 and hasattr(arrays[0], "dtype"):
+        dtype = to_numpy(arrays[0]).dtype
+        is_float, kind = dtype.kind == "f", f"an array of {dtype}"
+    else:
+        is_float, kind = isinstance(given, float), type_name(given)
+    if is_float:
         return
-    kind = f"an array of {to_numpy(arrays[0]).dtype}" if is_array else type_name(given)
     raise DataError(
         f"This model takes one array of floats, but the first input of {name} is {kind}. Return "
         "np.asarray(input, np.float32), scaled as the model needs, with an image's channels first."
